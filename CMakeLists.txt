@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.22)
+project(gpupool VERSION 0.1.0 DESCRIPTION "GPU memory pooled and shared between processes" LANGUAGES C)
+
+include(GNUInstallDirs)
+include(cmake/Toolchain.cmake)
+
+option(GPUPOOL_TESTS "Build the tests, benchmarks and examples" ON)
+
+# Each part builds its own folder. The order is the direction of the includes.
+set(parts common proto daemon client/lib client/ctl)
+if(SKBUILD)
+    list(APPEND parts client/python)
+else()
+    list(APPEND parts packaging)
+    if(GPUPOOL_TESTS)
+        enable_testing()
+        list(APPEND parts tests/fakecuda tests examples tests/bench tests/fuzz tests/gpu)
+    endif()
+endif()
+foreach(part IN LISTS parts)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
+        add_subdirectory(${part})
+    endif()
+endforeach()
