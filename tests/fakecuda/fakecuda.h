@@ -1,0 +1,94 @@
+/*
+ * A strict stand-in for libcuda.so.1, and the controls that tests have over it. This header needs no cuda.h.
+ * Most tests reach the controls through tests/support/device.h.
+ *
+ * Put the library's folder on LD_LIBRARY_PATH, and name an existing folder in FAKECUDA_DIR. Processes that name the
+ * same folder share one machine with two GPUs. A process reads FAKECUDA_DIR once, at its first call, so the folder must
+ * last as long as the process. A child forked after cuInit gets error 3 from every driver call, as on hardware; the
+ * controls never call cuInit.
+ *
+ * Where a driver is free to choose, the fake chooses what exposes mistakes:
+ *  - Device pointers fault when the CPU touches them. New memory holds junk. Addresses and handles are reused at once.
+ *  - Queued work runs only when something depends on it: a synchronisation, a host function behind it, or a query
+ *    (the first says "not ready"). A plain memset, and the end of a pageable upload, are queued work too.
+ *  - Host functions run one at a time, on one thread. cuMemFree, cuMemFreeHost and cuIpcCloseMemHandle wait for the
+ *    whole context.
+ *  - During a graph capture, allocating, mapping, querying and waiting need relaxed mode. cuCtxSynchronize, and
+ *    cuStreamGetId of the capturing stream, spoil the capture in every mode.
+ *  - After a reset, a context answers 709 until it is retained again. VMM mappings survive.
+ *  - The GPUs have no peer access.
+ * What a driver refuses, the fake refuses. What is undefined or silent on hardware is a *misuse*: a line on standard
+ * error and in $FAKECUDA_DIR/misuse, on which the harness fails the test.
+ */
+#ifndef FAKECUDA_H
+#define FAKECUDA_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define FAKECUDA_API __attribute__((visibility("default")))
+
+#define FAKECUDA_GPUS 2
+
+/* Each setting comes from the variable of the same name, which a process reads in cuInit. Numbers may end in K, M or G.
+ * CUDA_VISIBLE_DEVICES takes indices and UUIDs. */
+enum fakecuda_setting {
+    FAKECUDA_MEMORY_0,     /* bytes on GPU 0; by default FAKECUDA_MEMORY, or 80G */
+    FAKECUDA_MEMORY_1,     /* the same for GPU 1 */
+    FAKECUDA_GRANULARITY,  /* of VMM sizes and addresses, a power of two; 2M */
+    FAKECUDA_NO_VMM,       /* 1: the GPUs have no VMM */
+    FAKECUDA_COMPUTE_MODE, /* 0 shared, 2 prohibited, 3 one process at a time */
+    FAKECUDA_REFUSE_IPC,   /* 1: no IPC handle opens, as if each came from another user */
+    FAKECUDA_IPC_ANY_UID,  /* 1: another user's IPC handles do open */
+    FAKECUDA_SETTINGS
+};
+
+#define FAKECUDA_UNSET UINT64_MAX
+
+/* Overrides the environment of every process, at once, until it is given FAKECUDA_UNSET. */
+FAKECUDA_API void fakecuda_set(enum fakecuda_setting setting, uint64_t value);
+
+#define FAKECUDA_SELF ((pid_t)0)
+#define FAKECUDA_EVERYONE ((pid_t)-1)
+
+/*
+ * Delays calls, fails them, or both. A failed call has no other effect.
+ * A process also takes faults from its environment, separated by commas:
+ *     FAKECUDA_FAULTS=cuMemAlloc:nth=3:error=2,cuMemFree:delay_ms=200,any:nth=7:onward=1:error=999
+ */
+struct fakecuda_fault {
+    pid_t pid;         /* a process, which need not have loaded the driver yet; FAKECUDA_SELF; or FAKECUDA_EVERYONE */
+    const char *call;  /* with or without _v2; NULL for any call but cuGetErrorName and cuGetErrorString */
+    unsigned nth;      /* 1 is the next such call; 0 is every one */
+    unsigned onward;   /* 1: also every call after the nth */
+    int error;         /* the CUresult to return, or 0 to go on after the delay */
+    unsigned delay_ms; /* holds no lock, so other threads' calls go on */
+};
+
+FAKECUDA_API void fakecuda_inject(const struct fakecuda_fault *fault);
+/* Removes every injected fault, and returns how many calls they struck. */
+FAKECUDA_API uint64_t fakecuda_clear_faults(void);
+
+/* How many times a process, alive or lately dead, has made a call; NULL counts all. An unknown name aborts. */
+FAKECUDA_API uint64_t fakecuda_calls(pid_t pid, const char *call);
+
+/* Over all processes. `gpu` is the machine's index, whatever CUDA_VISIBLE_DEVICES says. */
+FAKECUDA_API uint64_t fakecuda_bytes_in_use(int gpu);
+FAKECUDA_API unsigned fakecuda_contexts(int gpu);
+
+/* A kernel that outlives its process: the fill pins its memory, and happens when any process lands it. */
+FAKECUDA_API void fakecuda_late_fill(uint64_t address, unsigned char value, size_t size);
+FAKECUDA_API void fakecuda_land_late_fills(void);
+
+/*
+ * The fake runs no GPU code. Any image loads as a module, and cuModuleGetFunction finds the stand-ins registered here.
+ * A stand-in runs once per launch, in stream order, does the work of the whole grid, and may call only
+ * fakecuda_kernel_memory(). `sizes` gives the size of each of the kernel's parameters, and ends with 0.
+ */
+typedef void fakecuda_kernel(void **parameters);
+FAKECUDA_API void fakecuda_register_kernel(const char *name, fakecuda_kernel *stand_in, const size_t *sizes);
+/* The bytes behind a device range. NULL if a kernel would fault there; the context then has the sticky error 700. */
+FAKECUDA_API void *fakecuda_kernel_memory(uint64_t address, size_t size, int writable);
+
+#endif
