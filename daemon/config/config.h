@@ -1,0 +1,65 @@
+/* The daemon's settings: the config file, with the command line's flags on top. A config never changes once loaded. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "common/error.h"
+#include "common/uuid.h"
+
+#define UNLIMITED UINT64_MAX
+
+/* As typed; NULL where not given. */
+struct config_flags {
+    const char *file; /* if NULL, the default file is read if it exists */
+    const char *socket;
+    const char *idle_timeout;
+    const char *max_size;
+    const char *sharing;
+};
+
+/* A device, as the config may name it: "host", "cuda:N" or by UUID. Percentages are of its size. */
+struct config_device {
+    const char *name;
+    struct uuid uuid;
+    uint64_t size;
+};
+
+/* One user's limits on what is not bytes. Each may be UNLIMITED. */
+struct config_quota {
+    uint64_t sessions;
+    uint64_t descriptors;
+    uint64_t objects;
+};
+
+struct config {
+    char *socket;       /* never NULL */
+    mode_t socket_mode; /* for a socket that the daemon makes itself */
+    gid_t socket_group; /* likewise; (gid_t)-1 leaves it */
+    uint64_t idle_timeout_ms;
+    gpupool_sharing sharing;
+    bool no_gpus;               /* the driver need not even be loaded */
+    struct config_rules *rules; /* per device and per user: ask through the functions below */
+};
+
+/* A mistake is GPUPOOL_E_INVALID, and names the file and line or the flag. */
+int config_load(const struct config_flags *flags, struct config **out, struct error *err);
+void config_free(struct config *config); /* accepts NULL */
+
+/* Only the flags, so that the caller can tell wrong usage from a wrong file. */
+int config_check_flags(const struct config_flags *flags, struct error *err);
+
+/* Fails, naming the line, if the config names a GPU that is not among these: all that the machine has. */
+int config_check_devices(const struct config *config, const struct config_device *devices, size_t n, struct error *err);
+
+bool config_serves(const struct config *config, const struct config_device *gpu);
+
+/* In bytes. By default a GPU's whole size, and half of the host's. */
+uint64_t config_max_size(const struct config *config, const struct config_device *device);
+
+/* In bytes; 0 if not set. */
+uint64_t config_keep_free(const struct config *config, const struct config_device *device);
+
+/* In bytes, or UNLIMITED. */
+uint64_t config_user_bytes(const struct config *config, uid_t uid, const struct config_device *device);
+struct config_quota config_user_quota(const struct config *config, uid_t uid);

@@ -1,0 +1,74 @@
+/*
+ * The core owns the devices, nodes, tenants and sessions, and knows no socket and no protobuf. All of it runs on the
+ * event loop's thread, which never blocks; only a job's step() runs elsewhere.
+ */
+#pragma once
+
+#include <event2/event.h>
+
+#include "common/list.h"
+#include "common/map.h"
+#include "daemon/config/config.h"
+
+struct device;
+struct session;
+struct tenant;
+
+/* How the core reaches the layer above it. */
+struct core_hooks {
+    /* `device` is NULL for all. */
+    void (*send_recall)(struct session *session, uint64_t sequence, const struct device *device, bool gentle);
+    /* The session has shares that nobody holds any more. */
+    void (*send_unshared)(struct session *session);
+    /* Ends the session's connection, if it has one, before the session is freed. */
+    void (*close)(struct session *session);
+    /*
+     * Starts moving memory off a device that is `bytes` short; only `tenant`'s, unless that is NULL. Each move counts
+     * in device->spills from now until it has ended, well or badly, and then calls claims_advance().
+     */
+    void (*make_room)(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes);
+    void *arg;
+};
+
+struct core {
+    struct event_base *loop;
+    const struct config *config;
+    struct core_hooks hooks;
+    struct ledger *ledger;
+
+    struct device **devices; /* the host first */
+    size_t n_devices;
+    char no_gpu_reason[sizeof(((struct error *)0)->text)];
+
+    struct map nodes;    /* by id */
+    struct map tenants;  /* by uid */
+    struct map sessions; /* by id */
+    struct map shares;   /* by id */
+    struct list recalls;
+    uint64_t last_id;
+    uint64_t last_recall;
+    bool stopping;
+};
+
+/* Finds the devices. Takes the ledger; borrows the rest. */
+int core_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct core_hooks hooks,
+             struct core **out, struct error *err);
+
+/* Ends every session with HOLD_SHUTDOWN, leaves the ledger as it is for the next run, and lets the workers finish. */
+void core_stop(struct core *core);
+
+/* After core_stop(), once nobody holds a node. */
+void core_free(struct core *core);
+
+/* Applies new limits. On failure the old config stays in force. */
+int core_reconfigure(struct core *core, const struct config *config, struct error *err);
+
+/* For a node, session, bundle or anything else: never 0, never reused, and different in every run. */
+static inline uint64_t core_new_id(struct core *core)
+{
+    return ++core->last_id;
+}
+
+/* Arms a timer for a time of now_ns(), or disarms it for NEVER. */
+void timer_set(struct event *timer, uint64_t deadline);
+void timer_free(struct event *timer); /* accepts NULL */

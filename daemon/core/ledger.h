@@ -1,0 +1,61 @@
+/*
+ * The ledger is what outlives the daemon: descriptors in systemd's store, each under a 64-bit key, and one more, a
+ * memfd of slots that say what they are. A slot is replaced by one write within one page, which a kill cannot tear.
+ *
+ * Store a descriptor before the slot that names it, and erase the slot before dropping the descriptor. The next run
+ * then finds at worst a descriptor that no slot claims, and drops it.
+ *
+ * Without a store (a daemon started by hand) every call succeeds and keeps nothing.
+ */
+#pragma once
+
+#include "common/base.h"
+#include "common/error.h"
+
+enum {
+    LEDGER_MAX_RECORD = 1020
+}; /* bytes */
+
+typedef uint32_t ledger_slot; /* 0 is none */
+
+struct ledger;
+
+/* The descriptors that systemd passed, and their names. The ledger takes those that are its own, setting them to -1. */
+struct passed_fds {
+    int *fds;
+    char **names;
+    int n;
+};
+
+/* Fails, and leaves the store as it is, if the record is of a newer format. */
+int ledger_open(struct passed_fds *passed, struct ledger **out, struct error *err);
+void ledger_free(struct ledger *ledger); /* accepts NULL */
+
+/* From now on nothing changes, so that the next run finds what this one had. */
+void ledger_freeze(struct ledger *ledger);
+
+/* Descriptors that the store may hold, 0 if there is none; and how many it does. */
+unsigned ledger_capacity(const struct ledger *ledger);
+unsigned ledger_used(const struct ledger *ledger);
+
+/* Writes *slot, taking a free one if it is 0. On failure the slot is as it was. */
+int ledger_write(struct ledger *ledger, ledger_slot *slot, const void *record, size_t size, struct error *err);
+void ledger_erase(struct ledger *ledger, ledger_slot *slot); /* accepts 0, and sets it to 0 */
+
+/* Borrows the descriptor. A full store is GPUPOOL_E_LIMIT. */
+int ledger_store_fd(struct ledger *ledger, uint64_t key, int fd, struct error *err);
+void ledger_drop_fd(struct ledger *ledger, uint64_t key); /* accepts a key that is not there */
+
+/* ---- While restoring ---- */
+
+/* Slots are numbered from 1 to this. */
+ledger_slot ledger_last_slot(const struct ledger *ledger);
+
+/* The record's size; 0 if the slot is free. */
+size_t ledger_read(const struct ledger *ledger, ledger_slot slot, uint8_t out[LEDGER_MAX_RECORD]);
+
+/* The caller now owns the descriptor, which also stays in the store. -1 if there is none. */
+int ledger_take_fd(struct ledger *ledger, uint64_t key);
+
+/* Drops every descriptor that nobody took. */
+void ledger_drop_untaken(struct ledger *ledger);

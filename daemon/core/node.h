@@ -1,0 +1,65 @@
+/*
+ * A node is one driver allocation. It serves one tenant for life, whose quota pays for it and for its descriptor while
+ * it is in use. When its last reference goes, a clean lease joins the free list; any other goes back to the driver.
+ */
+#pragma once
+
+#include "daemon/core/device.h"
+#include "daemon/core/tenant.h"
+
+struct node {
+    struct map_link link; /* in core->nodes; its key is the id */
+    struct device *device;
+    struct tenant *tenant;
+    enum node_kind kind;
+    enum node_use use;
+    uint64_t size;
+    struct backing backing; /* constant while referenced, so a job may read it */
+    unsigned references;
+
+    bool tainted;  /* someone may have it mapped without a reference, so it is never lent again */
+    bool discard;  /* clean, but not wanted on the free list */
+    bool recycled; /* it has been on the free list */
+    bool ghost;    /* of an earlier run: counted, but this daemon does not have its memory */
+    bool stored;   /* its descriptor is in the ledger */
+
+    struct charge descriptor;
+    uint64_t idle_since;
+    struct list idle_link;
+    struct job job;
+};
+
+static inline uint64_t node_id(const struct node *node)
+{
+    return node->link.key;
+}
+
+struct node *node_ref(struct node *node);
+void node_unref(struct node *node); /* accepts NULL */
+
+/* Puts the node's descriptor in the ledger, until its last reference goes. Does nothing for NODE_IPC. */
+int node_store(struct node *node, struct error *err);
+
+/* ---- For the rest of the core, and for restoring. ---- */
+
+struct node_spec {
+    uint64_t id;
+    struct device *device;
+    struct tenant *tenant;
+    enum node_kind kind;
+    enum node_use use;
+    uint64_t size;
+};
+
+/* A node with one reference and no memory yet, which is counted nowhere. NULL if out of heap. */
+struct node *node_new(const struct node_spec *spec);
+
+/* Counts a node whose memory now exists. */
+void node_publish(struct node *node);
+
+/* A reference to a node of an earlier run: with its descriptor if the ledger has it, else a ghost. */
+struct node *node_adopt(const struct node_spec *spec);
+
+/* These two take a node off the free list: to lend it, with one reference, or to send it back to the driver. */
+void node_revive(struct node *node);
+void node_retire(struct node *node);

@@ -1,0 +1,83 @@
+/*
+ * A session is one client context, and owns its holds. It outlasts its connection while it holds something that is only
+ * safe to take back once the process has exited, and it outlasts the daemon through the ledger.
+ */
+#pragma once
+
+#include "daemon/core/ledger.h"
+#include "daemon/core/node.h"
+
+enum {
+    SESSION_TEXT_SIZE = 256
+};
+
+/* Who is at the other end, from the kernel. */
+struct peer {
+    uid_t uid;
+    gid_t gid;
+    pid_t pid;
+    gid_t *groups;
+    size_t n_groups;
+    bool admin; /* root or the daemon's own user, and not in a container */
+};
+
+enum session_state {
+    SESSION_CONNECTED,
+    SESSION_HUNG_UP,
+    SESSION_DETACHED
+};
+
+struct session {
+    struct map_link link; /* in core->sessions; its key is the id */
+    struct core *core;
+    struct tenant *tenant;
+    struct peer peer;
+    enum session_state state;
+    struct client *client; /* the server's; NULL unless connected */
+    char label[SESSION_TEXT_SIZE];
+    char command[SESSION_TEXT_SIZE];
+    gpupool_sharing sharing;
+    uint64_t started;
+
+    int pidfd;
+    struct event *exit_watch;
+    struct map holds;
+    struct charge charge, descriptors;
+    ledger_slot slot;
+
+    struct list shares;   /* that it made and that still exist, or that it has yet to hear the end of */
+    struct list unshared; /* the latter */
+    size_t n_shares, n_unshared;
+
+    uint64_t recall_sent, recall_answered;
+    bool silent; /* it let a recall time out, so nobody waits for it until it has answered */
+
+    struct session_device {
+        uint64_t n_mapped; /* leases and attachments */
+        char *ipc_refusal;
+    } devices[];
+};
+
+static inline uint64_t session_id(const struct session *session)
+{
+    return session->link.key;
+}
+
+/* Makes a detached session. Takes the pidfd, also on failure. `restored` sessions are counted even beyond the quota. */
+int session_new(struct core *core, uint64_t id, uid_t uid, int pidfd, bool restored, struct session **out,
+                struct error *err);
+struct session *session_find(struct core *core, uint64_t id);
+
+/* The connection has ended. Ends the holds that need not wait for the process, and frees the session if that is all. */
+void session_hang_up(struct session *session);
+
+/* Ends every hold, with HOLD_SHUTDOWN if the core is stopping and HOLD_ABANDONED if not. */
+void session_free(struct session *session);
+
+bool peer_in_group(const struct peer *peer, gid_t group);
+
+/* "python (pid 4711, uid 1000)". */
+struct session_name {
+    char chars[128];
+};
+struct session_name session_name(const struct session *session);

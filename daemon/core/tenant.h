@@ -1,0 +1,39 @@
+/* A tenant is a uid, and what it is charged for. Tenants live as long as the core. */
+#pragma once
+
+#include "daemon/core/core.h"
+
+enum resource {
+    RESOURCE_SESSIONS,
+    RESOURCE_DESCRIPTORS,
+    RESOURCE_OBJECTS,
+    RESOURCE_COUNT
+};
+
+struct tenant {
+    struct map_link link; /* its key is the uid */
+    struct core *core;
+    uid_t uid;
+    uint64_t used[RESOURCE_COUNT];
+    uint64_t bytes[]; /* by device index: nodes in use, and those being allocated */
+};
+
+/* A field of whatever it pays for, so that freeing that refunds it. All zero is no charge. */
+struct charge {
+    struct tenant *tenant;
+    enum resource resource;
+    uint64_t amount;
+};
+
+int tenant_get(struct core *core, uid_t uid, struct tenant **out, struct error *err);
+
+/* In bytes, or UNLIMITED. */
+uint64_t tenant_quota(const struct tenant *tenant, const struct device *device);
+
+/* Fails with GPUPOOL_E_QUOTA. */
+int charge_take(struct charge *charge, struct tenant *tenant, enum resource resource, uint64_t amount,
+                struct error *err);
+
+/* For what exists already, as after a restart: it is counted even beyond the quota. */
+void charge_force(struct charge *charge, struct tenant *tenant, enum resource resource, uint64_t amount);
+void charge_refund(struct charge *charge); /* harmless twice */

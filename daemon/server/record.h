@@ -1,0 +1,19 @@
+/* The restart record: protobuf messages in the ledger's slots. */
+#pragma once
+
+#include "daemon/server/server.h"
+
+/* The packed record must fit LEDGER_MAX_RECORD. */
+int record_write(struct core *core, ledger_slot *slot, const Wire__Record *record, struct error *err);
+
+/* Fills in the record's session and hold, and writes it to the hold's own slot, which is erased when the hold ends. */
+int record_hold(struct hold *hold, Wire__Record *record, struct error *err);
+
+/*
+ * A reference to the node that a record describes: the same node for the same id. It is a ghost if its descriptor was
+ * not stored. NULL if the description is missing or wrong, or its device is no longer served.
+ */
+struct node *record_restore_node(struct server *server, const Wire__Node *described, enum node_use use);
+
+/* Rebuilds all that the ledger holds. */
+void records_restore(struct server *server);

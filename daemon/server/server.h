@@ -1,0 +1,64 @@
+/* The server speaks the protocol: it accepts connections, decodes and checks requests, calls the core, and replies. */
+#pragma once
+
+#include "daemon/core/hold.h"
+#include "proto/protocol.h"
+#include "proto/record.pb-c.h"
+
+enum feature_index {
+    FEATURE_BUNDLES,
+    FEATURE_CHANNELS,
+    FEATURE_COUNT
+};
+
+struct server {
+    struct core *core;
+    void *features[FEATURE_COUNT];
+    struct listener *listener;
+    struct list clients;
+    struct list opens; /* Open requests that wait for other clients' earlier messages to be read */
+    uint64_t started;
+};
+
+/* Valid while its handler runs. */
+struct request {
+    struct server *server;
+    struct session *session;
+    const Wire__Request *message; /* its id is not 0, and names no hold of the session */
+    int fds[PROTOCOL_MAX_FDS];    /* closed afterwards; to keep one, set its slot to -1 */
+    unsigned n_fds;
+};
+
+/* A part of the daemon with requests, objects and records of its own. */
+struct feature {
+    int (*start)(struct server *server, void **state, struct error *err);
+    /* Every session has ended, and the ledger is frozen. Cancels its claims and drops its nodes; jobs finish later. */
+    void (*stop)(void *state);
+    /* The workers have drained. */
+    void (*free)(void *state);
+
+    /* On 0 it has replied, or will, or the request has no reply. On failure the server replies with the error. */
+    int (*handle)(void *state, struct request *request, struct error *err);
+
+    /*
+     * Rebuilds an object (`session` is NULL) or, later, a hold with the id record->hold, and remembers the slot. A
+     * record is input: check it. On false the slot is erased. Holds of dead processes then end in the usual way.
+     */
+    bool (*restore)(void *state, const Wire__Record *record, ledger_slot slot, struct session *session);
+    void (*restored)(void *state); /* after the last record; may be NULL */
+
+    /* See core_hooks; may be NULL. */
+    void (*make_room)(void *state, struct device *device, struct tenant *tenant, uint64_t bytes);
+};
+
+extern const struct feature bundle_feature __attribute__((weak));
+extern const struct feature channel_feature __attribute__((weak));
+extern const struct feature *const features[FEATURE_COUNT];
+
+/* Takes the ledger, and restores what it holds. */
+int server_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct server **out,
+               struct error *err);
+void server_free(struct server *server); /* accepts NULL */
+
+/* Fails with GPUPOOL_E_NO_DEVICE, or GPUPOOL_E_PROTOCOL if the bytes are no UUID. */
+int server_device(struct server *server, ProtobufCBinaryData uuid, struct device **out, struct error *err);

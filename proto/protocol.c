@@ -1,0 +1,63 @@
+#include "proto/protocol.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+ProtobufCBinaryData uuid_to_wire(const struct uuid *uuid)
+{
+    return (ProtobufCBinaryData){.len = uuid_is_host(uuid) ? 0 : sizeof(uuid->bytes), .data = (uint8_t *)uuid->bytes};
+}
+
+bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out)
+{
+    *out = (struct uuid){0};
+    if (bytes.len == sizeof(out->bytes))
+        memcpy(out->bytes, bytes.data, bytes.len);
+    return bytes.len == 0 || bytes.len == sizeof(out->bytes);
+}
+
+/* Share ids are consecutive. Folding one into the session's half keeps a mistyped ticket from naming its neighbour. */
+static uint64_t ticket_mask(uint64_t share)
+{
+    return share * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+gpupool_ticket ticket_make(uint64_t session, uint64_t share)
+{
+    uint64_t halves[2] = {session ^ ticket_mask(share), share};
+    gpupool_ticket ticket;
+
+    memcpy(ticket.bytes, halves, sizeof(halves));
+    return ticket;
+}
+
+void ticket_split(const gpupool_ticket *ticket, uint64_t *session, uint64_t *share)
+{
+    uint64_t halves[2];
+
+    memcpy(halves, ticket->bytes, sizeof(halves));
+    *session = halves[0] ^ ticket_mask(halves[1]);
+    *share = halves[1];
+}
+
+const char *socket_path_or_default(const char *path)
+{
+    if (!path || !*path)
+        path = secure_getenv("GPUPOOL_SOCKET");
+    return path && *path ? path : GPUPOOL_DEFAULT_SOCKET;
+}
+
+int socket_address(const char *path, struct sockaddr_un *out, struct error *err)
+{
+    size_t length = strlen(path);
+
+    if (length >= sizeof(out->sun_path))
+        return error_set(err, GPUPOOL_E_INVALID,
+                         "the socket path is too long: it has %zu bytes and Linux allows %zu; choose a shorter one "
+                         "than %.200s",
+                         length, sizeof(out->sun_path) - 1, path);
+    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
+    memcpy(out->sun_path, path, length + 1);
+    return 0;
+}
