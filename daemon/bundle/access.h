@@ -1,0 +1,30 @@
+/* Who may use a named object: its owner, group and mode, as for a file. Administrators may do anything. */
+#pragma once
+
+#include "daemon/core/session.h"
+
+enum {
+    ACCESS_READ = 04,
+    ACCESS_WRITE = 02,
+    ACCESS_DEFAULT_MODE = 0600,
+};
+
+struct access {
+    uid_t owner;
+    gid_t group;
+    mode_t mode;
+};
+
+/* For an object that `peer` creates. A mode of 0 is private. Without `has_group` the group is the peer's own. */
+int access_init(struct access *out, const struct peer *peer, bool has_group, uint32_t group, uint32_t mode,
+                struct error *err);
+
+/* `rights` are ACCESS_*. The owner, who could make the object again with any mode, always has them all. */
+bool access_allows(const struct access *access, const struct peer *peer, unsigned rights);
+
+/* Fails with GPUPOOL_E_DENIED: "uid 7 may not VERB KIND '~OWNER/NAME'", with the group, the mode and a remedy. */
+int access_check(const struct access *access, const struct peer *peer, unsigned rights, const char *verb,
+                 const char *kind, const char *name, struct error *err);
+
+/* Checks a name that a client sent, which has no "~USER/". `kind` is "bundle" or "channel". */
+int access_check_name(const char *kind, const char *name, struct error *err);
