@@ -1,0 +1,207 @@
+/*
+ * Channels: named streams of fixed-size cells from producers to consumers, with no copy, no lock and no daemon on the
+ * path. A producer brings its own cells: acquire, fill, send. A consumer borrows them: receive, read, release.
+ *
+ * Either side may open first. A channel exists while it has a party. Names are those of bundles: another user's channel
+ * is "~USER/NAME", and must exist already.
+ *
+ * A producer or consumer is used by one thread at a time, except that gpupool_release() and gpupool_release_async() may
+ * run on any thread, also while another is in gpupool_receive(). A forked child has neither the queues nor the cells:
+ * there, closing does nothing and every other call gives GPUPOOL_E_FORKED.
+ */
+#ifndef GPUPOOL_CHANNEL_H
+#define GPUPOOL_CHANNEL_H
+
+#include <gpupool/context.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPUPOOL_MAX_PRODUCERS 64 /* of a channel, counting those that have left cells behind */
+#define GPUPOOL_MAX_CONSUMERS 32
+#define GPUPOOL_MAX_CELLS 4096 /* of a producer */
+#define GPUPOOL_CELL_ALIGNMENT 512
+#define GPUPOOL_CELL_META_SIZE 256
+
+typedef struct gpupool_producer gpupool_producer;
+typedef struct gpupool_consumer gpupool_consumer;
+
+typedef enum gpupool_delivery {
+    GPUPOOL_DELIVERY_DEFAULT = 0,   /* what the channel has; broadcast if its first producer finds nothing chosen */
+    GPUPOOL_DELIVERY_BROADCAST = 1, /* every consumer gets every cell that is sent while it is joined */
+    GPUPOOL_DELIVERY_QUEUE = 2,     /* one consumer gets each cell, which waits until one asks */
+} gpupool_delivery;
+
+/* Each side ignores the other's fields, so one struct can serve both. */
+typedef struct gpupool_channel_options {
+    size_t struct_size;
+    const char *group;         /* a group's name or number; default: the owner's own. Only the owner sets these two. */
+    unsigned mode;             /* as for a file: read to consume, write to produce; default 0600 */
+    gpupool_delivery delivery; /* a join that contradicts the channel's is refused */
+    int pinned;                /* page-lock host cells in this process, for asynchronous copies; needs a GPU */
+    int spin_us;               /* how long a wait polls before it sleeps; default 20; -1: not at all */
+
+    /* Producers. */
+    unsigned min_consumers; /* the stream starts, and the first acquire returns, once this many have joined */
+    unsigned
+        keep_consumers; /* at any time, acquire waits while fewer than this many are joined that are not `latest` */
+
+    /* Consumers. */
+    int latest;             /* skip to each producer's newest cell, and never hold a producer back */
+    unsigned max_held;      /* cells held at once; default: 1 if `latest`, else no limit */
+    unsigned min_producers; /* the stream ends only after this many have finished; default 1 */
+    uint32_t padding;       /* zero */
+} gpupool_channel_options;
+
+/* A plain value, which may be copied. Change only `size` and `meta`, and only between acquire and send. */
+typedef struct gpupool_cell {
+    void *data;           /* read-only to consumers; the same for this index as long as its producer is joined */
+    size_t size;          /* bytes in use; acquire sets it to the capacity */
+    size_t capacity;      /* the producer's cell_size */
+    int device;           /* this process's CUDA ordinal, or GPUPOOL_HOST */
+    unsigned index;       /* among its producer's cells */
+    uint64_t producer_id; /* never reused, so a restarted producer has a new one */
+    uint64_t sequence;    /* counts its producer's sends from 0; set by send and by receive */
+    uint64_t missed;      /* how many of its producer's cells were skipped to get to this one; 0 unless `latest` */
+    uint64_t reserved[5];
+    unsigned char meta[GPUPOOL_CELL_META_SIZE]; /* yours; 8-byte aligned; zeroed by acquire, copied by send */
+} gpupool_cell;
+
+/* ---- Producers ---- */
+
+/* Allocates `cells` cells of `cell_size` bytes each, all zero, and joins the channel. */
+GPUPOOL_API gpupool_status gpupool_producer_open(gpupool *pool, const char *name, int device, size_t cell_size,
+                                                 unsigned cells, const gpupool_channel_options *options,
+                                                 gpupool_producer **out);
+
+/* A free cell, with its old contents. After GPUPOOL_E_TIMEOUT, gpupool_last_error() names who holds the cells. */
+GPUPOOL_API gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupool_cell *out);
+
+/* For a GPU cell, first waits for the default stream. Never waits for a consumer. On failure the cell stays yours. */
+GPUPOOL_API gpupool_status gpupool_send(gpupool_producer *producer, gpupool_cell *cell);
+
+/*
+ * Returns at once; consumers see the cell when the work queued on `stream` so far has finished. Cells arrive in the
+ * order of the send calls. For a host cell the stream is one of the current GPU's, and NULL means no stream at all
+ * unless the producer is `pinned`.
+ */
+GPUPOOL_API gpupool_status gpupool_send_async(gpupool_producer *producer, gpupool_cell *cell, gpupool_stream stream);
+
+/* Gives an acquired cell back unsent. Does not wait for GPU work: the next acquire may return the same cell. */
+GPUPOOL_API gpupool_status gpupool_discard(gpupool_producer *producer, gpupool_cell *cell);
+
+/*
+ * Waits for the asynchronous sends, for min_consumers, and on a queue with waiting cells for a consumer to be joined.
+ * Then marks the end of this producer's stream: it may close or exit at once, and acquire and send give
+ * GPUPOOL_E_CLOSED. After a timeout nothing is marked, and the call may be repeated.
+ */
+GPUPOOL_API gpupool_status gpupool_producer_finish(gpupool_producer *producer, int timeout_ms);
+
+/* Describes the cell with this index without acquiring it, so that an encoder can register every cell up front. */
+GPUPOOL_API gpupool_status gpupool_producer_cell(gpupool_producer *producer, unsigned index, gpupool_cell *out);
+
+/*
+ * Waits for this process's GPU work, leaves, and unmaps the cells: no `data` pointer may be used afterwards. Consumers
+ * still get what was sent. Without a finish this is not the end of the stream. Accepts NULL.
+ */
+GPUPOOL_API void gpupool_producer_close(gpupool_producer *producer);
+
+/* ---- Consumers ---- */
+
+/* A `latest` join is refused with GPUPOOL_E_LIMIT if such consumers could then hold all of some producer's cells. */
+GPUPOOL_API gpupool_status gpupool_consumer_open(gpupool *pool, const char *name,
+                                                 const gpupool_channel_options *options, gpupool_consumer **out);
+
+/*
+ * The next cell, which stays valid and unchanged until it is released, whatever becomes of its producer. Gives
+ * GPUPOOL_E_CLOSED when the stream has ended and is drained. A consumer that holds max_held cells waits for a release
+ * that is under way, and gets GPUPOOL_E_LIMIT if there is none.
+ */
+GPUPOOL_API gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupool_cell *out);
+
+/* In any order. For a GPU cell, first waits for the default stream. A second release gives GPUPOOL_E_INVALID. */
+GPUPOOL_API gpupool_status gpupool_release(gpupool_consumer *consumer, gpupool_cell *cell);
+
+/* Returns at once; the cell goes back when the work queued on `stream` so far has finished. See send_async. */
+GPUPOOL_API gpupool_status gpupool_release_async(gpupool_consumer *consumer, gpupool_cell *cell, gpupool_stream stream);
+
+/*
+ * A descriptor for poll, epoll or asyncio. It is readable from when a receive may have something to say until a receive
+ * gives GPUPOOL_E_TIMEOUT, so receive with a timeout of 0 until then. The consumer owns it: do not read or close it.
+ */
+GPUPOOL_API gpupool_status gpupool_consumer_fd(gpupool_consumer *consumer, int *out);
+
+/*
+ * Stops receiving, for a caller that cannot close yet because it still uses some cells. Those stay valid until they are
+ * released; nothing else holds a producer back, and receive gives GPUPOOL_E_CLOSED. No release may run meanwhile.
+ */
+GPUPOOL_API gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer);
+
+/*
+ * Waits for this process's GPU work, releases every cell, and unmaps them: no `data` pointer may be used afterwards. No
+ * other call on the consumer may be in progress. Accepts NULL.
+ */
+GPUPOOL_API void gpupool_consumer_close(gpupool_consumer *consumer);
+
+/* ---- Listing. The counts are read while cells flow, so they need not add up exactly. ---- */
+
+typedef enum gpupool_party_state {
+    GPUPOOL_PARTY_JOINED = 0,
+    GPUPOOL_PARTY_FINISHED = 1, /* a producer that has finished, or a consumer that has stopped */
+    GPUPOOL_PARTY_LEFT = 2,     /* a producer that has closed or died, and whose cells are still wanted */
+} gpupool_party_state;
+
+typedef struct gpupool_party_info {
+    uint64_t id;       /* a producer's is its cells' producer_id */
+    const char *label; /* of its context: raw text */
+    uint32_t pid;      /* in the daemon's pid namespace */
+    uint32_t uid;
+    gpupool_party_state state;
+    unsigned in_flight; /* a producer's cells that are sent and not back; those that a consumer holds or is owed */
+
+    /* Producers. */
+    const char *device; /* "host" or "cuda:N", as the daemon numbers its GPUs; "" for a consumer */
+    uint64_t cell_size;
+    uint64_t bytes; /* reserved for its cells */
+    uint64_t sent;
+    unsigned cells;
+
+    /* Consumers. */
+    int latest;
+    uint64_t received;
+    uint64_t skipped;
+    uint64_t reserved[4];
+} gpupool_party_info;
+
+typedef struct gpupool_channel_info {
+    const char *name; /* without "~USER/" */
+    uint32_t uid;     /* the owner */
+    uint32_t gid;
+    unsigned mode;
+    gpupool_delivery delivery; /* GPUPOOL_DELIVERY_DEFAULT while nobody has chosen */
+    uint64_t bytes;
+    uint64_t cells;
+    uint64_t in_flight;
+    uint64_t sent; /* these two include parties that are gone */
+    uint64_t skipped;
+    const gpupool_party_info *producers;
+    size_t n_producers;
+    const gpupool_party_info *consumers;
+    size_t n_consumers;
+    uint64_t reserved[4];
+} gpupool_channel_info;
+
+/*
+ * The channels that this user may see, sorted by owner and name; or only `name` if that is not NULL, which gives
+ * GPUPOOL_E_NOT_FOUND if there is none. Free *out, and with it all that it points to, with gpupool_channel_list_free().
+ */
+GPUPOOL_API gpupool_status gpupool_channel_list(gpupool *pool, const char *name, gpupool_channel_info **out,
+                                                size_t *count);
+GPUPOOL_API void gpupool_channel_list_free(gpupool_channel_info *list); /* accepts NULL */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
