@@ -1,0 +1,201 @@
+#include "client/ctl/output.h"
+
+#include <grp.h>
+#include <inttypes.h>
+#include <pwd.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include "common/base.h"
+
+static void require(bool succeeded)
+{
+    if (!succeeded) {
+        fputs("gpupoolctl: out of heap memory\n", stderr);
+        exit(EXIT_FAILURE);
+    }
+}
+
+void *must(void *allocated)
+{
+    require(allocated != NULL);
+    return allocated;
+}
+
+static char *printable_copy(const char *text)
+{
+    size_t size = 4 * strlen(text) + 1;
+
+    return text_printable(must(malloc(size)), size, text);
+}
+
+__attribute__((format(printf, 1, 0))) static char *printable_format(const char *format, va_list args)
+{
+    char *raw;
+
+    require(vasprintf(&raw, format, args) >= 0);
+    char *text = printable_copy(raw);
+    free(raw);
+    return text;
+}
+
+void print_line(FILE *out, const char *format, ...)
+{
+    va_list args;
+
+    va_start(args, format);
+    char *text = printable_format(format, args);
+    va_end(args);
+    fprintf(out, "%s\n", text);
+    free(text);
+}
+
+struct text age_text(uint64_t ms)
+{
+    uint64_t seconds = ms / 1000, minutes = seconds / 60, hours = minutes / 60;
+    struct text text;
+
+    if (minutes == 0)
+        snprintf(text.chars, sizeof(text.chars), "%" PRIu64 "s", seconds);
+    else if (hours == 0)
+        snprintf(text.chars, sizeof(text.chars), "%" PRIu64 "m%02" PRIu64 "s", minutes, seconds % 60);
+    else if (hours < 24)
+        snprintf(text.chars, sizeof(text.chars), "%" PRIu64 "h%02" PRIu64 "m", hours, minutes % 60);
+    else
+        snprintf(text.chars, sizeof(text.chars), "%" PRIu64 "d%02" PRIu64 "h", hours / 24, hours % 24);
+    return text;
+}
+
+static struct text name_or_number(const char *name, unsigned id)
+{
+    struct text text;
+
+    if (!name || (size_t)snprintf(text.chars, sizeof(text.chars), "%s", name) >= sizeof(text.chars))
+        snprintf(text.chars, sizeof(text.chars), "%u", id);
+    return text;
+}
+
+struct text user_text(uid_t uid)
+{
+    /* A lookup may go over the network, and a listing asks for the same user many times running. */
+    static struct text last;
+    static uid_t last_uid;
+
+    if (!last.chars[0] || uid != last_uid) {
+        const struct passwd *user = getpwuid(uid);
+        last = name_or_number(user ? user->pw_name : NULL, uid);
+        last_uid = uid;
+    }
+    return last;
+}
+
+struct text group_text(gid_t gid)
+{
+    const struct group *group = getgrgid(gid);
+
+    return name_or_number(group ? group->gr_name : NULL, gid);
+}
+
+struct table table_new(const char *headings)
+{
+    struct table table = {.cells = must(scols_new_table())};
+    char *copy = must(strdup(headings));
+
+    scols_table_enable_noencoding(table.cells, 1);
+    for (char *rest = copy, *heading; (heading = strsep(&rest, ","));)
+        table_add_column(&table, heading);
+    free(copy);
+    return table;
+}
+
+void table_add_column(struct table *table, const char *heading)
+{
+    int flags = *heading == '>' ? SCOLS_FL_RIGHT : *heading == '~' ? SCOLS_FL_TRUNC : 0;
+    char *name = printable_copy(flags ? heading + 1 : heading);
+
+    must(scols_table_new_column(table->cells, name, 0, flags));
+    free(name);
+}
+
+void table_cell(struct table *table, const char *format, ...)
+{
+    va_list args;
+
+    if (table->column == 0)
+        table->row = must(scols_table_new_line(table->cells, NULL));
+    va_start(args, format);
+    require(scols_line_refer_data(table->row, table->column, printable_format(format, args)) == 0);
+    va_end(args);
+    table->column = (table->column + 1) % scols_table_get_ncols(table->cells);
+}
+
+void table_size(struct table *table, uint64_t bytes)
+{
+    table_cell(table, "%s", size_text(bytes).chars);
+}
+
+void table_print(struct table *table, FILE *out, unsigned width)
+{
+    scols_table_set_stream(table->cells, out);
+    scols_table_set_column_separator(table->cells, "  ");
+    if (width) {
+        scols_table_set_termforce(table->cells, SCOLS_TERMFORCE_ALWAYS);
+        scols_table_set_termwidth(table->cells, width);
+    }
+    scols_print_table(table->cells);
+    scols_unref_table(table->cells);
+    *table = (struct table){0};
+}
+
+json_t *json_text(const char *text)
+{
+    if (!text)
+        return json_null();
+    if (text_is_utf8(text))
+        return must(json_string(text));
+
+    char *escaped = printable_copy(text);
+    json_t *value = must(json_string(escaped));
+    free(escaped);
+    return value;
+}
+
+void json_set(json_t *object, const char *key, json_t *value)
+{
+    json_t *valid_key = json_text(key);
+
+    require(json_object_set_new(object, json_string_value(valid_key), value) == 0);
+    json_decref(valid_key);
+}
+
+void json_push(json_t *array, json_t *value)
+{
+    require(json_array_append_new(array, value) == 0);
+}
+
+void json_print(json_t *value)
+{
+    char *text = must(json_dumps(value, JSON_INDENT(2) | JSON_ENSURE_ASCII));
+
+    puts(text);
+    free(text);
+    json_decref(value);
+}
+
+void json_set_text(json_t *object, const char *key, const char *text)
+{
+    json_set(object, key, json_text(text));
+}
+
+void json_set_number(json_t *object, const char *key, uint64_t number)
+{
+    json_set(object, key, number <= INT64_MAX ? json_integer((json_int_t)number) : json_real((double)number));
+}
+
+json_t *json_set_array(json_t *object, const char *key)
+{
+    json_t *array = json_array();
+
+    json_set(object, key, array);
+    return array;
+}
