@@ -1,0 +1,224 @@
+#include "tests/fakecuda/context.h"
+
+#include "tests/fakecuda/capture.h"
+#include "tests/fakecuda/device.h"
+#include "tests/fakecuda/event.h"
+#include "tests/fakecuda/range.h"
+#include "tests/fakecuda/stream.h"
+
+enum {
+    MAX_CONTEXTS = 64,
+    MAX_DEPTH = 64
+};
+
+#if CUDA_VERSION >= 13000 /* which declares only this call's successor */
+FAKECUDA_API CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device);
+#endif
+
+static struct context contexts[MAX_CONTEXTS]; /* the primary ones first, by ordinal */
+static _Thread_local struct context *stack[MAX_DEPTH];
+static _Thread_local unsigned depth;
+
+struct context *context_current(void)
+{
+    return depth > 0 ? stack[depth - 1] : NULL;
+}
+
+CUresult context_check(const struct context *context)
+{
+    REQUIRE(context, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    return context->sticky_error;
+}
+
+static CUresult find_context(CUcontext handle, struct context **out)
+{
+    for (struct context *context = contexts; context < contexts + MAX_CONTEXTS; context++) {
+        if ((CUcontext)context == handle && context->id != 0) {
+            *out = context;
+            return CUDA_SUCCESS;
+        }
+    }
+    return CUDA_ERROR_INVALID_CONTEXT;
+}
+
+static CUresult start(struct context *context, int ordinal)
+{
+    static uint64_t last_id;
+    int gpu = gpu_of_ordinal(ordinal);
+    uint64_t mode = setting(FAKECUDA_COMPUTE_MODE);
+
+    machine_lock();
+    bool refused = mode == CU_COMPUTEMODE_PROHIBITED ||
+                   (mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS && machine_contexts(gpu, false) > 0);
+    if (!refused)
+        machine_self()->contexts[gpu]++;
+    machine_unlock();
+    REQUIRE(!refused, CUDA_ERROR_DEVICE_UNAVAILABLE);
+
+    *context = (struct context){.alive = true, .ordinal = ordinal, .gpu = gpu, .retains = context->retains};
+    context->id = ++last_id;
+    return CUDA_SUCCESS;
+}
+
+static void destroy(struct context *context)
+{
+    if (!context->alive)
+        return;
+    context->alive = false;
+    queue_finish_all_of(context);
+    if (context->alive) {
+        misuse("the context was retained while another thread was destroying it");
+    } else {
+        stream_free_all_of(context);
+        event_free_all_of(context);
+        range_free_all_of(context);
+    }
+    machine_self()->contexts[context->gpu]--;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    if (!contexts[device].alive)
+        TRY(start(&contexts[device], device));
+    contexts[device].retains++;
+    *out = (CUcontext)&contexts[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    REQUIRE(contexts[device].retains > 0, CUDA_ERROR_INVALID_CONTEXT);
+    if (contexts[device].retains == 1)
+        queue_finish_all_of(&contexts[device]);
+    if (--contexts[device].retains == 0)
+        destroy(&contexts[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxReset_v2(CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    destroy(&contexts[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(flags && active, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    *flags = 0;
+    *active = contexts[device].alive;
+    return CUDA_SUCCESS;
+}
+
+static void push(struct context *context)
+{
+    if (depth == MAX_DEPTH)
+        fatal("%d contexts have been pushed and not popped", MAX_DEPTH);
+    stack[depth++] = context;
+}
+
+CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out && (flags & ~(unsigned)CU_CTX_FLAGS_MASK) == 0, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    for (struct context *context = contexts + FAKECUDA_GPUS; context < contexts + MAX_CONTEXTS; context++) {
+        if (context->alive)
+            continue;
+        TRY(start(context, device));
+        push(context);
+        *out = (CUcontext)context;
+        return CUDA_SUCCESS;
+    }
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuCtxDestroy_v2(CUcontext handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    TRY(find_context(handle, &context));
+    REQUIRE(context >= contexts + FAKECUDA_GPUS && context->alive, CUDA_ERROR_INVALID_CONTEXT);
+    if (context == context_current())
+        depth--;
+    destroy(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    TRY(find_context(handle, &context));
+    push(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *out)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(depth > 0, CUDA_ERROR_INVALID_CONTEXT);
+    depth--;
+    if (out)
+        *out = (CUcontext)stack[depth];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    if (handle)
+        TRY(find_context(handle, &context));
+    if (depth > 0)
+        depth--;
+    if (context)
+        push(context);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *out)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    *out = (CUcontext)context_current();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *out)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(context_current(), CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(context_current()->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    *out = context_current()->ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext handle, unsigned long long *id)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(id, CUDA_ERROR_INVALID_VALUE);
+    struct context *context = NULL;
+    TRY(find_context(handle ? handle : (CUcontext)context_current(), &context));
+    REQUIRE(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    *id = context->id;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    ENTER(NEEDS_CONTEXT);
+    TRY(capture_check_context_wait(context_current()));
+    queue_finish_all_of(context_current());
+    return context_current()->sticky_error;
+}

@@ -1,0 +1,177 @@
+#include "tests/fakecuda/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/fakecuda/call.h"
+#include "tests/fakecuda/machine.h"
+
+static const char *const uuid_texts[FAKECUDA_GPUS] = {
+    "GPU-f0f0f0f0-f0f0-f0f0-f0f0-f0f0f0f0f0f0",
+    "GPU-f1f1f1f1-f1f1-f1f1-f1f1-f1f1f1f1f1f1",
+};
+
+static int visible[FAKECUDA_GPUS];
+static int visible_count;
+
+int gpu_of_ordinal(int ordinal)
+{
+    return ordinal >= 0 && ordinal < visible_count ? visible[ordinal] : -1;
+}
+
+int ordinal_of_gpu(int gpu)
+{
+    for (int ordinal = 0; ordinal < visible_count; ordinal++) {
+        if (visible[ordinal] == gpu)
+            return ordinal;
+    }
+    return -1;
+}
+
+static int gpu_named(const char *word, size_t length)
+{
+    for (int gpu = 0; gpu < FAKECUDA_GPUS; gpu++) {
+        if (length == 1 && word[0] == '0' + gpu)
+            return gpu;
+        if (length > strlen("GPU-f") && strncmp(word, uuid_texts[gpu], length) == 0)
+            return gpu;
+    }
+    return -1;
+}
+
+/* The list ends at its first bad item. */
+static void choose_visible_gpus(void)
+{
+    const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    for (const char *word = list ? list : "0,1"; *word; word += *word == ',') {
+        size_t length = strcspn(word, ",");
+        int gpu = gpu_named(word, length);
+        if (gpu < 0 || ordinal_of_gpu(gpu) >= 0)
+            return;
+        visible[visible_count++] = gpu;
+        word += length;
+    }
+}
+
+CUresult cuInit(unsigned flags)
+{
+    ENTER(NEEDS_NOTHING);
+    REQUIRE(flags == 0, CUDA_ERROR_INVALID_VALUE);
+    if (!machine_join()) {
+        (void)fputs("fakecuda: cannot open the shared state; FAKECUDA_DIR must name a writable folder\n", stderr);
+        return CUDA_ERROR_OPERATING_SYSTEM;
+    }
+    if (visible_count == 0) {
+        settings_read_environment();
+        choose_visible_gpus();
+    }
+    REQUIRE(visible_count > 0, CUDA_ERROR_NO_DEVICE);
+    call_start();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version)
+{
+    ENTER(NEEDS_NOTHING);
+    REQUIRE(version, CUDA_ERROR_INVALID_VALUE);
+    *version = CUDA_VERSION;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(count, CUDA_ERROR_INVALID_VALUE);
+    *count = visible_count;
+    return CUDA_SUCCESS;
+}
+
+static CUresult check_query(const void *out, CUdevice device)
+{
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    return gpu_of_ordinal(device) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(device, ordinal));
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(length > 0 ? name : NULL, device));
+    (void)snprintf(name, (size_t)length, "Fake GPU %d", visible[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(uuid, device));
+    memset(uuid->bytes, 0xf0 + visible[device], sizeof(uuid->bytes));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char *id, int length, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(length > 0 ? id : NULL, device));
+    (void)snprintf(id, (size_t)length, "0000:F%d:00.0", visible[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(bytes, device));
+    *bytes = setting(FAKECUDA_MEMORY_0 + visible[device]);
+    return CUDA_SUCCESS;
+}
+
+static int attribute_value(CUdevice_attribute attribute, int gpu)
+{
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+        return !setting(FAKECUDA_NO_VMM);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
+        return (int)setting(FAKECUDA_COMPUTE_MODE);
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+        return 0xf0 + gpu;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+        return 9;
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+    case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+        return 1;
+    default:
+        return 0;
+    }
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(value, device));
+    REQUIRE(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX, CUDA_ERROR_INVALID_VALUE);
+    *value = attribute_value(attribute, visible[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)
+{
+    ENTER(NEEDS_INIT);
+    TRY(check_query(can, device));
+    TRY(check_query(can, peer));
+    *can = 0;
+    return CUDA_SUCCESS;
+}

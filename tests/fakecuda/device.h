@@ -1,0 +1,8 @@
+/* Starting the driver, and the GPUs that this process sees. */
+#ifndef FAKECUDA_DEVICE_H
+#define FAKECUDA_DEVICE_H
+
+int gpu_of_ordinal(int ordinal); /* -1 if there is none */
+int ordinal_of_gpu(int gpu);     /* -1 if it is hidden */
+
+#endif

@@ -1,0 +1,193 @@
+/* Virtual memory management: handles, descriptors, reservations and mappings. None of it needs a context. */
+#include <stdlib.h>
+
+#include "tests/fakecuda/device.h"
+#include "tests/fakecuda/handle.h"
+#include "tests/fakecuda/ledger.h"
+#include "tests/fakecuda/queue.h"
+#include "tests/fakecuda/range.h"
+
+struct allocation {
+    struct block *block;
+    bool exportable;
+};
+
+static struct handles allocations = HANDLES("allocation handle", 5);
+
+static uint64_t allocation_new(struct block *block, bool exportable)
+{
+    struct allocation *allocation = zalloc(sizeof(*allocation));
+    *allocation = (struct allocation){block, exportable};
+    return handle_new(&allocations, allocation);
+}
+
+static bool is_granular(uint64_t value)
+{
+    return value % setting(FAKECUDA_GRANULARITY) == 0;
+}
+
+static CUresult check_properties(const CUmemAllocationProp *properties)
+{
+    REQUIRE(!setting(FAKECUDA_NO_VMM), CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
+                properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+            CUDA_ERROR_INVALID_VALUE);
+    return gpu_of_ordinal(properties->location.id) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *out, const CUmemAllocationProp *properties,
+                                       CUmemAllocationGranularity_flags option)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out && option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED, CUDA_ERROR_INVALID_VALUE);
+    TRY(check_properties(properties));
+    *out = setting(FAKECUDA_GRANULARITY);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t size, const CUmemAllocationProp *properties,
+                     unsigned long long flags)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    TRY(check_properties(properties));
+    REQUIRE(out && size > 0 && is_granular(size) && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    struct block *block = NULL;
+    TRY(block_new(gpu_of_ordinal(properties->location.id), size, size, &block));
+    *out = allocation_new(block, properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    struct allocation *allocation = handle_get(&allocations, handle);
+    REQUIRE(allocation, CUDA_ERROR_INVALID_VALUE);
+    handle_free(&allocations, handle);
+    block_release(allocation->block);
+    free(allocation);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void *out, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type,
+                                      unsigned long long flags)
+{
+    ENTER(NEEDS_INIT);
+    const struct allocation *allocation = handle_get(&allocations, handle);
+    REQUIRE(out && allocation && allocation->exportable, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    int fd = ledger_export(allocation->block->entry);
+    REQUIRE(fd >= 0, CUDA_ERROR_OPERATING_SYSTEM);
+    *(int *)out = fd;
+    return CUDA_SUCCESS;
+}
+
+static CUresult attach(int fd, struct block **out)
+{
+    struct content_label label;
+    REQUIRE(content_read_label(fd, &label), CUDA_ERROR_OPERATING_SYSTEM);
+    struct entry *entry = &machine->entries[label.entry];
+    REQUIRE(entry->id == label.id && entry->exported, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(ordinal_of_gpu(entry->gpu) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    return block_attach(entry, fd, out);
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, void *fd, CUmemAllocationHandleType type)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    REQUIRE(!setting(FAKECUDA_NO_VMM), CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(out && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, CUDA_ERROR_INVALID_VALUE);
+    struct block *block = NULL;
+    machine_lock();
+    CUresult result = attach((int)(intptr_t)fd, &block);
+    machine_unlock();
+    TRY(result);
+    *out = allocation_new(block, false);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *out, size_t size, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    REQUIRE(!setting(FAKECUDA_NO_VMM), CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(out && size > 0 && is_granular(size) && is_granular(hint) && (alignment & (alignment - 1)) == 0 &&
+                flags == 0,
+            CUDA_ERROR_INVALID_VALUE);
+    uint64_t least = setting(FAKECUDA_GRANULARITY);
+    const struct range *range = range_reserve(RANGE_RESERVED, size, alignment > least ? alignment : least);
+    REQUIRE(range, CUDA_ERROR_OUT_OF_MEMORY);
+    *out = range->base;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    struct range *range = ranges_find_base(&reservations, address, RANGE_RESERVED);
+    REQUIRE(range && range->size == size && !ranges_overlap(&mappings, address, size), CUDA_ERROR_INVALID_VALUE);
+    range_free(range);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    const struct allocation *allocation = handle_get(&allocations, handle);
+    REQUIRE(allocation && flags == 0 && is_granular(address) && is_granular(size), CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(offset == 0 && size == allocation->block->entry->size, CUDA_ERROR_NOT_SUPPORTED);
+    const struct range *reserved = ranges_find(&reservations, address);
+    REQUIRE(reserved && reserved->kind == RANGE_RESERVED && size <= reserved->base + reserved->size - address &&
+                !ranges_overlap(&mappings, address, size),
+            CUDA_ERROR_INVALID_VALUE);
+
+    struct range *range = zalloc(sizeof(*range));
+    *range = (struct range){.base = address, .size = size, .kind = RANGE_MAPPED, .block = allocation->block};
+    range->block->references++;
+    ranges_add(&mappings, range);
+    return CUDA_SUCCESS;
+}
+
+/* Whole mappings, with no gap between them. */
+static CUresult check_whole_mappings(uint64_t address, uint64_t size)
+{
+    REQUIRE(size > 0, CUDA_ERROR_INVALID_VALUE);
+    while (size > 0) {
+        const struct range *range = ranges_find_base(&mappings, address, RANGE_MAPPED);
+        REQUIRE(range && range->size <= size, CUDA_ERROR_INVALID_VALUE);
+        address += range->size;
+        size -= range->size;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t size)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    TRY(check_whole_mappings(address, size));
+    if (queue_any_touches(address, size))
+        misuse("queued work still uses the %zu bytes at %#llx", size, address);
+    for (uint64_t end = address + size; address < end;) {
+        struct range *range = ranges_find(&mappings, address);
+        address += range->size;
+        range_free(range);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *wanted, size_t count)
+{
+    ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
+    TRY(check_whole_mappings(address, size));
+    REQUIRE(wanted && count == 1 && wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(wanted->flags <= CU_MEM_ACCESS_FLAGS_PROT_READ || wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+            CUDA_ERROR_INVALID_VALUE);
+    for (uint64_t end = address + size; address < end;) {
+        struct range *range = ranges_find(&mappings, address);
+        REQUIRE(gpu_of_ordinal(wanted->location.id) == range->block->entry->gpu, CUDA_ERROR_INVALID_DEVICE);
+        range->access = wanted->flags;
+        address += range->size;
+    }
+    return CUDA_SUCCESS;
+}
