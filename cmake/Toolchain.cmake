@@ -40,7 +40,7 @@ find_package(PkgConfig REQUIRED)
 set(GPUPOOL_HAVE_CUDA OFF)
 if(GPUPOOL_CUDA)
     find_path(GPUPOOL_CUDA_INCLUDE_DIR cuda.h
-        HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CONDA_PREFIX ${CUDAToolkit_ROOT}
+        HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CONDA_PREFIX ${CUDAToolkit_ROOT} ${PROJECT_SOURCE_DIR}/build-deps/cuda
         PATHS /usr/local/cuda /opt/cuda
         PATH_SUFFIXES include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
     if(GPUPOOL_CUDA_INCLUDE_DIR)

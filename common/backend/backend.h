@@ -56,6 +56,8 @@ struct backend {
 
     /* Set view->gpu and view->size first. Borrows the descriptor. A host mapping is aligned to 2 MiB. */
     int (*map)(struct view *view, const struct node_handle *handle, unsigned flags, struct error *err);
+    /* Makes a writable mapping read-only at the same address, so that host_seal() can follow. No effect on NODE_IPC. */
+    int (*protect)(struct view *view, const struct node_handle *handle, struct error *err);
     /* The caller has waited for the GPU work that uses it. */
     void (*unmap)(struct view *view);
 };

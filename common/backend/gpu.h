@@ -3,8 +3,8 @@
  *
  * Each call works in the GPU's primary context, which it retains at first need, and leaves the thread's current context
  * as it found it. Calls run in relaxed capture mode, so they do not spoil another thread's graph capture unless they
- * wait for the whole context. Once the process has begun to exit, or the context has been reset, whatever belonged to
- * it counts as finished and freed.
+ * wait for the whole context. What belonged to a context that has been reset counts as finished and freed. Once the
+ * process has begun to exit no call reaches the driver, and those that can fail do.
  */
 #pragma once
 
@@ -80,3 +80,6 @@ int gpu_by_ordinal(int ordinal, struct gpu **out, struct error *err);
 
 /* The GPU of this thread's current context; ordinal 0 if it has none, as in the CUDA runtime. */
 int gpu_current(struct gpu **out, struct error *err);
+
+/* Whether the driver is loaded and exit() has begun, so that nobody can tell any more whether GPU work has finished. */
+bool gpu_process_is_exiting(void);

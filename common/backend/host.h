@@ -11,7 +11,7 @@ extern const struct backend host_backend;
 uint64_t host_memory_size(void);
 
 /* What could be allocated now without waking the OOM killer, in the machine and in this process's cgroups. */
-uint64_t host_memory_available(void);
+int host_memory_available(uint64_t *out, struct error *err);
 
 /* Makes a sealable node read-only for good. Fails while anyone has it mapped for writing. May take milliseconds. */
 int host_seal(int fd, struct error *err);
