@@ -42,6 +42,8 @@ extern const struct part pool_part __attribute__((weak));
 extern const struct part bundle_part __attribute__((weak));
 extern const struct part channel_part __attribute__((weak));
 
+extern const struct part *const parts[PART_COUNT];
+
 struct gpupool {
     void *parts[PART_COUNT];
     bool forked;             /* set in the child, which has one thread at that moment */

@@ -3,8 +3,15 @@
 
 #include "client/lib/context.h"
 
+int keeper_new(gpupool *pool, struct error *err);
 int keeper_start(gpupool *pool, struct error *err);
-void keeper_stop(gpupool *pool); /* accepts a context whose keeper never started */
+
+/* These accept a context whose keeper was never made or never started. */
+void keeper_stop(gpupool *pool);
+void keeper_free(gpupool *pool);
+
+/* Whether the calling thread is the context's keeper; and if so, whether it has been told to stop. */
+bool keeper_is_caller(const gpupool *pool, bool *stopping);
 
 /* Has the parts' tick() called soon. One system call, which never blocks; safe in a stream callback. */
 void keeper_wake(gpupool *pool);

@@ -35,3 +35,6 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
  * for rpc_release(): RELEASE_TAINTED if a forked child may still be able to write to the node.
  */
 unsigned mapping_put(struct mapping *mapping);
+
+/* In a forked child: the parent's mappings are not this process's to find. */
+void mappings_forget(void);

@@ -41,8 +41,12 @@ enum {
 /* Ends a hold. Never blocks, and cannot fail: a daemon that misses it learns at the next hello, or at our exit. */
 void rpc_release(gpupool *pool, uint64_t id, unsigned flags);
 
+/* Stops declaring a lasting hold that some other request is about to end. */
+void rpc_forget(gpupool *pool, uint64_t id);
+
 /* Returns once the daemon has handled everything sent so far. */
 int rpc_ping(gpupool *pool, struct error *err);
+int rpc_ping_until(gpupool *pool, uint64_t deadline, struct error *err);
 
 struct session_info {
     uint64_t run; /* counts this context's connections, from 1; 0 while there is none */

@@ -1,0 +1,216 @@
+#include "client/lib/connection.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/socket.h>
+
+#include "client/lib/fork.h"
+#include "client/lib/hello.h"
+#include "client/lib/keeper.h"
+
+int connection_new(gpupool *pool, struct error *err)
+{
+    struct connection *connection = calloc(1, sizeof(*connection));
+    pthread_condattr_t attributes;
+
+    if (!connection)
+        return error_no_heap(err);
+    pthread_mutex_init(&connection->lock, NULL);
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&connection->changed, &attributes);
+    connection->link =
+        (struct link){.fd = -1, .max_size = PROTOCOL_MAX_REPLY, .track_fd = fd_track, .close_fd = fd_close};
+    link_init(&connection->link);
+    list_init(&connection->pending);
+    connection->events.fd = -1;
+    pool->connection = connection;
+
+    /* The daemon keeps all sessions' shares in one table, so ids must not collide with another process's. */
+    if (getrandom(&connection->last_id, sizeof(connection->last_id), 0) < 0)
+        return error_errno(err, "cannot get random bytes");
+    connection->last_id >>= 1;
+
+    struct wait wait = wait_begin(pool);
+    pthread_mutex_lock(&connection->lock);
+    int rc = connection_ensure(pool, &wait, NEVER, err);
+    pthread_mutex_unlock(&connection->lock);
+    return rc;
+}
+
+void connection_free(gpupool *pool)
+{
+    struct connection *connection = pool->connection;
+
+    if (!connection)
+        return;
+    link_close(&connection->link);
+    fd_close(connection->events.fd);
+    map_for_each(struct held, held, &connection->held, link)
+        free(held);
+    map_clear(&connection->held);
+    wire__reply__free_unpacked(connection->welcome, NULL);
+    pthread_cond_destroy(&connection->changed);
+    pthread_mutex_destroy(&connection->lock);
+    free(connection);
+}
+
+bool connection_sleep(struct connection *connection)
+{
+    struct timespec until = timespec_from_ns(now_ns() + WAIT_SLICE_NS);
+
+    return pthread_cond_timedwait(&connection->changed, &connection->lock, &until) == 0;
+}
+
+void connection_drop(struct connection *connection)
+{
+    if (!connection->up)
+        return;
+    /* Not closed: another thread may be reading from it. */
+    shutdown(connection->link.fd, SHUT_RDWR);
+    connection->up = false;
+    pthread_cond_broadcast(&connection->changed);
+}
+
+bool connection_send(gpupool *pool, const Wire__Request *request, const int *fds, unsigned n_fds)
+{
+    struct connection *connection = pool->connection;
+    struct error ignored;
+
+    if (!connection->up)
+        return false;
+    bool had_backlog = link_has_backlog(&connection->link);
+    enum link_result result = link_send(&connection->link, &request->base, fds, n_fds, &ignored);
+    if (result == LINK_CLOSED || result == LINK_FAILED)
+        connection_drop(connection);
+    else if (result != LINK_OK && !had_backlog)
+        keeper_wake(pool);
+    return result == LINK_OK;
+}
+
+void connection_send_release(gpupool *pool, uint64_t id, unsigned flags)
+{
+    Wire__Release release = WIRE__RELEASE__INIT;
+    Wire__Request request = WIRE__REQUEST__INIT;
+
+    release.n_ids = 1;
+    release.ids = &id;
+    release.tainted = (flags & RELEASE_TAINTED) != 0;
+    release.draining = (flags & RELEASE_DRAINING) != 0;
+    request.id = ++pool->connection->last_id;
+    request.body_case = WIRE__REQUEST__BODY_RELEASE;
+    request.release = &release;
+    connection_send(pool, &request, NULL, 0);
+}
+
+void connection_flush(struct connection *connection)
+{
+    struct error ignored;
+
+    if (!connection->up)
+        return;
+    enum link_result result = link_flush(&connection->link, &ignored);
+    if (result == LINK_CLOSED || result == LINK_FAILED)
+        connection_drop(connection);
+}
+
+enum link_result link_await(struct link *link, bool soon, bool writing, struct error *err)
+{
+    /*
+     * No fork may come between receiving a descriptor and tracking it. A reply that is microseconds away is worth
+     * holding forks up for, to save a poll(); the socket's timeout is one slice.
+     */
+    if (!soon || writing) {
+        struct pollfd watch = {.fd = link->fd, .events = (short)(POLLIN | (writing ? POLLOUT : 0))};
+        if (poll(&watch, 1, WAIT_SLICE_NS / NS_PER_MS) <= 0)
+            return LINK_AGAIN;
+    }
+    fork_defer();
+    enum link_result result = link_receive(link, soon && !writing ? 0 : MSG_DONTWAIT, err);
+    fork_allow();
+    return result;
+}
+
+Wire__Reply *reply_unpack(const struct link *link, const struct frame *frame, struct error *err)
+{
+    Wire__Reply *reply = wire__reply__unpack(NULL, frame->size, frame->data);
+
+    if (!reply) {
+        link_close_fds(link, frame->group.fds, frame->group.n);
+        error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's reply is garbled, or there is no heap memory to decode it");
+    }
+    return reply;
+}
+
+int reply_status(const Wire__Reply *reply, struct error *err)
+{
+    if (reply->status == GPUPOOL_OK)
+        return 0;
+    return error_set(err, reply->status <= GPUPOOL_E_SYSTEM ? (gpupool_status)reply->status : GPUPOOL_E_PROTOCOL, "%s",
+                     reply->error);
+}
+
+/* Sends what was released during the hello, which the daemon has just been told that we hold. */
+static void release_late(gpupool *pool)
+{
+    map_for_each(struct held, held, &pool->connection->held, link) {
+        if (held->released) {
+            connection_send_release(pool, held->link.key, RELEASE_TAINTED);
+            map_remove(&pool->connection->held, &held->link);
+            free(held);
+        }
+    }
+}
+
+static void adopt(gpupool *pool, const struct greeting *greeting)
+{
+    struct connection *connection = pool->connection;
+    const Wire__Welcome *welcome = greeting->reply->welcome;
+    bool none_missed = connection->events.fd < 0 || connection->events.resumed;
+
+    fd_close(connection->events.fd);
+    connection->events = (struct event_source){
+        .fd = greeting->events_fd, .run = ++connection->run, .resumed = welcome->resumed && none_missed};
+    wire__reply__free_unpacked(connection->welcome, NULL);
+    connection->welcome = greeting->reply;
+    connection->up = true;
+    atomic_store(&pool->idle_timeout_ns, min_u64(welcome->idle_timeout_ms, INT64_MAX / NS_PER_MS) * NS_PER_MS);
+    keeper_wake(pool);
+}
+
+int connection_ensure(gpupool *pool, struct wait *wait, uint64_t deadline, struct error *err)
+{
+    struct connection *connection = pool->connection;
+    struct greeting greeting;
+
+    while (!connection->up && (connection->connecting || connection->reading)) {
+        if (connection_sleep(connection))
+            continue;
+        if (wait_is_interrupted(wait, err))
+            return GPUPOOL_E_INTERRUPTED;
+        if (now_ns() >= deadline)
+            return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s does not answer", pool->options.socket_path);
+    }
+    if (connection->up)
+        return 0;
+
+    int rc = greeting_prepare(pool, &greeting, err);
+    if (rc != 0)
+        return rc;
+    connection->connecting = true;
+    pthread_mutex_unlock(&connection->lock);
+    link_close(&connection->link);
+    rc = greeting_exchange(pool, &greeting, wait, deadline, err);
+    if (rc != 0)
+        link_close(&connection->link);
+    pthread_mutex_lock(&connection->lock);
+
+    connection->connecting = false;
+    if (rc == 0)
+        adopt(pool, &greeting);
+    release_late(pool);
+    pthread_cond_broadcast(&connection->changed);
+    return rc;
+}

@@ -1,0 +1,187 @@
+#include "client/lib/hello.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "client/lib/fork.h"
+
+/* A daemon that systemd has just started may spend many seconds in cuInit. */
+enum {
+    HELLO_TIMEOUT_MS = 30000
+};
+
+int greeting_prepare(gpupool *pool, struct greeting *greeting, struct error *err)
+{
+    struct connection *connection = pool->connection;
+    size_t count = connection->held.count;
+
+    /* One block: the pointers that protobuf-c wants, then what they point at. */
+    Wire__Held **pointers = calloc(count + 1, sizeof(Wire__Held *) + sizeof(Wire__Held));
+    if (!pointers)
+        return error_no_heap(err);
+    Wire__Held *entry = (Wire__Held *)(pointers + count);
+
+    *greeting = (struct greeting){.id = ++connection->last_id, .hello = WIRE__HELLO__INIT, .events_fd = -1};
+    greeting->hello.held = pointers;
+    map_for_each(struct held, held, &connection->held, link) {
+        wire__held__init(entry);
+        entry->id = held->link.key;
+        entry->node = held->node.id ? &held->node : NULL;
+        pointers[greeting->hello.n_held++] = entry++;
+    }
+    greeting->hello.protocol = PROTOCOL_VERSION;
+    greeting->hello.label = (char *)pool->options.label;
+    greeting->hello.command = greeting->command;
+    greeting->hello.sharing = (Wire__Sharing)pool->options.sharing;
+    greeting->hello.resume = connection->welcome ? connection->welcome->welcome->session : 0;
+    return 0;
+}
+
+/* The client tells, because reading another process's cmdline can block for as long as that process likes. */
+static void read_command(char out[PROTOCOL_MAX_TEXT + 1])
+{
+    int fd = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
+
+    ssize_t length = read(fd, out, PROTOCOL_MAX_TEXT);
+    for (ssize_t i = 0; i + 1 < length; i++)
+        if (out[i] == '\0')
+            out[i] = ' ';
+    close(fd);
+}
+
+static int connect_failure(const char *path, struct error *err)
+{
+    if (errno == EACCES || errno == EPERM)
+        return error_set(err, GPUPOOL_E_DENIED,
+                         "this user may not connect to %s: %m; add it to the socket's group (usually gpupool) and log "
+                         "in again",
+                         path);
+    if (errno == ENOENT || errno == ECONNREFUSED || errno == ENOTDIR || errno == EPROTOTYPE)
+        return error_set(err, GPUPOOL_E_NO_DAEMON,
+                         "no daemon listens at %s: %m; run `systemctl start gpupoold`, or set GPUPOOL_SOCKET", path);
+    return error_errno(err, "cannot connect to %s", path);
+}
+
+static int keep_waiting(const char *path, struct wait *wait, uint64_t deadline, struct error *err)
+{
+    if (wait_is_interrupted(wait, err))
+        return GPUPOOL_E_INTERRUPTED;
+    if (now_ns() >= deadline)
+        return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s does not answer; is it stopped?", path);
+    return 0;
+}
+
+static int open_socket(gpupool *pool, struct wait *wait, uint64_t deadline, struct error *err)
+{
+    const struct timeval slice = {.tv_usec = WAIT_SLICE_NS / 1000};
+    const char *path = pool->options.socket_path;
+    struct sockaddr_un address;
+
+    int rc = socket_address(path, &address, err);
+    if (rc != 0)
+        return rc;
+    fork_defer();
+    int fd = pool->connection->link.fd = fd_track(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    fork_allow();
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &slice, sizeof(slice)) < 0 ||
+        setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &slice, sizeof(slice)) < 0)
+        return error_errno(err, "cannot make a socket");
+
+    while (rc == 0 && connect(fd, (const struct sockaddr *)&address, sizeof(address)) < 0)
+        rc = errno == EAGAIN || errno == EINTR ? keep_waiting(path, wait, deadline, err) : connect_failure(path, err);
+    return rc;
+}
+
+static int send_hello(struct link *link, struct greeting *greeting, struct error *err)
+{
+    Wire__Request request = WIRE__REQUEST__INIT;
+    int pair[2] = {-1, -1};
+    int rc = 0;
+
+    fork_defer();
+    /* Our own pidfd, as a pid means nothing in another namespace. */
+    int pidfd = fd_track((int)syscall(SYS_pidfd_open, getpid(), 0));
+    if (pidfd < 0)
+        rc = error_errno(err, "cannot open this process's pidfd");
+    else if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
+        rc = error_errno(err, "cannot make a socket for events");
+    greeting->events_fd = fd_track(pair[0]);
+    int fds[2] = {pidfd, fd_track(pair[1])};
+    fork_allow();
+    if (rc == 0 && (greeting->events_fd < 0 || fds[1] < 0))
+        rc = error_no_heap(err);
+
+    request.id = greeting->id;
+    request.body_case = WIRE__REQUEST__BODY_HELLO;
+    request.hello = &greeting->hello;
+    /* A daemon that turns us away hangs up at once, and its reason is waiting to be read. */
+    if (rc == 0 && link_send(link, &request.base, fds, ARRAY_SIZE(fds), err) == LINK_FAILED)
+        rc = (int)err->status;
+    link_close_fds(link, fds, ARRAY_SIZE(fds));
+    return rc;
+}
+
+static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, uint64_t deadline, struct error *err)
+{
+    struct link *link = &pool->connection->link;
+    enum link_result result;
+
+    while ((result = link_next(link, frame, err)) == LINK_AGAIN) {
+        result = link_flush(link, err);
+        if (result != LINK_FAILED)
+            result = link_await(link, false, result == LINK_AGAIN, err);
+        if (result == LINK_CLOSED)
+            return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s hung up without a word; see its log",
+                             pool->options.socket_path);
+        if (result == LINK_FAILED)
+            break;
+        if (result == LINK_AGAIN && keep_waiting(pool->options.socket_path, wait, deadline, err) != 0)
+            return (int)err->status;
+    }
+    return result == LINK_OK ? 0 : error_with_status(err, err->status);
+}
+
+static int read_welcome(const struct link *link, const struct frame *frame, struct greeting *greeting,
+                        struct error *err)
+{
+    Wire__Reply *reply = greeting->reply = reply_unpack(link, frame, err);
+    if (!reply)
+        return (int)err->status;
+    link_close_fds(link, frame->group.fds, frame->group.n);
+
+    int rc = reply_status(reply, err);
+    if (rc == 0 && (reply->body_case != WIRE__REPLY__BODY_WELCOME || reply->welcome->protocol == 0 ||
+                    reply->welcome->protocol > PROTOCOL_VERSION))
+        rc = error_set(err, GPUPOOL_E_PROTOCOL, "the daemon did not answer the hello with a welcome in version %d",
+                       PROTOCOL_VERSION);
+    return rc;
+}
+
+int greeting_exchange(gpupool *pool, struct greeting *greeting, struct wait *wait, uint64_t deadline, struct error *err)
+{
+    struct link *link = &pool->connection->link;
+    struct frame frame;
+
+    deadline = min_u64(deadline, deadline_after(HELLO_TIMEOUT_MS));
+    read_command(greeting->command);
+    int rc = open_socket(pool, wait, deadline, err);
+    if (rc == 0)
+        rc = send_hello(link, greeting, err);
+    if (rc == 0)
+        rc = await_reply(pool, &frame, wait, deadline, err);
+    if (rc == 0)
+        rc = read_welcome(link, &frame, greeting, err);
+
+    free(greeting->hello.held);
+    if (rc != 0) {
+        wire__reply__free_unpacked(greeting->reply, NULL);
+        fd_close(greeting->events_fd);
+    }
+    return rc;
+}

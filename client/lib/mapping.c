@@ -1,0 +1,133 @@
+#include "client/lib/mapping.h"
+
+#include <stdlib.h>
+
+#include "client/lib/fork.h"
+#include "common/backend/host.h"
+
+#define MAX_NODE_SIZE (UINT64_C(1) << 47)
+#define READ_ONLY_KEY (UINT64_C(1) << 63) /* node ids leave this bit clear */
+
+static struct {
+    pthread_mutex_t lock;   /* never held across a driver call: a mapping is `busy` meanwhile */
+    pthread_cond_t settled; /* some mapping is no longer busy */
+    struct map mappings;
+} table = {.lock = PTHREAD_MUTEX_INITIALIZER, .settled = PTHREAD_COND_INITIALIZER};
+
+void mappings_forget(void)
+{
+    table.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    table.settled = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    table.mappings = (struct map){0}; /* not freed: another thread may have been changing it */
+}
+
+static int read_description(gpupool *pool, const Wire__Memory *memory, const struct call *call, struct mapping *out,
+                            struct device **device, struct error *err)
+{
+    const Wire__Node *node = memory ? memory->node : NULL;
+
+    if (!node)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's reply describes no node");
+    int rc = device_by_wire(pool, node->device, device, err);
+    if (rc != 0)
+        return rc;
+
+    bool by_handle = node->kind == WIRE__KIND__KIND_IPC;
+    if (!backend_of((unsigned)node->kind) || (node->kind == WIRE__KIND__KIND_HOST) != !(*device)->gpu ||
+        node->size == 0 || node->size % HOST_GRANULARITY != 0 || node->size > MAX_NODE_SIZE ||
+        (by_handle ? memory->ipc_handle.len != IPC_HANDLE_SIZE : memory->fd_index >= call->n_reply_fds))
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a node makes no sense");
+
+    *out = (struct mapping){.view = {.gpu = (*device)->gpu, .size = node->size},
+                            .kind = (enum node_kind)node->kind,
+                            .handle.fd = by_handle ? -1 : call->reply_fds[memory->fd_index],
+                            .node = node->id,
+                            .references = 1,
+                            .busy = true};
+    if (by_handle)
+        memcpy(out->handle.ipc, memory->ipc_handle.data, IPC_HANDLE_SIZE);
+    return 0;
+}
+
+/* Takes a reference to the mapping with this key, or else enters `fresh` in its place and returns NULL. */
+static struct mapping *find_or_enter(uint64_t key, struct mapping *fresh)
+{
+    struct mapping *found;
+
+    pthread_mutex_lock(&table.lock);
+    while ((found = map_get(&table.mappings, key, struct mapping, link)) && found->busy)
+        pthread_cond_wait(&table.settled, &table.lock);
+    if (found)
+        found->references++;
+    else
+        map_insert(&table.mappings, &fresh->link, key);
+    pthread_mutex_unlock(&table.lock);
+    return found;
+}
+
+static void settle(struct mapping *mapping, bool mapped)
+{
+    pthread_mutex_lock(&table.lock);
+    mapping->busy = false;
+    if (!mapped)
+        map_remove(&table.mappings, &mapping->link);
+    pthread_cond_broadcast(&table.settled);
+    pthread_mutex_unlock(&table.lock);
+    if (!mapped)
+        free(mapping);
+}
+
+int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *call, unsigned flags,
+                struct mapping **out, struct device **device, struct error *err)
+{
+    struct mapping *fresh = malloc(sizeof(*fresh));
+    struct device *its_device;
+
+    if (!fresh)
+        return error_no_heap(err);
+    int rc = read_description(pool, memory, call, fresh, &its_device, err);
+    if (rc != 0) {
+        free(fresh);
+        return rc;
+    }
+    if (device)
+        *device = its_device;
+    fresh->inheritable = fresh->kind == NODE_HOST && !(flags & (MAP_NODE_READ_ONLY | MAP_NODE_NO_FORK));
+    fresh->forks = fork_count();
+
+    bool separate = (flags & MAP_NODE_READ_ONLY) && fresh->kind != NODE_IPC;
+    struct mapping *found = find_or_enter(fresh->node ^ (separate ? READ_ONLY_KEY : 0), fresh);
+    if (found) {
+        bool same = found->view.size == fresh->view.size && found->view.gpu == fresh->view.gpu;
+        free(fresh);
+        if (!same) {
+            mapping_put(found);
+            return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon described one node in two ways");
+        }
+        *out = found;
+        return 0;
+    }
+
+    rc = backend_of(fresh->kind)->map(&fresh->view, &fresh->handle, flags, err);
+    fresh->handle.fd = -1;
+    if (rc == 0)
+        *out = fresh;
+    settle(fresh, rc == 0);
+    return rc;
+}
+
+unsigned mapping_put(struct mapping *mapping)
+{
+    bool inheritable = mapping->inheritable;
+    uint64_t forks = mapping->forks;
+
+    pthread_mutex_lock(&table.lock);
+    bool last = --mapping->references == 0;
+    mapping->busy = last;
+    pthread_mutex_unlock(&table.lock);
+    if (last) {
+        backend_of(mapping->kind)->unmap(&mapping->view);
+        settle(mapping, false);
+    }
+    return inheritable && fork_count() != forks ? RELEASE_TAINTED : 0;
+}
