@@ -1,4 +1,4 @@
-#include "proto/bundle_name.h"
+#include "proto/object_name.h"
 
 #include <string.h>
 

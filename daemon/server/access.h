@@ -25,6 +25,3 @@ bool access_allows(const struct access *access, const struct peer *peer, unsigne
 /* Fails with GPUPOOL_E_DENIED: "uid 7 may not VERB KIND '~OWNER/NAME'", with the group, the mode and a remedy. */
 int access_check(const struct access *access, const struct peer *peer, unsigned rights, const char *verb,
                  const char *kind, const char *name, struct error *err);
-
-/* Checks a name that a client sent, which has no "~USER/". `kind` is "bundle" or "channel". */
-int access_check_name(const char *kind, const char *name, struct error *err);

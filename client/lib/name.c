@@ -1,4 +1,4 @@
-#include "client/lib/bundle/name.h"
+#include "client/lib/name.h"
 
 #include <errno.h>
 #include <grp.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "common/text.h"
-#include "proto/bundle_name.h"
+#include "proto/object_name.h"
 #include "proto/protocol.h"
 
 static bool parse_id(const char *text, uint32_t *out)

@@ -1,6 +1,4 @@
-#include "daemon/bundle/access.h"
-
-#include "proto/bundle_name.h"
+#include "daemon/server/access.h"
 
 int access_init(struct access *out, const struct peer *peer, bool has_group, uint32_t group, uint32_t mode,
                 struct error *err)
@@ -36,9 +34,4 @@ int access_check(const struct access *access, const struct peer *peer, unsigned 
                      "uid %u may not %s %s '~%u/%s', which has group %u and mode %04o; its owner can create it with "
                      "another group or mode",
                      peer->uid, verb, kind, access->owner, name, access->group, access->mode);
-}
-
-int access_check_name(const char *kind, const char *name, struct error *err)
-{
-    return name_check(kind, name, err);
 }
