@@ -6,7 +6,7 @@
 #include "common/base.h"
 
 /* More than the most blocks, tags, shapes and metadata that the API allows can fill. */
-#define CATALOG_MAX_SIZE (640 * MIB)
+#define CATALOG_MAX_SIZE GIB
 
 /* With these, what a reader has checked stays true, and its mapping never raises SIGBUS. */
 #define CATALOG_SEALS (F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW)

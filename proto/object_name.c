@@ -22,3 +22,11 @@ int name_check(const char *kind, const char *name, struct error *err)
         return error_set(err, GPUPOOL_E_INVALID, "a %s's own name cannot start with '~', as '%s' does", kind, name);
     return 0;
 }
+
+int source_key_check(const char *key, struct error *err)
+{
+    if (strlen(key) > PROTOCOL_MAX_TEXT)
+        return error_set(err, GPUPOOL_E_LIMIT, "the source key has %zu bytes, and the limit is %d; give a hash of it",
+                         strlen(key), PROTOCOL_MAX_TEXT);
+    return text_is_utf8(key) ? 0 : error_set(err, GPUPOOL_E_INVALID, "the source key is not UTF-8");
+}

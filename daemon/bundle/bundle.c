@@ -1,0 +1,205 @@
+#include "daemon/bundle/bundle.h"
+
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include "daemon/bundle/draft.h"
+#include "daemon/bundle/move.h"
+#include "daemon/log.h"
+#include "proto/bundle_limits.h"
+
+/* A catalog counts as one more object for each of these, and from this size on closing it is too slow for the loop. */
+#define CATALOG_UNIT MIB
+
+static void on_expiry(evutil_socket_t fd, short what, void *arg)
+{
+    struct bundle *bundle = arg;
+    struct title *title = bundle->title;
+
+    (void)fd, (void)what;
+    log_info("removing bundle '%s' of uid %u: it has been unused for its time to live of %" PRIu64 " ms", title->name,
+             title->owner, bundle->settings.ttl_ms);
+    bundle_retire(bundle, GPUPOOL_BUNDLE_REMOVED);
+    title_announce(title);
+}
+
+int bundle_new(struct title *title, uint64_t id, const struct bundle_settings *settings, struct bundle **out,
+               struct error *err)
+{
+    struct core *core = title->registry->core;
+    struct tenant *tenant;
+    int rc = tenant_get(core, title->owner, &tenant, err);
+    if (rc != 0)
+        return rc;
+
+    struct bundle *bundle = malloc(sizeof(*bundle));
+    if (!bundle)
+        return error_no_heap(err);
+    *bundle = (struct bundle){.title = title, .tenant = tenant, .settings = *settings, .catalog = -1, .born = now_ns()};
+    list_init(&bundle->holders);
+    list_append(&title->bundles, &bundle->title_link);
+    map_insert(&title->registry->bundles, &bundle->link, id);
+    if (settings->ttl_ms) {
+        bundle->expiry = evtimer_new(core->loop, on_expiry, bundle);
+        if (!bundle->expiry) {
+            bundle_free(bundle);
+            return error_no_heap(err);
+        }
+    }
+    *out = bundle;
+    return 0;
+}
+
+struct closing {
+    struct job job;
+    int fd;
+};
+
+static bool closing_step(struct job *job)
+{
+    close(container_of(job, struct closing, job)->fd);
+    return true;
+}
+
+static void closing_done(struct job *job)
+{
+    free(container_of(job, struct closing, job));
+}
+
+static void drop_catalog(struct bundle *bundle)
+{
+    struct core *core = bundle_registry(bundle)->core;
+
+    if (bundle->catalog < 0)
+        return;
+    ledger_drop_fd(core->ledger, bundle_id(bundle));
+
+    struct closing *closing = bundle->catalog_size >= CATALOG_UNIT ? malloc(sizeof(*closing)) : NULL;
+    if (closing) {
+        *closing = (struct closing){.job = {.step = closing_step, .done = closing_done}, .fd = bundle->catalog};
+        worker_submit(core->devices[0]->worker, &closing->job);
+    } else {
+        close(bundle->catalog);
+    }
+    bundle->catalog = -1;
+    charge_refund(&bundle->catalog_objects);
+    charge_refund(&bundle->catalog_descriptor);
+}
+
+void bundle_free(struct bundle *bundle)
+{
+    struct title *title = bundle->title;
+
+    draft_cancel(bundle);
+    move_cancel(bundle);
+    ledger_erase(title->registry->core->ledger, &bundle->slot);
+    drop_catalog(bundle);
+    node_unref(bundle->node);
+    timer_free(bundle->expiry);
+    charge_refund(&bundle->object);
+    charge_refund(&bundle->catalog_descriptor);
+    if (title->current == bundle)
+        title->current = NULL;
+    list_remove(&bundle->title_link);
+    map_remove(&title->registry->bundles, &bundle->link);
+    free(bundle);
+    title_advance(title);
+}
+
+gpupool_bundle_state bundle_state(const struct bundle *bundle)
+{
+    if (bundle->version == 0)
+        return GPUPOOL_BUNDLE_EMPTY;
+    return bundle->node->device == bundle->settings.device ? GPUPOOL_BUNDLE_LOADED : GPUPOOL_BUNDLE_READY;
+}
+
+bool bundle_is_in_use(const struct bundle *bundle)
+{
+    list_for_each(struct holder, holder, &bundle->holders, link) {
+        if (holder->hold.node == bundle->node)
+            return true;
+    }
+    return false;
+}
+
+static int check_catalog(int fd, uint64_t *size, struct error *err)
+{
+    struct stat status;
+    struct statfs filesystem;
+
+    /* Seals first: only a memfd has them, and fstat on another kind of file could block. */
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || (seals & CATALOG_SEALS) != CATALOG_SEALS || fstat(fd, &status) != 0 ||
+        fstatfs(fd, &filesystem) != 0 || filesystem.f_type != TMPFS_MAGIC)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "a catalog must be a memfd sealed against writing and resizing");
+    *size = (uint64_t)status.st_size;
+    if (*size > CATALOG_MAX_SIZE)
+        return error_set(err, GPUPOOL_E_LIMIT, "the bundle's catalog takes %s, and the limit is %s",
+                         size_text(*size).chars, size_text(CATALOG_MAX_SIZE).chars);
+    return 0;
+}
+
+int bundle_set_catalog(struct bundle *bundle, int fd, bool restored, struct error *err)
+{
+    int rc = check_catalog(fd, &bundle->catalog_size, err);
+    if (rc != 0)
+        return rc;
+
+    uint64_t objects = bundle->catalog_size / CATALOG_UNIT;
+    if (restored) {
+        charge_force(&bundle->catalog_descriptor, bundle->tenant, RESOURCE_DESCRIPTORS, 1);
+        charge_force(&bundle->catalog_objects, bundle->tenant, RESOURCE_OBJECTS, objects);
+    } else if (objects > 0) {
+        /* The draft has paid for the descriptor since it began, so that no load is wasted on a full quota. */
+        rc = charge_take(&bundle->catalog_objects, bundle->tenant, RESOURCE_OBJECTS, objects, err);
+    }
+    if (rc == 0)
+        bundle->catalog = fd;
+    return rc;
+}
+
+void bundle_resave(struct bundle *bundle)
+{
+    struct error err;
+
+    if (bundle_registry(bundle)->hooks.save_bundle(bundle, &err) != 0)
+        log_error("cannot update the restart record of bundle '%s': %s", bundle->title->name, err.text);
+}
+
+void bundle_demote(struct bundle *bundle, gpupool_bundle_standing standing)
+{
+    if (bundle->title->current == bundle)
+        bundle->title->current = NULL;
+    bundle->standing = standing;
+    move_cancel(bundle);
+    bundle_resave(bundle);
+    drop_catalog(bundle); /* its readers have it mapped, and there will be no more */
+    title_advance(bundle->title);
+}
+
+void bundle_retire(struct bundle *bundle, gpupool_bundle_standing standing)
+{
+    bundle_demote(bundle, standing);
+    bundle_settle(bundle);
+}
+
+static uint64_t expiry_time(const struct bundle *bundle)
+{
+    if (bundle != bundle->title->current || !list_is_empty(&bundle->holders) || bundle->move ||
+        bundle->settings.ttl_ms > INT64_MAX / NS_PER_MS)
+        return NEVER;
+    /* Nobody could open it while the daemon was away. */
+    return max_u64(bundle->last_used, bundle_registry(bundle)->started) + bundle->settings.ttl_ms * NS_PER_MS;
+}
+
+void bundle_settle(struct bundle *bundle)
+{
+    if (bundle != bundle->title->current && list_is_empty(&bundle->holders))
+        bundle_free(bundle);
+    else if (bundle->expiry)
+        timer_set(bundle->expiry, expiry_time(bundle));
+}

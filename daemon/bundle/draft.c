@@ -1,0 +1,229 @@
+#include "daemon/bundle/draft.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/backend/host.h"
+#include "proto/bundle_limits.h"
+
+/* Sealing scans the node's pages, so it runs on the host's worker. It may outlive the draft. */
+struct sealing {
+    struct job job;
+    struct bundle *draft; /* NULL once cancelled */
+    struct node *node;
+    int status;
+    struct error err;
+};
+
+int draft_new(struct title *title, const struct bundle_settings *settings, struct bundle **out, struct error *err)
+{
+    struct bundle *draft;
+    int rc = bundle_new(title, core_new_id(title->registry->core), settings, &draft, err);
+    if (rc != 0)
+        return rc;
+
+    rc = charge_take(&draft->object, draft->tenant, RESOURCE_OBJECTS, 1, err);
+    if (rc == 0)
+        rc = charge_take(&draft->catalog_descriptor, draft->tenant, RESOURCE_DESCRIPTORS, 1, err);
+    if (rc != 0) {
+        bundle_free(draft);
+        return rc;
+    }
+    *out = draft;
+    return 0;
+}
+
+void draft_cancel(struct bundle *draft)
+{
+    claim_cancel(draft->claim);
+    draft->claim = NULL;
+    if (draft->sealing)
+        draft->sealing->draft = NULL;
+    draft->sealing = NULL;
+}
+
+int draft_name_taken(const struct title *title, struct error *err)
+{
+    return error_set(err, GPUPOOL_E_EXISTS,
+                     "bundle '%s' exists already, as version %" PRIu64 "; ask to replace it, or remove it first",
+                     title->name, title->current->version);
+}
+
+/* The author gave up on the earlier request, or could not map what it got. */
+static void forget_memory(struct holder *author)
+{
+    struct bundle *draft = author->bundle;
+    struct node *node = draft->node;
+
+    draft_cancel(draft);
+    if (!node)
+        return;
+    node_unref(author->hold.node);
+    author->hold.node = draft->node = NULL;
+    bundle_resave(draft);
+    node_unref(node);
+}
+
+static void on_claimed(void *arg, struct node *node, const struct error *err)
+{
+    struct bundle *draft = arg;
+    struct holder *author = draft_author(draft);
+    const struct registry_hooks *hooks = &bundle_registry(draft)->hooks;
+    struct error unsaved;
+
+    draft->claim = NULL;
+    if (!node) {
+        hooks->answer(author->hold.session, draft->request, err);
+        return;
+    }
+    draft->node = node;
+    author->hold.node = node_ref(node);
+    if (node_store(node, &unsaved) == 0 && hooks->save_bundle(draft, &unsaved) == 0) {
+        hooks->grant(author, draft->request, true, false);
+    } else {
+        forget_memory(author);
+        hooks->answer(author->hold.session, draft->request, &unsaved);
+    }
+}
+
+int draft_allocate(struct holder *author, uint64_t request, uint64_t size, uint64_t n_blocks, int64_t timeout_ms,
+                   struct error *err)
+{
+    struct bundle *draft = author->bundle;
+    struct core *core = bundle_registry(draft)->core;
+    const struct bundle_settings *settings = &draft->settings;
+
+    if (draft->version != 0 || draft->catalog >= 0)
+        return error_set(err, GPUPOOL_E_INVALID, "bundle '%s' is being committed, or has been", draft->title->name);
+    if (size > BUNDLE_MAX_SIZE || n_blocks > GPUPOOL_MAX_BLOCKS)
+        return error_set(err, GPUPOOL_E_LIMIT, "a bundle of %" PRIu64 " blocks and %s is beyond the limits", n_blocks,
+                         size_text(size).chars);
+    if (settings->commit_ready && size > settings->device->limit)
+        return error_set(err, GPUPOOL_E_NO_MEMORY, "bundle '%s' of %s could never be loaded: the limit on %s is %s",
+                         draft->title->name, size_text(size).chars, settings->device->name,
+                         size_text(settings->device->limit).chars);
+    forget_memory(author);
+    draft->request = request;
+    draft->size = size;
+    draft->n_blocks = n_blocks;
+
+    enum node_kind kind = settings->commit_ready ? NODE_HOST : settings->kind;
+    struct claim_spec spec = {
+        .device = kind == NODE_HOST ? core->devices[0] : settings->device,
+        .tenant = draft->tenant,
+        .asker = author->hold.session,
+        .kind = kind,
+        .use = NODE_BUNDLE,
+        .min_size = max_u64(size, 1),
+        .timeout_ms = timeout_ms,
+        .sealable = kind == NODE_HOST,
+        .after_frees = true, /* a killed loader's node, for one */
+        .done = on_claimed,
+        .arg = draft,
+    };
+    return claim_start(&spec, &draft->claim, err);
+}
+
+/* The bundle's own record comes last: that one write is the commit, as far as a restart can tell. */
+static int persist(struct bundle *bundle, struct error *err)
+{
+    struct registry *registry = bundle_registry(bundle);
+    int rc = ledger_store_fd(registry->core->ledger, bundle_id(bundle), bundle->catalog, err);
+
+    if (rc == 0)
+        rc = registry->hooks.save_reader(draft_author(bundle), err);
+    if (rc == 0)
+        rc = registry->hooks.save_bundle(bundle, err);
+    return rc != 0 ? error_append(err, "; bundle '%s' was not committed", bundle->title->name) : 0;
+}
+
+static int publish(struct bundle *bundle, struct error *err)
+{
+    struct title *title = bundle->title;
+
+    if (title->current && !bundle->settings.replace)
+        return draft_name_taken(title, err);
+    bundle->version = title->last_version + 1;
+    bundle->born = bundle->last_used = now_ns();
+
+    int rc = persist(bundle, err);
+    if (rc != 0) {
+        bundle->version = 0;
+        return rc;
+    }
+    if (title->current)
+        bundle_retire(title->current, GPUPOOL_BUNDLE_REPLACED);
+    title->current = bundle;
+    title->last_version = bundle->version;
+    title->loss = NULL;
+    title->registry->hooks.grant(draft_author(bundle), bundle->request, false, false);
+    title_announce(title);
+    title_advance(title);
+    return 0;
+}
+
+static bool sealing_step(struct job *job)
+{
+    struct sealing *sealing = container_of(job, struct sealing, job);
+    int fd = sealing->node->backing.handle.fd;
+    int seals = fcntl(fd, F_GET_SEALS);
+
+    /* The last run of the daemon may have got this far. */
+    if (seals < 0 || !(seals & F_SEAL_WRITE))
+        sealing->status = host_seal(fd, &sealing->err);
+    return true;
+}
+
+static void sealing_done(struct job *job)
+{
+    struct sealing *sealing = container_of(job, struct sealing, job);
+    struct bundle *draft = sealing->draft;
+
+    if (draft) {
+        draft->sealing = NULL;
+        if (sealing->status != 0 || publish(draft, &sealing->err) != 0)
+            bundle_registry(draft)->hooks.answer(draft_author(draft)->hold.session, draft->request, &sealing->err);
+    }
+    node_unref(sealing->node);
+    free(sealing);
+}
+
+static int start_sealing(struct bundle *draft, struct error *err)
+{
+    struct sealing *sealing = malloc(sizeof(*sealing));
+    if (!sealing)
+        return error_no_heap(err);
+    *sealing = (struct sealing){
+        .job = {.step = sealing_step, .done = sealing_done},
+        .draft = draft,
+        .node = node_ref(draft->node),
+    };
+    draft->sealing = sealing;
+    worker_submit(draft->node->device->worker, &sealing->job);
+    return 0;
+}
+
+int draft_commit(struct holder *author, uint64_t request, int *catalog, struct error *err)
+{
+    struct bundle *draft = author->bundle;
+
+    if (draft->version != 0) {
+        /* The answer was lost with the last run of the daemon. */
+        bundle_registry(draft)->hooks.grant(author, request, false, false);
+        return 0;
+    }
+    if (!draft->node || draft->catalog >= 0)
+        return error_set(err, GPUPOOL_E_INVALID, "bundle '%s' has no memory yet, or a commit has been tried already",
+                         draft->title->name);
+    if (draft->node->ghost)
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "the memory of bundle '%s' did not survive the daemon's restart; close it and create it again",
+                         draft->title->name);
+
+    int rc = bundle_set_catalog(draft, *catalog, false, err);
+    if (rc != 0)
+        return rc;
+    *catalog = -1;
+    draft->request = request;
+    return draft->node->kind == NODE_HOST ? start_sealing(draft, err) : publish(draft, err);
+}

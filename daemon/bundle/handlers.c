@@ -1,0 +1,235 @@
+/* Decodes and checks bundle requests, and ties the registry to the server. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/bundle/describe.h"
+#include "daemon/bundle/draft.h"
+#include "daemon/bundle/records.h"
+#include "daemon/server/reply.h"
+#include "proto/object_name.h"
+
+struct bundles {
+    struct server *server;
+    struct registry registry;
+};
+
+static int read_source_key(const char *given, char out[GPUPOOL_MAX_NAME + 1], struct error *err)
+{
+    int rc = source_key_check(given, err);
+
+    if (rc == 0)
+        memcpy(out, given, strlen(given) + 1);
+    return rc;
+}
+
+static int read_settings(const struct request *request, const Wire__BundleSettings *given, struct bundle_settings *out,
+                         struct error *err)
+{
+    if (!given || (unsigned)given->sharing > WIRE__SHARING__SHARING_VMM)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the bundle's settings are missing, or name no known sharing");
+    *out = (struct bundle_settings){
+        .replace = given->replace,
+        .spillable = given->spillable,
+        .commit_ready = given->commit_ready,
+        .ttl_ms = min_u64(given->ttl_ms, INT64_MAX),
+    };
+
+    int rc = server_device(request->server, given->device, &out->device, err);
+    if (rc == 0)
+        rc = device_choose_kind(out->device, (gpupool_sharing)given->sharing, true, &out->kind, err);
+    if (rc == 0)
+        rc = access_init(&out->access, &request->session->peer, given->has_group, given->group, given->mode, err);
+    return rc != 0 ? rc : read_source_key(given->source_key, out->source_key, err);
+}
+
+static int read_title(struct registry *registry, const struct request *request, const Wire__BundleName *name,
+                      struct title **out, struct error *err)
+{
+    if (!name)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the request names no bundle");
+
+    int rc = name_check("bundle", name->text, err);
+    if (rc != 0)
+        return rc;
+    return title_get(registry, name->has_owner ? name->owner : request->session->peer.uid, name->text, out, err);
+}
+
+static int handle_create(struct registry *registry, struct request *request, const Wire__BundleCreate *create,
+                         struct error *err)
+{
+    struct wish wish = {.kind = WISH_CREATE};
+    struct title *title;
+    int rc = read_title(registry, request, create->name, &title, err);
+
+    if (rc == 0 && title->owner != request->session->peer.uid)
+        rc = error_set(err, GPUPOOL_E_DENIED,
+                       "uid %u cannot create a bundle under the names of uid %u; create its own, with a group and mode",
+                       request->session->peer.uid, title->owner);
+    if (rc == 0)
+        rc = read_settings(request, create->settings, &wish.settings, err);
+    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &wish, err);
+}
+
+static int handle_open(struct registry *registry, struct request *request, const Wire__BundleOpen *open,
+                       struct error *err)
+{
+    struct wish wish = {
+        .kind = open->or_create ? WISH_OPEN_OR_CREATE : WISH_OPEN,
+        .no_load = open->no_load,
+        .timeout_ms = open->timeout_ms,
+        .alloc_timeout_ms = open->alloc_timeout_ms,
+    };
+    struct title *title;
+    int rc = read_title(registry, request, open->name, &title, err);
+
+    if (rc == 0)
+        rc = read_source_key(open->source_key, wish.source_key, err);
+    if (rc == 0 && open->check_device)
+        rc = server_device(request->server, open->device, &wish.device, err);
+    if (rc == 0 && open->or_create)
+        rc = read_settings(request, open->or_create, &wish.settings, err);
+    wish.settings.replace = true; /* whatever has the name when the loader wins is stale */
+    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &wish, err);
+}
+
+static int find_author(const struct request *request, uint64_t id, struct holder **out, struct error *err)
+{
+    struct hold *hold = hold_find(request->session, id, &holder_type);
+
+    if (!hold || !container_of(hold, struct holder, hold)->bundle)
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "the daemon does not know this draft, which did not survive a restart or a lost connection; "
+                         "close it and create it again");
+    *out = container_of(hold, struct holder, hold);
+    return 0;
+}
+
+static int handle_allocate(struct request *request, const Wire__BundleAllocate *allocate, struct error *err)
+{
+    struct holder *author;
+    int rc = find_author(request, allocate->draft, &author, err);
+    if (rc != 0)
+        return rc;
+    return draft_allocate(author, request->message->id, allocate->size, allocate->n_blocks, allocate->alloc_timeout_ms,
+                          err);
+}
+
+static int handle_commit(struct request *request, const Wire__BundleCommit *commit, struct error *err)
+{
+    struct holder *author;
+
+    if (request->n_fds != 1)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "a commit carries one descriptor, not %u", request->n_fds);
+
+    int rc = find_author(request, commit->draft, &author, err);
+    return rc != 0 ? rc : draft_commit(author, request->message->id, &request->fds[0], err);
+}
+
+static int handle_remove(struct registry *registry, struct request *request, const Wire__BundleName *name,
+                         struct error *err)
+{
+    struct title *title;
+    int rc = read_title(registry, request, name, &title, err);
+
+    if (rc == 0)
+        rc = title_remove(title, &request->session->peer, err);
+    if (rc == 0)
+        reply_ok(request->session, request->message->id);
+    return rc;
+}
+
+static int handle_spill(struct registry *registry, struct request *request, const Wire__BundleName *name,
+                        struct error *err)
+{
+    struct title *title;
+    int rc = read_title(registry, request, name, &title, err);
+    if (rc != 0)
+        return rc;
+    return waiter_start(title, request->session, request->message->id, &(struct wish){.kind = WISH_SPILL}, err);
+}
+
+static int handle_list(struct registry *registry, struct request *request, const Wire__BundleName *name,
+                       struct error *err)
+{
+    struct title *only = NULL;
+    int rc = name->text[0] ? read_title(registry, request, name, &only, err) : 0;
+
+    return rc != 0 ? rc : describe_listing(registry, only, request, err);
+}
+
+static int bundles_handle(void *state, struct request *request, struct error *err)
+{
+    struct registry *registry = &((struct bundles *)state)->registry;
+    const Wire__BundleRequest *message = request->message->bundle;
+
+    switch (message->body_case) {
+    case WIRE__BUNDLE_REQUEST__BODY_CREATE:
+        return handle_create(registry, request, message->create, err);
+    case WIRE__BUNDLE_REQUEST__BODY_ALLOCATE:
+        return handle_allocate(request, message->allocate, err);
+    case WIRE__BUNDLE_REQUEST__BODY_COMMIT:
+        return handle_commit(request, message->commit, err);
+    case WIRE__BUNDLE_REQUEST__BODY_OPEN:
+        return handle_open(registry, request, message->open, err);
+    case WIRE__BUNDLE_REQUEST__BODY_REMOVE:
+        return handle_remove(registry, request, message->remove, err);
+    case WIRE__BUNDLE_REQUEST__BODY_SPILL:
+        return handle_spill(registry, request, message->spill, err);
+    case WIRE__BUNDLE_REQUEST__BODY_LIST:
+        return handle_list(registry, request, message->list, err);
+    case WIRE__BUNDLE_REQUEST__BODY_CHECK:
+        return describe_news(request, err);
+    default:
+        return error_set(err, GPUPOOL_E_PROTOCOL, "this daemon does not know that bundle request; upgrade it");
+    }
+}
+
+static int bundles_start(struct server *server, void **state, struct error *err)
+{
+    static const struct registry_hooks hooks = {
+        .grant = describe_grant,
+        .answer = describe_answer,
+        .tell = describe_tell,
+        .save_bundle = bundle_record_save,
+        .save_reader = bundle_record_save_reader,
+    };
+    struct bundles *bundles = malloc(sizeof(*bundles));
+    if (!bundles)
+        return error_no_heap(err);
+    bundles->server = server;
+    registry_init(&bundles->registry, server->core, hooks);
+    *state = bundles;
+    return 0;
+}
+
+static void bundles_stop(void *state)
+{
+    registry_clear(&((struct bundles *)state)->registry);
+}
+
+static bool bundles_restore(void *state, const Wire__Record *record, ledger_slot slot, struct session *session)
+{
+    struct bundles *bundles = state;
+
+    return bundle_record_restore(bundles->server, &bundles->registry, record, slot, session);
+}
+
+static void bundles_restored(void *state)
+{
+    bundle_records_restored(&((struct bundles *)state)->registry);
+}
+
+static void bundles_make_room(void *state, struct device *device, struct tenant *tenant, uint64_t bytes)
+{
+    registry_make_room(&((struct bundles *)state)->registry, device, tenant, bytes);
+}
+
+const struct feature bundle_feature = {
+    .start = bundles_start,
+    .stop = bundles_stop,
+    .free = free,
+    .handle = bundles_handle,
+    .restore = bundles_restore,
+    .restored = bundles_restored,
+    .make_room = bundles_make_room,
+};

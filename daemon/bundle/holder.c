@@ -1,0 +1,329 @@
+#include "daemon/bundle/holder.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "daemon/bundle/draft.h"
+#include "daemon/bundle/move.h"
+
+/* Besides 0 and the statuses: the wish can be neither granted nor refused yet. */
+enum {
+    KEEP_WAITING = -1
+};
+
+struct waiting {
+    struct wish wish;
+    struct event *timer;
+    bool expired;
+    bool for_move;        /* it waits for a load or a spill, which its timeout does not cover */
+    struct error failure; /* of that move, if the status is not 0 */
+};
+
+static void stop_waiting(struct holder *holder)
+{
+    if (holder->waiting)
+        timer_free(holder->waiting->timer);
+    free(holder->waiting);
+    holder->waiting = NULL;
+}
+
+static void holder_end(struct hold *hold, enum hold_end how)
+{
+    struct holder *holder = container_of(hold, struct holder, hold);
+    struct bundle *bundle = holder->bundle;
+
+    if (hold->node && how != HOLD_RELEASED)
+        hold->node->tainted = true;
+    node_unref(hold->node);
+    list_remove(&holder->link);
+    charge_refund(&holder->charge);
+    stop_waiting(holder);
+    if (!bundle)
+        title_advance(holder->title);
+    free(holder);
+    if (!bundle)
+        return;
+    if (how == HOLD_SHUTDOWN) {
+        draft_cancel(bundle); /* there is nobody left to answer */
+        return;
+    }
+
+    bundle->last_used = now_ns();
+    if (bundle == bundle->title->current && list_is_empty(&bundle->holders)) {
+        bundle_resave(bundle);
+        if (bundle->settings.spillable)
+            claims_advance(bundle->settings.device);
+    }
+    bundle_settle(bundle);
+}
+
+const struct hold_type holder_type = {.end = holder_end};
+
+static void attach(struct holder *holder, struct bundle *bundle, struct node *node)
+{
+    holder->bundle = bundle;
+    holder->hold.node = node;
+    list_remove(&holder->link);
+    list_append(&bundle->holders, &holder->link);
+    bundle_settle(bundle);
+}
+
+static int become_reader(struct holder *holder, struct bundle *bundle, struct error *err)
+{
+    const struct registry_hooks *hooks = &holder->title->registry->hooks;
+
+    attach(holder, bundle, node_ref(bundle->node));
+    if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED && bundle->move) {
+        move_cancel(bundle);
+        title_advance(bundle->title);
+    }
+
+    int rc = hooks->save_reader(holder, err);
+    if (rc == 0)
+        hooks->grant(holder, hold_id(&holder->hold), true, true);
+    return rc;
+}
+
+static int become_author(struct holder *holder, struct error *err)
+{
+    const struct registry_hooks *hooks = &holder->title->registry->hooks;
+    struct bundle *draft;
+    int rc = draft_new(holder->title, &holder->waiting->wish.settings, &draft, err);
+    if (rc != 0)
+        return rc;
+    attach(holder, draft, NULL);
+    rc = hooks->save_bundle(draft, err);
+    if (rc == 0)
+        rc = hooks->save_reader(holder, err);
+    if (rc == 0)
+        hooks->grant(holder, hold_id(&holder->hold), false, false);
+    return rc;
+}
+
+static int try_create(struct holder *holder, struct error *err)
+{
+    const struct title *title = holder->title;
+    const struct bundle *draft = title_draft(title);
+
+    if (holder->waiting->wish.settings.replace)
+        return become_author(holder, err);
+    if (title->current)
+        return draft_name_taken(title, err);
+    if (draft)
+        return error_set(err, GPUPOOL_E_EXISTS, "%s is already creating bundle '%s'; wait for it, or ask to replace it",
+                         session_name(draft_author(draft)->hold.session).chars, title->name);
+    return become_author(holder, err);
+}
+
+static int try_read(struct holder *holder, struct bundle *bundle, struct error *err)
+{
+    const struct wish *wish = &holder->waiting->wish;
+
+    if (wish->device && wish->device != bundle->settings.device)
+        return error_set(err, wish->kind == WISH_OPEN ? GPUPOOL_E_NO_DEVICE : GPUPOOL_E_EXISTS,
+                         "bundle '%s' belongs on the daemon's %s, not on %s; use one name for each device",
+                         holder->title->name, bundle->settings.device->name, wish->device->name);
+    if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || wish->no_load)
+        return become_reader(holder, bundle, err);
+
+    int rc = bundle->move ? 0 : move_load(bundle, holder->hold.session, wish->alloc_timeout_ms, err);
+    holder->waiting->for_move = true;
+    return rc != 0 ? rc : KEEP_WAITING;
+}
+
+/* No fitting bundle has turned up in time. */
+static int give_up(const struct holder *holder, bool may_create, struct error *err)
+{
+    const struct wish *wish = &holder->waiting->wish;
+    const struct title *title = holder->title;
+
+    if (may_create)
+        return error_set(err, GPUPOOL_E_TIMEOUT, "after %" PRId64 " ms, %s is still loading bundle '%s'; wait longer",
+                         wish->timeout_ms, session_name(draft_author(title_draft(title))->hold.session).chars,
+                         title->name);
+    if (title->current)
+        error_format(err, "bundle '%s' is stale: its source key is '%s', not '%s'; load it again", title->name,
+                     title->current->settings.source_key, wish->source_key);
+    else
+        title_not_found(title, &holder->hold.session->peer, err);
+    if (wish->timeout_ms == 0)
+        return error_with_status(err, GPUPOOL_E_NOT_FOUND);
+    error_with_status(err, GPUPOOL_E_TIMEOUT);
+    return error_append(err, " (waited %" PRId64 " ms)", wish->timeout_ms);
+}
+
+static int try_open(struct holder *holder, struct error *err)
+{
+    const struct wish *wish = &holder->waiting->wish;
+    const struct peer *peer = &holder->hold.session->peer;
+    struct title *title = holder->title;
+    struct bundle *bundle = title->current;
+
+    if (bundle) {
+        int rc = access_check(&bundle->settings.access, peer, ACCESS_READ, "open", "bundle", title->name, err);
+        if (rc != 0)
+            return rc;
+        if (!wish->source_key[0] || strcmp(wish->source_key, bundle->settings.source_key) == 0)
+            return try_read(holder, bundle, err);
+    }
+
+    bool may_create = wish->kind == WISH_OPEN_OR_CREATE && peer->uid == title->owner;
+    if (may_create && !title_draft(title))
+        return become_author(holder, err);
+    return holder->waiting->expired ? give_up(holder, may_create, err) : KEEP_WAITING;
+}
+
+static int refuse_open_spill(const struct bundle *bundle, const struct peer *asker, struct error *err)
+{
+    enum {
+        MOST_NAMED = 4
+    };
+    size_t n = 0;
+
+    error_format(err, "bundle '%s' cannot be spilled until it has been closed by", bundle->title->name);
+    error_with_status(err, GPUPOOL_E_DENIED);
+    list_for_each(struct holder, reader, &bundle->holders, link) {
+        const struct session *session = reader->hold.session;
+
+        if (reader->hold.node != bundle->node || n++ >= MOST_NAMED)
+            continue;
+        if (asker->admin || asker->uid == session->peer.uid)
+            error_append(err, "%s %s", n > 1 ? "," : "", session_name(session).chars);
+        else
+            error_append(err, "%s a process of uid %u", n > 1 ? "," : "", session->peer.uid);
+    }
+    if (n > MOST_NAMED)
+        error_append(err, " and %zu more", n - MOST_NAMED);
+    return GPUPOOL_E_DENIED;
+}
+
+static int try_spill(struct holder *holder, struct error *err)
+{
+    const struct peer *peer = &holder->hold.session->peer;
+    struct title *title = holder->title;
+    struct bundle *bundle = title->current;
+
+    if (!bundle)
+        return title_not_found(title, peer, err);
+
+    int rc = access_check(&bundle->settings.access, peer, ACCESS_WRITE, "spill", "bundle", title->name, err);
+    if (rc != 0)
+        return rc;
+    if (!bundle->settings.device->gpu)
+        return error_set(err, GPUPOOL_E_INVALID, "bundle '%s' belongs on the host; only a GPU's bundle can be spilled",
+                         title->name);
+    if (bundle_state(bundle) == GPUPOOL_BUNDLE_READY)
+        return 0;
+    if (bundle_is_in_use(bundle))
+        return refuse_open_spill(bundle, peer, err);
+    rc = bundle->move ? 0 : move_spill(bundle, err);
+    holder->waiting->for_move = true;
+    return rc != 0 ? rc : KEEP_WAITING;
+}
+
+static int try_wish(struct holder *holder, struct error *err)
+{
+    struct waiting *waiting = holder->waiting;
+
+    waiting->for_move = false;
+    if (waiting->failure.status != GPUPOOL_OK) {
+        *err = waiting->failure;
+        return (int)err->status;
+    }
+    if (waiting->wish.kind == WISH_CREATE)
+        return try_create(holder, err);
+    return waiting->wish.kind == WISH_SPILL ? try_spill(holder, err) : try_open(holder, err);
+}
+
+void waiter_advance(struct holder *waiter)
+{
+    struct error err;
+    int rc = try_wish(waiter, &err);
+
+    if (rc == KEEP_WAITING)
+        return;
+    if (rc == 0 && waiter->bundle) {
+        stop_waiting(waiter);
+        return;
+    }
+    waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), rc != 0 ? &err : NULL);
+    hold_end(&waiter->hold, HOLD_RELEASED);
+}
+
+void waiters_fail_move(struct title *title, const struct error *err)
+{
+    list_for_each(struct holder, waiter, &title->waiters, link) {
+        if (waiter->waiting->for_move)
+            waiter->waiting->failure = *err;
+    }
+}
+
+static void on_timeout(evutil_socket_t fd, short what, void *arg)
+{
+    struct holder *waiter = arg;
+
+    (void)fd, (void)what;
+    waiter->waiting->expired = true;
+    title_advance(waiter->title);
+}
+
+static struct holder *holder_new(struct title *title, struct session *session, uint64_t id)
+{
+    struct holder *holder = calloc(1, sizeof(*holder));
+
+    if (holder) {
+        holder->title = title;
+        list_init(&holder->link);
+        hold_begin(&holder->hold, &holder_type, session, id);
+    }
+    return holder;
+}
+
+static int start_waiting(struct holder *holder, const struct wish *wish, struct error *err)
+{
+    struct waiting *waiting = calloc(1, sizeof(*waiting));
+    if (!waiting)
+        return error_no_heap(err);
+    holder->waiting = waiting;
+    waiting->wish = *wish;
+    waiting->expired = wish->timeout_ms == 0;
+    if (wish->timeout_ms > 0) {
+        waiting->timer = evtimer_new(holder->title->registry->core->loop, on_timeout, holder);
+        if (!waiting->timer)
+            return error_no_heap(err);
+        timer_set(waiting->timer, deadline_after(wish->timeout_ms));
+    }
+    list_append(&holder->title->waiters, &holder->link);
+    return 0;
+}
+
+int waiter_start(struct title *title, struct session *session, uint64_t id, const struct wish *wish, struct error *err)
+{
+    struct holder *holder = holder_new(title, session, id);
+    if (!holder)
+        return error_no_heap(err);
+
+    int rc = charge_take(&holder->charge, session->tenant, RESOURCE_OBJECTS, 1, err);
+    if (rc == 0)
+        rc = start_waiting(holder, wish, err);
+    if (rc == 0)
+        waiter_advance(holder);
+    else
+        hold_end(&holder->hold, HOLD_RELEASED);
+    return rc;
+}
+
+bool reader_restore(struct bundle *bundle, struct node *node, struct session *session, uint64_t id, ledger_slot slot)
+{
+    struct holder *holder = holder_new(bundle->title, session, id);
+
+    if (!holder) {
+        node_unref(node);
+        return false;
+    }
+    holder->hold.slot = slot;
+    charge_force(&holder->charge, session->tenant, RESOURCE_OBJECTS, 1);
+    attach(holder, bundle, node);
+    return true;
+}

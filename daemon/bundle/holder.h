@@ -1,0 +1,53 @@
+/*
+ * A holder is one session's hold on a title. It begins as a waiter, and becomes a reader or the author of a draft; an
+ * author becomes a reader by committing. Its session owns it, so a client that dies lets go of everything.
+ */
+#pragma once
+
+#include "daemon/bundle/bundle.h"
+#include "daemon/core/hold.h"
+
+enum wish_kind {
+    WISH_OPEN,
+    WISH_OPEN_OR_CREATE,
+    WISH_CREATE,
+    WISH_SPILL,
+};
+
+/* What a waiter waits for. */
+struct wish {
+    enum wish_kind kind;
+    char source_key[GPUPOOL_MAX_NAME + 1]; /* if not empty, a bundle with another counts as missing */
+    struct device *device;                 /* where the bundle must belong, or NULL */
+    bool no_load;
+    int64_t timeout_ms, alloc_timeout_ms;
+    struct bundle_settings settings; /* of the draft */
+};
+
+struct holder {
+    struct hold hold; /* hold.node is a reference of its own */
+    struct title *title;
+    struct bundle *bundle; /* NULL while it waits */
+    struct list link;      /* in title->waiters or bundle->holders */
+    struct charge charge;
+    struct waiting *waiting;
+};
+
+extern const struct hold_type holder_type;
+
+/* On success the request has been answered, or will be. */
+int waiter_start(struct title *title, struct session *session, uint64_t id, const struct wish *wish, struct error *err);
+
+/* Answers it if it can. May free it, but no other holder. */
+void waiter_advance(struct holder *waiter);
+
+/* The current bundle could not be moved: those who waited for that fail with the reason. */
+void waiters_fail_move(struct title *title, const struct error *err);
+
+/* A reader or an author of an earlier run. Takes the reference to the node, also on failure. */
+bool reader_restore(struct bundle *bundle, struct node *node, struct session *session, uint64_t id, ledger_slot slot);
+
+static inline struct holder *draft_author(const struct bundle *draft)
+{
+    return list_first(&draft->holders, struct holder, link);
+}

@@ -1,0 +1,186 @@
+#include "daemon/bundle/transfer.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include "common/backend/host.h"
+#include "common/cpus.h"
+
+/* One core copies more slowly than the bus, so several read each slice, a share each. */
+#define SHARE_SIZE (4 * MIB)
+enum {
+    MAX_THREADS = 8
+};
+
+struct share {
+    pthread_t thread;
+    char *memory;
+    uint64_t offset, size;
+    int fd;
+    int error; /* an errno */
+    bool writing;
+    bool threaded;
+};
+
+static void *share_copy(void *arg)
+{
+    struct share *share = arg;
+
+    for (uint64_t done = 0; done < share->size && !share->error;) {
+        off_t offset = (off_t)(share->offset + done);
+        ssize_t n = share->writing ? pwrite(share->fd, share->memory + done, share->size - done, offset)
+                                   : pread(share->fd, share->memory + done, share->size - done, offset);
+        if (n > 0)
+            done += (uint64_t)n;
+        else if (n == 0 || errno != EINTR)
+            share->error = n == 0 ? EIO : errno;
+    }
+    return NULL;
+}
+
+struct slice {
+    char *stage, *on_gpu;
+    struct gpu_event *event;
+    uint64_t offset, size;
+};
+
+static struct slice slice_at(struct transfer *transfer, uint64_t index)
+{
+    uint64_t offset = index * transfer->slice_size;
+
+    return (struct slice){
+        .stage = transfer->staging + index % 2 * transfer->slice_size,
+        .on_gpu = (char *)transfer->view.base + offset,
+        .event = &transfer->events[index % 2],
+        .offset = offset,
+        .size = min_u64(transfer->slice_size, transfer->size - offset),
+    };
+}
+
+/* Moves a slice between its stage and the host node. */
+static int copy_on_host(struct transfer *transfer, struct slice slice)
+{
+    struct share shares[MAX_THREADS];
+    unsigned n = 0;
+    int error = 0;
+
+    for (uint64_t at = 0; at < slice.size; at += SHARE_SIZE, n++) {
+        struct share *share = &shares[n];
+
+        *share = (struct share){
+            .fd = transfer->host_fd,
+            .writing = transfer->to_host,
+            .memory = slice.stage + at,
+            .offset = slice.offset + at,
+            .size = min_u64(SHARE_SIZE, slice.size - at),
+        };
+        share->threaded = at + share->size < slice.size && pthread_create(&share->thread, NULL, share_copy, share) == 0;
+        if (!share->threaded)
+            share_copy(share);
+    }
+    for (unsigned i = 0; i < n; i++) {
+        if (shares[i].threaded)
+            pthread_join(shares[i].thread, NULL);
+        error = error ? error : shares[i].error;
+    }
+    errno = error;
+    return error ? error_errno(&transfer->err, "cannot %s its host copy", transfer->to_host ? "write" : "read") : 0;
+}
+
+static int upload(struct transfer *transfer, struct slice slice)
+{
+    struct gpu *gpu = transfer->gpu;
+    struct error *err = &transfer->err;
+    int rc = slice.event->handle ? gpu->ops->event_sync(gpu, slice.event, err) : 0;
+
+    if (rc == 0)
+        rc = copy_on_host(transfer, slice);
+    if (rc == 0)
+        rc = gpu->ops->copy_to_device(gpu, slice.on_gpu, slice.stage, slice.size, transfer->stream, err);
+    return rc != 0 ? rc : gpu->ops->event_record(gpu, slice.event, transfer->stream, err);
+}
+
+static int start_download(struct transfer *transfer, struct slice slice)
+{
+    struct gpu *gpu = transfer->gpu;
+    int rc = gpu->ops->copy_to_host(gpu, slice.stage, slice.on_gpu, slice.size, transfer->stream, &transfer->err);
+
+    return rc != 0 ? rc : gpu->ops->event_record(gpu, slice.event, transfer->stream, &transfer->err);
+}
+
+static int download(struct transfer *transfer, uint64_t index)
+{
+    struct slice slice = slice_at(transfer, index);
+    int rc = index == 0 ? start_download(transfer, slice) : 0;
+
+    if (rc == 0 && slice.offset + slice.size < transfer->size)
+        rc = start_download(transfer, slice_at(transfer, index + 1));
+    if (rc == 0)
+        rc = transfer->gpu->ops->event_sync(transfer->gpu, slice.event, &transfer->err);
+    return rc != 0 ? rc : copy_on_host(transfer, slice);
+}
+
+static int begin(struct transfer *transfer)
+{
+    struct gpu *gpu = transfer->gpu;
+    void *staging = NULL;
+    int rc = 0;
+
+    /* Writes to one file take turns in the kernel, so a spill gains nothing from threads. */
+    transfer->slice_size = min_u64(transfer->size, (transfer->to_host ? 1 : usable_cpus(MAX_THREADS)) * SHARE_SIZE);
+    if (transfer->kind == NODE_IPC) {
+        transfer->view = transfer->backing->view;
+    } else {
+        transfer->view = (struct view){.gpu = gpu, .size = transfer->node_size};
+        rc = backend_of(transfer->kind)
+                 ->map(&transfer->view, &transfer->backing->handle, transfer->to_host ? MAP_NODE_READ_ONLY : 0,
+                       &transfer->err);
+    }
+    if (rc == 0)
+        rc = gpu->ops->stream_create(gpu, &transfer->stream, &transfer->err);
+    if (rc == 0)
+        rc = gpu->ops->pinned_alloc(gpu, 2 * transfer->slice_size, &staging, &transfer->err);
+    transfer->staging = staging;
+    return rc;
+}
+
+/* Waits for the copies in flight, and keeps the first error. */
+static void finish(struct transfer *transfer)
+{
+    struct gpu *gpu = transfer->gpu;
+
+    if (transfer->stream) {
+        struct error later;
+        int rc = gpu->ops->stream_sync(gpu, transfer->stream, transfer->status ? &later : &transfer->err);
+
+        transfer->status = transfer->status ? transfer->status : rc;
+        gpu->ops->stream_destroy(gpu, transfer->stream);
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(transfer->events); i++) {
+        if (transfer->events[i].handle)
+            gpu->ops->event_destroy(gpu, &transfer->events[i]);
+    }
+    if (transfer->staging)
+        gpu->ops->pinned_free(gpu, transfer->staging);
+    if (transfer->view.base && transfer->kind != NODE_IPC)
+        backend_of(transfer->kind)->unmap(&transfer->view);
+}
+
+bool transfer_step(struct transfer *transfer, bool cancelled)
+{
+    if (!cancelled && transfer->next_slice * transfer->slice_size < transfer->size) {
+        if (!transfer->staging)
+            transfer->status = begin(transfer);
+        else if (transfer->to_host)
+            transfer->status = download(transfer, transfer->next_slice++);
+        else
+            transfer->status = upload(transfer, slice_at(transfer, transfer->next_slice++));
+        if (transfer->status == 0)
+            return false;
+    }
+    finish(transfer);
+    if (!cancelled && transfer->status == 0 && transfer->to_host)
+        transfer->status = host_seal(transfer->host_fd, &transfer->err);
+    return true;
+}
