@@ -7,6 +7,8 @@
  *
  * Threads. Any number of threads may look up, read and fill one bundle at once. Defining, setting metadata, committing
  * and closing need the handle to themselves.
+ *
+ * Fork. In a child, a handle answers GPUPOOL_E_FORKED. The bytes of a committed bundle in host memory stay readable.
  */
 #ifndef GPUPOOL_BUNDLE_H
 #define GPUPOOL_BUNDLE_H
@@ -182,7 +184,8 @@ GPUPOOL_API gpupool_status gpupool_bundle_write(gpupool_bundle *bundle, size_t b
 
 /*
  * Waits for the work queued on `stream`, makes the blocks read-only where they are, and publishes the bundle. The
- * handle is then an open bundle. After a failure it can only be closed.
+ * handle is then an open bundle. After a failure it can only be closed; and unless that was GPUPOOL_E_INTERRUPTED or
+ * GPUPOOL_E_NO_DAEMON, which leave the daemon's answer unknown, nothing was published.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_commit(gpupool_bundle *bundle, gpupool_stream stream);
 
@@ -237,7 +240,8 @@ typedef struct gpupool_bundle_holder {
     uint64_t reserved[3];
 } gpupool_bundle_holder;
 
-/* As the `device` of a bundle on a GPU that this process cannot see. */
+/* Stands for a GPU in a listing, and for a READY bundle opened with GPUPOOL_BUNDLE_NO_LOAD: neither loads the driver.
+ */
 #define GPUPOOL_DEVICE_UNSEEN (-2)
 
 /* The library makes these, and later releases may add fields at the end. No string is NULL. */
@@ -256,7 +260,7 @@ typedef struct gpupool_bundle_info {
     uint64_t n_blocks;
     const char *device_name; /* where it belongs: "host" or "cuda:N", as the daemon numbers its GPUs */
     uint8_t device_uuid[16];
-    int device;        /* the same as this process numbers them; in a listing, a GPU is GPUPOOL_DEVICE_UNSEEN */
+    int device;        /* the same as this process numbers them, or GPUPOOL_DEVICE_UNSEEN */
     uint32_t survives; /* 1 if it would outlast a restart of the daemon */
     const char *source_key;
     int64_t ttl_ms;

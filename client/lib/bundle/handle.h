@@ -1,0 +1,63 @@
+/* A handle is one hold on one version of a bundle, with its mapping and its catalog. Its context lists it. */
+#pragma once
+
+#include "client/lib/bundle/catalog.h"
+#include "client/lib/mapping.h"
+
+enum stage {
+    STAGE_UNDEFINED, /* a draft without blocks */
+    STAGE_FILLING,
+    STAGE_FAILED, /* its commit did */
+    STAGE_OPEN,
+};
+
+struct gpupool_bundle {
+    gpupool *pool;
+    enum stage stage;
+    struct device *home;        /* where it belongs; NULL if this process has had no need to know that GPU */
+    struct device *device;      /* where the mapping is */
+    int draft_fd;               /* a host draft's node, or -1 */
+    atomic_bool draft_fd_taken; /* by a thread that is writing to it */
+    struct catalog catalog;
+    gpupool_bundle_info *info;
+    atomic_bool current;
+
+    /* Written under the part's lock, once it is listed. */
+    struct map_link link; /* its key is the hold */
+    struct mapping *mapping;
+    uint64_t version; /* 0 for a draft */
+
+    /* The keeper's, under that lock. */
+    char name[GPUPOOL_MAX_NAME + 1];
+    uint64_t newest;  /* the version that has the name, as last heard; 0 if none has */
+    uint64_t highest; /* that has been heard of */
+    bool unconfirmed; /* the daemon has been asked about it */
+};
+
+/*
+ * News of a hold can overtake the reply that makes it a reader's. So take a mark before the request, and give it to
+ * bundle_handle_opened(), which has the keeper ask again if news has been dropped since.
+ */
+uint64_t bundle_news_mark(gpupool *pool);
+
+/* Lists a handle for a hold that the daemon has granted. Releases the hold on failure. */
+int bundle_handle_new(gpupool *pool, uint64_t hold, gpupool_bundle **out, struct error *err);
+
+/* Takes the reference. The catalog's blocks do not change afterwards. */
+void bundle_handle_set_mapping(gpupool_bundle *bundle, struct mapping *mapping, struct device *device);
+
+/* It is now a reader of the version in its info. */
+void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark);
+
+/* What every public call on a handle checks first. `function` is for the message. */
+int bundle_handle_check(const gpupool_bundle *bundle, const char *function, struct error *err);
+
+/* The same, and that it is a draft at this stage. */
+int bundle_handle_check_stage(const gpupool_bundle *bundle, enum stage stage, const char *function, struct error *err);
+
+/* `index` need not be in range. */
+int bundle_handle_block(const gpupool_bundle *bundle, size_t index, gpupool_block *out, struct error *err);
+
+/* The address of a range within a block; NULL if the range is empty. */
+int bundle_handle_range(const gpupool_bundle *bundle, size_t index, uint64_t offset, uint64_t size, char **out,
+                        struct error *err);

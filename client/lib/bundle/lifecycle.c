@@ -1,0 +1,307 @@
+/* Making handles, and taking a draft to its commit. */
+#include "client/lib/bundle/handle.h"
+#include "client/lib/bundle/request.h"
+#include "client/lib/fork.h"
+#include "client/lib/name.h"
+#include "proto/object_name.h"
+
+enum {
+    KNOWN_FLAGS = GPUPOOL_BUNDLE_REPLACE | GPUPOOL_BUNDLE_SPILLABLE | GPUPOOL_BUNDLE_COMMIT_READY |
+                  GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE
+};
+
+/* What the caller asked for, checked. It borrows the caller's strings. */
+struct wish {
+    gpupool_bundle_options options;
+    Wire__BundleName name;
+    struct device *home; /* NULL if any will do */
+    Wire__BundleSettings settings;
+};
+
+static int read_wish(gpupool *pool, const char *name, const gpupool_bundle_options *options, bool has_outputs,
+                     struct wish *out, struct error *err)
+{
+    int rc = context_check(pool, err);
+
+    out->home = NULL;
+    if (rc == 0 && !has_outputs)
+        rc = error_set(err, GPUPOOL_E_INVALID, "the place for the bundle, or for must_load, is NULL");
+    if (rc == 0)
+        rc = options_read(&out->options, sizeof(out->options), options, err);
+    if (rc != 0)
+        return rc;
+    if (out->options.flags & ~(uint32_t)KNOWN_FLAGS)
+        return error_set(err, GPUPOOL_E_INVALID, "the bundle's flags 0x%x include some that gpupool %s does not know",
+                         out->options.flags, GPUPOOL_VERSION);
+    if (!out->options.source_key)
+        out->options.source_key = "";
+    rc = source_key_check(out->options.source_key, err);
+    return rc != 0 ? rc : bundle_name_to_wire(name, &out->name, err);
+}
+
+static int read_settings(gpupool *pool, int device, struct wish *wish, struct error *err)
+{
+    const gpupool_bundle_options *options = &wish->options;
+    Wire__BundleSettings *settings = &wish->settings;
+
+    int rc = device_by_ordinal(pool, device, &wish->home, err);
+    if (rc != 0)
+        return rc;
+    wire__bundle_settings__init(settings);
+    settings->device = uuid_to_wire(&wish->home->uuid);
+    settings->sharing = device_sharing(pool, wish->home);
+    settings->mode = options->mode;
+    settings->replace = (options->flags & GPUPOOL_BUNDLE_REPLACE) != 0;
+    settings->spillable = (options->flags & GPUPOOL_BUNDLE_SPILLABLE) != 0;
+    settings->commit_ready = (options->flags & GPUPOOL_BUNDLE_COMMIT_READY) != 0;
+    settings->ttl_ms = options->ttl_ms > 0 ? (uint64_t)options->ttl_ms : 0;
+    settings->source_key = (char *)options->source_key;
+    settings->has_group = options->group && *options->group;
+    return settings->has_group ? group_parse(options->group, &settings->group, err) : 0;
+}
+
+static int map_node(gpupool *pool, const struct call *call, unsigned flags, struct mapping **mapping,
+                    struct device **device, struct error *err)
+{
+    const Wire__Memory *memory = call->reply->bundle->grant->memory;
+    int rc = mapping_get(pool, memory, call, flags, mapping, device, err);
+
+    if (rc == GPUPOOL_E_DRIVER && memory->node->kind == WIRE__KIND__KIND_IPC)
+        error_append(err, "; the bundle is shared by IPC handle, which the driver refuses across users and pid "
+                          "namespaces: create it with sharing = vmm");
+    return rc;
+}
+
+static int attach(gpupool_bundle *bundle, const struct call *call, struct error *err)
+{
+    const Wire__BundleGrant *grant = call->reply->bundle->grant;
+    struct mapping *mapping;
+    struct device *device;
+
+    if (grant->catalog_index >= call->n_reply_fds)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a bundle without its catalog");
+
+    int rc = map_node(bundle->pool, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
+    if (rc != 0)
+        return rc;
+    rc = catalog_map(&bundle->catalog, call->reply_fds[grant->catalog_index], mapping->view.size, err);
+    bundle_handle_set_mapping(bundle, mapping, device);
+    if (grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
+        bundle->home = device;
+    return rc;
+}
+
+/* Sends a create or an open. The handle is a reader's or a draft without blocks, as the daemon decides. */
+static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home, gpupool_bundle **out,
+                 struct error *err)
+{
+    struct call call = {CALL_INIT, .lasting = true, .slow = true};
+    uint64_t mark = bundle_news_mark(pool);
+    gpupool_bundle *bundle = NULL;
+
+    int rc = bundle_call(pool, &call, &request, WIRE__BUNDLE_REPLY__BODY_GRANT, err);
+    if (rc != 0)
+        return rc;
+
+    const Wire__BundleInfo *info = call.reply->bundle->grant->info;
+    bool may_create = request.body_case == WIRE__BUNDLE_REQUEST__BODY_CREATE || request.open->or_create;
+    bool is_reader = request.body_case == WIRE__BUNDLE_REQUEST__BODY_OPEN && (info->version != 0 || !may_create);
+    rc = bundle_handle_new(pool, call.request.id, &bundle, err);
+    if (rc == 0) {
+        bundle->home = home;
+        rc = is_reader ? attach(bundle, &call, err) : 0;
+    }
+    if (rc == 0)
+        rc = bundle_info_from_wire(info, bundle->home, &bundle->info, err);
+    call_end(&call);
+    if (rc != 0) {
+        gpupool_bundle_close(bundle);
+        return rc;
+    }
+    if (is_reader)
+        bundle_handle_opened(bundle, mark);
+    *out = bundle;
+    return 0;
+}
+
+static int open_bundle(gpupool *pool, struct wish *wish, int timeout_ms, bool or_create, gpupool_bundle **out,
+                       struct error *err)
+{
+    Wire__BundleOpen open = WIRE__BUNDLE_OPEN__INIT;
+
+    open.name = &wish->name;
+    open.source_key = (char *)wish->options.source_key;
+    open.check_device = wish->home != NULL;
+    if (wish->home)
+        open.device = uuid_to_wire(&wish->home->uuid);
+    open.no_load = (wish->options.flags & GPUPOOL_BUNDLE_NO_LOAD) != 0;
+    open.or_create = or_create ? &wish->settings : NULL;
+    open.timeout_ms = timeout_ms;
+    open.alloc_timeout_ms = pool->options.alloc_timeout_ms;
+    return begin(pool, BUNDLE_REQUEST(OPEN, .open = &open), wish->home, out, err);
+}
+
+gpupool_status gpupool_bundle_open(gpupool *pool, const char *name, const gpupool_bundle_options *options,
+                                   gpupool_bundle **out)
+{
+    struct error *err = thread_error();
+    struct wish wish;
+
+    int rc = read_wish(pool, name, options, out, &wish, err);
+    if (rc == 0 && (wish.options.flags & GPUPOOL_BUNDLE_CHECK_DEVICE))
+        rc = device_by_ordinal(pool, wish.options.device, &wish.home, err);
+    return rc != 0 ? rc : open_bundle(pool, &wish, wish.options.timeout_ms, false, out, err);
+}
+
+gpupool_status gpupool_bundle_open_or_create(gpupool *pool, const char *name, int device,
+                                             const gpupool_bundle_options *options, int timeout_ms,
+                                             gpupool_bundle **out, int *must_load)
+{
+    struct error *err = thread_error();
+    struct wish wish;
+
+    int rc = read_wish(pool, name, options, out && must_load, &wish, err);
+    if (rc == 0)
+        rc = read_settings(pool, device, &wish, err);
+    if (rc == 0)
+        rc = open_bundle(pool, &wish, timeout_ms, true, out, err);
+    if (rc == 0)
+        *must_load = (*out)->stage == STAGE_UNDEFINED;
+    return rc;
+}
+
+static int map_draft(gpupool_bundle *bundle, struct call *call, struct error *err)
+{
+    const Wire__BundleGrant *grant = call->reply->bundle->grant;
+    struct mapping *mapping;
+    struct device *device;
+
+    /* A child's copy of a writable mapping would block the seal. */
+    int rc = map_node(bundle->pool, call, MAP_NODE_NO_FORK, &mapping, &device, err);
+    if (rc != 0)
+        return rc;
+    if (mapping->view.size < bundle->catalog.size)
+        rc = error_set(err, GPUPOOL_E_PROTOCOL, "the daemon gave the bundle less memory than it asked for");
+    if (rc == 0)
+        rc = bundle_info_from_wire(grant->info, bundle->home, &bundle->info, err);
+    if (rc != 0) {
+        mapping_put(mapping);
+        return rc;
+    }
+    if (mapping->kind == NODE_HOST) {
+        bundle->draft_fd = call->reply_fds[grant->memory->fd_index];
+        call->reply_fds[grant->memory->fd_index] = -1;
+    }
+    bundle_handle_set_mapping(bundle, mapping, device);
+    bundle->stage = STAGE_FILLING;
+    return 0;
+}
+
+/* Gets the memory for the blocks in its catalog. */
+static int allocate(gpupool_bundle *bundle, struct error *err)
+{
+    Wire__BundleAllocate allocation = WIRE__BUNDLE_ALLOCATE__INIT;
+    Wire__BundleRequest request = BUNDLE_REQUEST(ALLOCATE, .allocate = &allocation);
+    struct call call = {CALL_INIT, .slow = true};
+
+    allocation.draft = bundle->link.key;
+    allocation.size = bundle->catalog.size;
+    allocation.n_blocks = gpupool_bundle_block_count(bundle);
+    allocation.alloc_timeout_ms = bundle->pool->options.alloc_timeout_ms;
+    int rc = bundle_call(bundle->pool, &call, &request, WIRE__BUNDLE_REPLY__BODY_GRANT, err);
+    if (rc == 0)
+        rc = map_draft(bundle, &call, err);
+    call_end(&call);
+    if (rc != 0)
+        catalog_forget_blocks(&bundle->catalog);
+    return rc;
+}
+
+gpupool_status gpupool_bundle_define(gpupool_bundle *bundle, const gpupool_block_spec *specs, size_t n)
+{
+    struct error *err = thread_error();
+    int rc = bundle_handle_check_stage(bundle, STAGE_UNDEFINED, __func__, err);
+
+    if (rc == 0)
+        rc = catalog_lay_out(&bundle->catalog, specs, n, err);
+    return rc != 0 ? rc : allocate(bundle, err);
+}
+
+gpupool_status gpupool_bundle_create(gpupool *pool, const char *name, int device, const gpupool_block_spec *specs,
+                                     size_t n, const gpupool_bundle_options *options, gpupool_bundle **out)
+{
+    struct error *err = thread_error();
+    Wire__BundleCreate create = WIRE__BUNDLE_CREATE__INIT;
+    gpupool_bundle *bundle = NULL;
+    struct wish wish;
+
+    create.name = &wish.name;
+    create.settings = &wish.settings;
+    int rc = read_wish(pool, name, options, out, &wish, err);
+    if (rc == 0)
+        rc = read_settings(pool, device, &wish, err);
+    if (rc == 0)
+        rc = begin(pool, BUNDLE_REQUEST(CREATE, .create = &create), wish.home, &bundle, err);
+    if (rc == 0)
+        rc = gpupool_bundle_define(bundle, specs, n);
+    if (rc == 0)
+        *out = bundle;
+    else
+        gpupool_bundle_close(bundle);
+    return rc;
+}
+
+gpupool_status gpupool_bundle_set_metadata(gpupool_bundle *bundle, const char *key, const char *value)
+{
+    struct error *err = thread_error();
+    bool undefined = bundle && bundle->stage == STAGE_UNDEFINED;
+
+    int rc = bundle_handle_check_stage(bundle, undefined ? STAGE_UNDEFINED : STAGE_FILLING, __func__, err);
+    if (rc != 0)
+        return rc;
+    if (!key || !value)
+        return error_set(err, GPUPOOL_E_INVALID, "gpupool_bundle_set_metadata() was given a NULL key or value");
+    return catalog_set_metadata(&bundle->catalog, key, value, err);
+}
+
+/* Lets the writer's own work finish, and gives up the right to write. */
+static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct error *err)
+{
+    struct gpu *gpu = bundle->home->gpu;
+    struct mapping *mapping = bundle->mapping;
+    int rc = gpu ? gpu->ops->stream_sync(gpu, stream, err) : 0;
+
+    if (rc == 0)
+        rc = backend_of(mapping->kind)->protect(&mapping->view, &(struct node_handle){.fd = bundle->draft_fd}, err);
+    fd_close(bundle->draft_fd);
+    bundle->draft_fd = -1;
+    return rc;
+}
+
+gpupool_status gpupool_bundle_commit(gpupool_bundle *bundle, gpupool_stream stream)
+{
+    struct error *err = thread_error();
+    Wire__BundleCommit commit = WIRE__BUNDLE_COMMIT__INIT;
+    Wire__BundleRequest request = BUNDLE_REQUEST(COMMIT, .commit = &commit);
+    struct call call = {CALL_INIT, .fds = {-1}, .n_fds = 1, .slow = true};
+
+    int rc = bundle_handle_check_stage(bundle, STAGE_FILLING, __func__, err);
+    if (rc != 0)
+        return rc;
+
+    uint64_t mark = bundle_news_mark(bundle->pool);
+    commit.draft = bundle->link.key;
+    bundle->stage = STAGE_FAILED;
+    rc = finish_writing(bundle, stream, err);
+    if (rc == 0)
+        rc = catalog_save(&bundle->catalog, &call.fds[0], err);
+    if (rc == 0)
+        rc = bundle_call(bundle->pool, &call, &request, WIRE__BUNDLE_REPLY__BODY_GRANT, err);
+    if (rc == 0)
+        rc = bundle_info_from_wire(call.reply->bundle->grant->info, bundle->home, &bundle->info, err);
+    if (rc == 0)
+        bundle_handle_opened(bundle, mark);
+    call_end(&call);
+    fd_close(call.fds[0]);
+    return rc;
+}
