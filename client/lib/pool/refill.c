@@ -1,0 +1,283 @@
+/* An arena has no room. The remedies come in order of cost, and growing the pool comes last but for waiting. */
+#include <stdlib.h>
+
+#include "client/lib/pool/allocator.h"
+#include "client/lib/pool/policy.h"
+
+enum {
+    MAX_LOANS = 64, /* a loan is slow, so an arena that keeps needing them gets a lease of its own */
+    SETTLE_LOOKS = 100,
+    SETTLE_NAP_NS = 200000,
+};
+
+struct need {
+    struct shelf *shelf;
+    uint64_t stream;
+    uint64_t size;
+    uint64_t address; /* once it has been met */
+};
+
+/* Locks the arena that this thread allocates from on the stream. NULL if malloc fails. */
+static struct arena *lock_own_arena(const struct need *need)
+{
+    for (;;) {
+        struct arena *arena = shelf_arena(need->shelf, need->stream);
+
+        if (!arena)
+            return NULL;
+        spin_lock(&arena->lock);
+        if (arena->stream == need->stream)
+            return arena;
+        spin_unlock(&arena->lock);
+    }
+}
+
+static bool carve_own(struct need *need)
+{
+    struct arena *arena = lock_own_arena(need);
+
+    if (!arena)
+        return false;
+    need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
+    spin_unlock(&arena->lock);
+    return need->address != 0;
+}
+
+/*
+ * Takes an empty lease, which meets the need unless its daemon has just gone. `unsettled`: the need's own stream may
+ * still be working in it.
+ */
+static int adopt(struct need *need, struct lease *lease, bool unsettled, struct error *err)
+{
+    struct allocator *allocator = need->shelf->allocator;
+    struct arena *arena = lock_own_arena(need);
+    bool added = arena && heap_reserve(&arena->heap);
+    bool closed = false;
+
+    if (added) {
+        arena_add(arena, lease);
+        if (unsettled)
+            arena->freed_in = lease->emptied_in = need->shelf->epoch;
+        closed = lease->span.closed;
+        need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
+    }
+    if (arena)
+        spin_unlock(&arena->lock);
+    if (!added) {
+        struct list leases;
+
+        list_init(&leases);
+        list_append(&leases, &lease->link);
+        uint64_t epoch;
+        bool at_rest = !unsettled || shelf_sync(need->shelf, &epoch, err) == 0;
+        shelf_end_leases(need->shelf, &leases, at_rest ? 0 : RELEASE_TAINTED);
+    }
+    allocator_remind(allocator, &allocator->sweeping);
+    return need->address || closed ? 0 : error_no_heap(err);
+}
+
+/* With the arena locked: the frees up to this epoch are no danger to the stream. */
+static uint64_t safe_epoch(const struct arena *arena, uint64_t stream)
+{
+    return arena->stream == stream ? NEVER : arena->settled_epoch;
+}
+
+static bool adopt_from_others(struct need *need, const struct arena *own)
+{
+    struct error ignored;
+
+    shelf_for_each_arena(arena, need->shelf) {
+        if (arena == own)
+            continue;
+        if (arena->stream != need->stream)
+            arena_settle(arena);
+        spin_lock(&arena->lock);
+        /* Only the default stream's fence can be recorded anew for the arena that gets the lease. */
+        uint64_t epoch = need->stream == ORDER_DEFAULT ? safe_epoch(arena, ORDER_DEFAULT) : arena->settled_epoch;
+        struct lease *lease = arena_find_empty(arena, need->size, epoch);
+        bool unsettled = lease && need->shelf->gpu && lease->emptied_in > arena->settled_epoch;
+        if (lease)
+            arena_remove(arena, lease);
+        spin_unlock(&arena->lock);
+        if (lease && adopt(need, lease, unsettled, &ignored) == 0 && need->address)
+            return true;
+    }
+    return false;
+}
+
+static bool borrow_from_others(struct need *need, const struct arena *own)
+{
+    shelf_for_each_arena(arena, need->shelf) {
+        spin_lock(&arena->lock);
+        if (arena != own && arena->freed_in <= safe_epoch(arena, need->stream))
+            need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
+        spin_unlock(&arena->lock);
+        if (need->address)
+            return true;
+    }
+    return false;
+}
+
+/* Looks at all that this context has leased, and waits for nothing but one reply of the daemon's. */
+static bool find_room(struct need *need)
+{
+    struct shelf *shelf = need->shelf;
+
+    if (carve_own(need))
+        return true;
+    if (shares_collect(shelf->allocator) && carve_own(need))
+        return true;
+    need->address = parking_reuse(shelf, need->stream, need->size);
+    if (need->address || (parking_collect(shelf, 0) && carve_own(need)))
+        return true;
+
+    struct arena *own = shelf_arena(shelf, need->stream);
+    return own && (adopt_from_others(need, own) || (own->loans++ < MAX_LOANS && borrow_from_others(need, own)));
+}
+
+/* Carves from any arena, and then waits until no stream can be using the range any more. */
+static int take_and_wait(struct need *need, struct error *err)
+{
+    struct shelf *shelf = need->shelf;
+    struct place place;
+    uint64_t epoch;
+
+    shelf_for_each_arena(arena, shelf) {
+        spin_lock(&arena->lock);
+        uint64_t address = heap_alloc_thoroughly(&arena->heap, need->size).address;
+        bool safe = arena->freed_in <= safe_epoch(arena, need->stream);
+        spin_unlock(&arena->lock);
+        if (!address)
+            continue;
+
+        int rc = safe ? 0 : shelf_sync(shelf, &epoch, err);
+        if (rc == 0)
+            need->address = address;
+        else if (place_lock(&shelf->allocator->directory, address, &place))
+            place_free(&place);
+        return rc;
+    }
+    return 0;
+}
+
+/* Whether the streams that we know of come to rest in a moment, so that a wait for the context should be short. */
+static bool settles_soon(struct shelf *shelf)
+{
+    int looks = 0;
+
+    shelf_for_each_arena(arena, shelf) {
+        while (!arena_settle(arena)) {
+            if (++looks == SETTLE_LOOKS)
+                return false;
+            nanosleep(&(struct timespec){.tv_nsec = SETTLE_NAP_NS}, NULL);
+        }
+    }
+    return true;
+}
+
+/* Unmaps the empty leases, and lists them in the wish. Returns their bytes. */
+static uint64_t trade_in(struct shelf *shelf, struct lease_wish *wish)
+{
+    struct error ignored;
+    struct list leases;
+    uint64_t epoch, bytes = 0;
+    size_t count = 0;
+
+    if (shelf_sync(shelf, &epoch, &ignored) != 0)
+        return 0;
+    shelf_detach(shelf, lease_was_empty_by, epoch, &leases);
+    list_for_each(struct lease, lease, &leases, link)
+        count++;
+    wish->replaces = count > 0 ? malloc(count * sizeof(*wish->replaces)) : NULL;
+
+    while (!list_is_empty(&leases)) {
+        struct lease *lease = list_pop(&leases, struct lease, link);
+        unsigned flags = lease->tainted ? RELEASE_TAINTED : 0;
+
+        bytes += lease->span.closed ? 0 : lease->span.size;
+        struct grant grant = lease_free(&shelf->allocator->directory, lease);
+        flags |= mapping_put(grant.mapping);
+        if (flags || !wish->replaces)
+            rpc_release(shelf->allocator->pool, grant.id, flags);
+        else
+            wish->replaces[wish->n_replaces++] = grant.id;
+    }
+    return bytes;
+}
+
+/* A `pressed` request has been refused once: it asks for no more than it needs, and may wait its turn. */
+static int grow(struct need *need, bool pressed, struct error *err)
+{
+    struct shelf *shelf = need->shelf;
+    struct allocator *allocator = shelf->allocator;
+    struct shelf_usage usage = shelf_measure(shelf, NEVER);
+    struct lease_wish wish = {.min_size = need->size, .size = need->size, .no_wait = !pressed};
+    struct lease *lease;
+    struct grant grant;
+    uint64_t traded = 0;
+
+    if (pressed ? usage.empty_bytes > 0
+                : policy_should_trade(usage.leased_bytes, usage.empty_bytes) && settles_soon(shelf))
+        traded = trade_in(shelf, &wish);
+    if (!pressed)
+        wish.size = policy_lease_size(need->size, excess(usage.leased_bytes, traded), traded);
+    int rc = grant_lease(allocator->pool, shelf->device, &wish, &grant, err);
+    free(wish.replaces);
+    if (rc != 0)
+        return rc;
+
+    shelf->context = grant.mapping->view.context;
+    rc = lease_new(&allocator->directory, &grant, &lease, err);
+    if (rc != 0) {
+        grant_end(allocator->pool, &grant, 0);
+        return rc;
+    }
+    return adopt(need, lease, false, err);
+}
+
+static bool is_refusal(int rc)
+{
+    return rc == GPUPOOL_E_NO_MEMORY || rc == GPUPOOL_E_QUOTA || rc == GPUPOOL_E_TIMEOUT || rc == GPUPOOL_E_LIMIT;
+}
+
+/* The daemon has refused, with *err. What is left is the memory that this process's own GPU work still holds up. */
+static int insist(struct need *need, int refusal, struct error *err)
+{
+    struct shelf *shelf = need->shelf;
+    struct error ignored;
+    uint64_t epoch;
+
+    shares_collect(shelf->allocator);
+    if (shelf->parking.n_parked > 0)
+        shelf_sync(shelf, &epoch, &ignored);
+    int rc = take_and_wait(need, err);
+    if (rc != 0 || need->address)
+        return rc;
+    if (shelf->allocator->pool->options.alloc_timeout_ms == 0 && shelf_measure(shelf, NEVER).empty_bytes == 0)
+        return refusal;
+
+    rc = grow(need, true, err);
+    /* Another thread may have freed enough meanwhile. */
+    return is_refusal(rc) && find_room(need) ? 0 : rc;
+}
+
+int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err)
+{
+    struct need need = {.shelf = shelf, .stream = stream, .size = size};
+    struct error ignored;
+    uint64_t epoch;
+
+    shelf_notice_reset(shelf);
+    while (!need.address && !find_room(&need)) {
+        if (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) && shelf_sync(shelf, &epoch, &ignored) == 0 &&
+            find_room(&need))
+            break;
+        int rc = grow(&need, false, err);
+        if (is_refusal(rc))
+            rc = insist(&need, rc, err);
+        if (rc != 0)
+            return rc;
+    }
+    *out = need.address;
+    return 0;
+}
