@@ -1,0 +1,100 @@
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "tests/bench/report.h"
+
+enum {
+    RUNS = 9,
+    ROUND_TRIPS = 5000,
+};
+
+static int compare_doubles(const void *a, const void *b)
+{
+    double x = *(const double *)a;
+    double y = *(const double *)b;
+
+    return (x > y) - (x < y);
+}
+
+double bench_percentile(double *samples, size_t n, double fraction)
+{
+    qsort(samples, n, sizeof(*samples), compare_doubles);
+    return samples[min_u64((size_t)(fraction * (double)n), n - 1)];
+}
+
+double bench_time(void (*work)(void *arg), void *arg, double operations)
+{
+    size_t runs = report_settings.args.quick ? 1 : RUNS;
+    double samples[RUNS];
+
+    work(arg);
+    for (size_t i = 0; i < runs; i++) {
+        uint64_t start = now_ns();
+
+        work(arg);
+        samples[i] = (double)(now_ns() - start) / operations;
+    }
+    return bench_percentile(samples, runs, 0.5);
+}
+
+static cpu_set_t allowed_cores;
+
+__attribute__((constructor)) static void read_allowed_cores(void)
+{
+    sched_getaffinity(0, sizeof(allowed_cores), &allowed_cores);
+}
+
+void bench_pin(int nth)
+{
+    cpu_set_t cores = allowed_cores;
+
+    if (nth >= 0) {
+        int wanted = nth % CPU_COUNT(&allowed_cores);
+
+        CPU_ZERO(&cores);
+        for (int core = 0; core < CPU_SETSIZE; core++)
+            if (CPU_ISSET(core, &allowed_cores) && wanted-- == 0)
+                CPU_SET(core, &cores);
+    }
+    if (sched_setaffinity(0, sizeof(cores), &cores) != 0)
+        bench_fail("sched_setaffinity: %s", strerror(errno));
+}
+
+static void bounce(void *arg)
+{
+    int fd = *(int *)arg;
+    char byte = 0;
+
+    for (int i = 0; i < ROUND_TRIPS; i++)
+        if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
+            bench_fail("the echoing process went away");
+}
+
+double bench_socket_round_trip(void)
+{
+    int fds[2];
+
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) != 0)
+        bench_fail("socketpair: %s", strerror(errno));
+    pid_t echo = fork();
+    if (echo < 0)
+        bench_fail("fork: %s", strerror(errno));
+    if (echo == 0) {
+        char byte;
+
+        close(fds[0]);
+        while (read(fds[1], &byte, 1) == 1 && write(fds[1], &byte, 1) == 1)
+            continue;
+        _exit(0);
+    }
+    close(fds[1]);
+    double ns = bench_time(bounce, &fds[0], ROUND_TRIPS);
+    close(fds[0]);
+    waitpid(echo, NULL, 0);
+    return ns;
+}
