@@ -20,7 +20,7 @@ foreach(target gpupool-client gpupool-client-static)
     set_target_properties(${target} PROPERTIES OUTPUT_NAME gpupool-client LINKER_LANGUAGE C)
     target_include_directories(${target} INTERFACE
         $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-    target_link_libraries(${target} PRIVATE ${PROTOBUF_C_LINK_LIBRARIES} pthread ${CMAKE_DL_LIBS})
+    target_link_libraries(${target} PRIVATE ${PROTOBUF_C_LDFLAGS} pthread ${CMAKE_DL_LIBS})
 endforeach()
 
 set(version_script ${CMAKE_CURRENT_SOURCE_DIR}/gpupool.map)
