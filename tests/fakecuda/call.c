@@ -75,6 +75,11 @@ int call_index(const char *name)
     fatal("there is no call named %s", name);
 }
 
+const char *call_name_at(int index)
+{
+    return first_call[index];
+}
+
 static void before_fork(void)
 {
     pthread_mutex_lock(&driver_lock);

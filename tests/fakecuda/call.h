@@ -43,6 +43,7 @@ void call_leave(const CUresult *entered);
 
 void call_start(void);            /* cuInit has succeeded */
 int call_index(const char *name); /* aborts on an unknown name */
+const char *call_name_at(int index);
 void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void fatal(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void *zalloc(size_t size); /* never fails */

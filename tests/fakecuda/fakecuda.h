@@ -64,11 +64,14 @@ struct fakecuda_fault {
     unsigned onward;   /* 1: also every call after the nth */
     int error;         /* the CUresult to return, or 0 to go on after the delay */
     unsigned delay_ms; /* holds no lock, so other threads' calls go on */
+    unsigned gently;   /* 1: pass over the calls that only give something back, such as cuMemFree and cuCtxPopCurrent */
 };
 
 FAKECUDA_API void fakecuda_inject(const struct fakecuda_fault *fault);
 /* Removes every injected fault, and returns how many calls they struck. */
 FAKECUDA_API uint64_t fakecuda_clear_faults(void);
+/* While it is shielded, no fault counts or strikes the calls of this thread. */
+FAKECUDA_API void fakecuda_shield(int shielded);
 
 /* How many times a process, alive or lately dead, has made a call; NULL counts all. An unknown name aborts. */
 FAKECUDA_API uint64_t fakecuda_calls(pid_t pid, const char *call);

@@ -7,6 +7,22 @@
 
 static struct fault own_faults[MAX_FAULTS];
 static unsigned own_fault_count;
+static _Thread_local bool is_shielded;
+
+void fakecuda_shield(int shielded)
+{
+    is_shielded = shielded;
+}
+
+static bool only_gives_back(int call)
+{
+    static const char *const verbs[] = {"Free", "Release", "Destroy", "Unmap", "Close", "Unregister", "Pop"};
+    for (size_t i = 0; i < sizeof(verbs) / sizeof(*verbs); i++) {
+        if (strstr(call_name_at(call), verbs[i]))
+            return true;
+    }
+    return false;
+}
 
 void fault_init(struct fault *fault, const struct fakecuda_fault *wanted)
 {
@@ -16,6 +32,7 @@ void fault_init(struct fault *fault, const struct fakecuda_fault *wanted)
         .nth = wanted->nth,
         .onward = wanted->onward,
         .delay_ms = wanted->delay_ms,
+        .gently = wanted->gently,
         .error = wanted->error,
     };
 }
@@ -59,7 +76,7 @@ static void read_environment(void)
 static void strike_with(struct fault *faults, unsigned count, int call, int *error, unsigned *delay_ms)
 {
     for (struct fault *fault = faults; fault < faults + count; fault++) {
-        if (fault->call != -1 && fault->call != call)
+        if ((fault->call != -1 && fault->call != call) || (fault->gently && only_gives_back(call)))
             continue;
         if (fault->pid != FAKECUDA_EVERYONE && fault->pid != machine_self()->pid)
             continue;
@@ -80,6 +97,8 @@ int fault_strike(int call, unsigned *delay_ms)
         read_environment();
     has_read_environment = true;
 
+    if (is_shielded)
+        return 0;
     int error = 0;
     strike_with(own_faults, own_fault_count, call, &error, delay_ms);
     strike_with(machine->faults, machine->fault_count, call, &error, delay_ms);

@@ -45,7 +45,7 @@ struct entry {
 struct fault {
     pid_t pid;
     int call; /* an index, or -1 for any */
-    unsigned nth, onward, delay_ms;
+    unsigned nth, onward, delay_ms, gently;
     int error;
     _Atomic uint64_t seen;
 };

@@ -1,0 +1,115 @@
+/* What the fake adds to the contract. If it were lenient here, the tests that rely on it could not fail. */
+#include "tests/contract/contract.h"
+
+#define FAKE_TEST(name) CLAUSE_ON(ON_FAKE, name)
+
+/* Also forgives it, as the harness would otherwise fail the test. */
+static void assert_misuse(const char *part)
+{
+    struct path path = scratch_path("fakecuda/misuse");
+    char *text = file_read(path.chars);
+
+    assert_contains(text, part);
+    free(text);
+    unlink(path.chars);
+}
+
+static CUresult touch_with_cpu(struct item *item)
+{
+    signal(SIGSEGV, SIG_DFL);
+    *(volatile char *)item->address = 1;
+    return CUDA_SUCCESS;
+}
+
+FAKE_TEST(the_fake_faults_when_the_cpu_touches_a_device_pointer)
+{
+    struct peer peer = exporter_start(ipc_create, BLOCK_SIZE, item);
+
+    assert_cuda(peer_do(&peer, touch_with_cpu), PEER_DIED);
+    assert_int_not_equal(child_wait(peer.child), 0);
+}
+
+FAKE_TEST(the_fake_gives_junk_and_runs_work_only_when_it_is_waited_for)
+{
+    CU_MUST(CU(cuMemAlloc)(&item->address, item->size));
+    CU_MUST(CU(cuMemsetD8)(item->address, 0, item->size));
+    assert_false(device_is_filled(0, (void *)item->address, 0, item->size));
+    device_sync(0);
+    assert_true(device_is_filled(0, (void *)item->address, 0, item->size));
+    CU_MUST(ipc_free(item));
+}
+
+FAKE_TEST(the_fake_counts_memory_across_processes)
+{
+    fake_set(FAKECUDA_MEMORY_0, BLOCK_SIZE);
+    struct peer rival = exporter_start(ipc_create, BLOCK_SIZE, item);
+    assert_int_equal(fake_bytes_in_use(0), BLOCK_SIZE);
+    assert_cuda(ipc_create(item), CUDA_ERROR_OUT_OF_MEMORY);
+    child_kill(rival.child);
+    CU_MUST(ipc_create(item));
+    CU_MUST(ipc_free(item));
+}
+
+FAKE_TEST(the_fake_reports_a_free_under_an_importer)
+{
+    struct peer exporter = exporter_start(ipc_create, BLOCK_SIZE, item);
+
+    CU_MUST(ipc_open(item));
+    CU_MUST(peer_do(&exporter, ipc_free));
+    assert_misuse("still has the block");
+    CU_MUST(ipc_close(item));
+}
+
+FAKE_TEST(the_fake_reports_an_unmap_with_work_pending)
+{
+    CU_MUST(vmm_create_full(item));
+    CU_MUST(CU(cuMemsetD8)(item->address, 0, item->size));
+    CU_MUST(vmm_unmap(item));
+    assert_misuse("queued work still uses");
+    CU_MUST(vmm_release(item));
+    close(item->fd);
+}
+
+FAKE_TEST(the_fake_reports_an_old_entry_point_and_a_stale_handle)
+{
+    assert_refused(((CUresult(*)(void))device_driver_symbol("cuMemAlloc"))());
+    assert_misuse("old ABI");
+    CU_MUST(CU(cuEventCreate)(&item->event, 0));
+    CU_MUST(CU(cuEventDestroy)(item->event));
+    assert_refused(event_query(item));
+    assert_misuse("not a live event");
+}
+
+FAKE_TEST(the_fake_fails_the_nth_call_of_one_process)
+{
+    struct peer victim = peer_start(NULL);
+
+    fake_inject((struct fakecuda_fault){.pid = victim.child->pid, .call = "cuMemGetInfo", .nth = 2, .error = 999});
+    for (int call = 1; call <= 3; call++) {
+        CU_MUST(free_memory(item));
+        assert_cuda(peer_do(&victim, free_memory), call == 2 ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS);
+    }
+    assert_int_equal(fake_clear_faults(), 1);
+    assert_int_equal(fake_calls(victim.child->pid, "cuMemGetInfo"), 3);
+}
+
+static CUresult leave_a_late_fill(struct item *item)
+{
+    fake_late_fill((void *)item->address, item->value + 1, item->size);
+    return CUDA_SUCCESS;
+}
+
+FAKE_TEST(the_fake_lets_a_write_land_after_its_process_has_died)
+{
+    struct peer writer = exporter_start(vmm_create_full, BLOCK_SIZE, item);
+
+    CU_MUST(vmm_open(item));
+    CU_MUST(peer_do(&writer, leave_a_late_fill));
+    close(item->fd);
+    child_kill(writer.child);
+    CU_MUST(memory_check(item));
+    fake_land_late_fills();
+    item->value++;
+    CU_MUST(memory_check(item));
+    CU_MUST(vmm_unmap(item));
+}

@@ -1,0 +1,29 @@
+# Kernels and CUDA runtime programs. Without nvcc the tests that need them still run on the fake, and skip on hardware.
+if(NOT GPUPOOL_HAVE_CUDA)
+    return()
+endif()
+
+add_library(gpu-test-support STATIC kernels.c runtime.c)
+target_link_libraries(gpu-test-support PUBLIC gpupool-test-support cuda-header)
+add_dependencies(gpu-test-support fakecuda)
+
+find_program(GPUPOOL_NVCC nvcc HINTS ${GPUPOOL_CUDA_INCLUDE_DIR}/../bin)
+find_library(GPUPOOL_CUDART cudart_static HINTS ${GPUPOOL_CUDA_INCLUDE_DIR}/.. PATH_SUFFIXES lib64 lib)
+if(NOT GPUPOOL_NVCC OR NOT GPUPOOL_CUDART)
+    message(STATUS "gpupool: no CUDA toolkit, so the GPU tests get no kernels and no runtime programs")
+    return()
+endif()
+
+# PTX for the oldest architecture that the toolkit supports runs on every later one.
+set(nvcc ${GPUPOOL_NVCC} -arch=sm_75 -allow-unsupported-compiler)
+set(fatbin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/kernels.fatbin)
+add_custom_command(OUTPUT ${fatbin}
+    COMMAND ${nvcc} -fatbin -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
+    DEPENDS kernels.cu)
+add_custom_target(gpu-kernels DEPENDS ${fatbin})
+
+add_executable(runtime-open runtime_open.c)
+target_link_libraries(runtime-open PRIVATE cuda-header ${GPUPOOL_CUDART} Threads::Threads ${CMAKE_DL_LIBS} rt)
+add_executable(runtime-open-rehearsal runtime_open.c runtime_rehearsal.c)
+target_link_libraries(runtime-open-rehearsal PRIVATE gpupool-test-support cuda-header)
+add_dependencies(gpu-test-support gpu-kernels runtime-open runtime-open-rehearsal)
