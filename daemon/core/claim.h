@@ -16,7 +16,7 @@ struct claim_spec {
     uint64_t size;     /* preferred; 0 for min_size */
     int64_t timeout_ms;
     bool sealable;    /* see struct backing */
-    bool after_frees; /* let the frees under way finish first, so that the pool's peak stays low */
+    bool after_frees; /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
 
     /*
      * Called once, from the event loop and never from within claim_start(), unless the claim is cancelled first. It
@@ -34,6 +34,9 @@ void claim_cancel(struct claim *claim); /* accepts NULL */
 
 /* Has the device's claims looked at again soon, as something they wait for may have changed. */
 void claims_advance(struct device *device);
+
+/* How many have tried everything, and wait for their turn. */
+size_t claims_waiting(const struct device *device);
 
 /* For device.c. */
 int claims_init(struct device *device, struct error *err);

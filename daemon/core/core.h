@@ -38,6 +38,8 @@ struct core {
 
     struct device **devices; /* the host first */
     size_t n_devices;
+    struct found_gpu *gpus; /* all that the machine has */
+    size_t n_gpus;
     char no_gpu_reason[sizeof(((struct error *)0)->text)];
 
     struct map nodes;    /* by id */
@@ -47,6 +49,7 @@ struct core {
     struct list recalls;
     uint64_t last_id;
     uint64_t last_recall;
+    uint64_t last_visit; /* see node->visit */
     bool stopping;
 };
 
@@ -54,10 +57,13 @@ struct core {
 int core_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct core_hooks hooks,
              struct core **out, struct error *err);
 
-/* Ends every session with HOLD_SHUTDOWN, leaves the ledger as it is for the next run, and lets the workers finish. */
+/* Ends every session with HOLD_SHUTDOWN, and leaves the ledger as it is for the next run. */
 void core_stop(struct core *core);
 
-/* After core_stop(), once nobody holds a node. */
+/* Blocks until no worker has a job. */
+void core_drain(struct core *core);
+
+/* After core_stop() and core_drain(), once nobody holds a node. */
 void core_free(struct core *core);
 
 /* Applies new limits. On failure the old config stays in force. */
@@ -69,6 +75,12 @@ static inline uint64_t core_new_id(struct core *core)
     return ++core->last_id;
 }
 
-/* Arms a timer for a time of now_ns(), or disarms it for NEVER. */
+/* Whether this run may yet give out an id that somebody says is an earlier run's. */
+static inline bool core_id_is_to_come(const struct core *core, uint64_t id)
+{
+    return id - (core->last_id + 1) < UINT64_C(1) << 40;
+}
+
+/* Arms a timer for a time of now_ns(), or disarms it for NEVER. It may fire early, as libevent's clock is coarse. */
 void timer_set(struct event *timer, uint64_t deadline);
 void timer_free(struct event *timer); /* accepts NULL */

@@ -40,9 +40,16 @@ struct device {
     struct list claims;            /* in order of arrival */
     unsigned spills;               /* see core_hooks.make_room */
     struct event *advance, *retry; /* claim.c's */
+    struct prober *prober;
     struct upkeep *upkeep;
     bool has_context;
 };
+
+/* What neither is idle nor on its way back to the driver. */
+static inline uint64_t device_bytes_in_use(const struct device *device)
+{
+    return device->reserved + device->growing - device->bytes[NODE_IDLE] - device->bytes[NODE_FREEING];
+}
 
 int device_new(struct core *core, struct gpu *gpu, struct device **out, struct error *err);
 void device_free(struct device *device);

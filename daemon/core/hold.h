@@ -20,6 +20,7 @@ struct hold_type {
     void (*end)(struct hold *hold, enum hold_end how);
     /* Whether, after a hang-up, it lasts until the process exits. If NULL: only if its node is NODE_IPC. */
     bool (*waits_for_exit)(const struct hold *hold);
+    bool is_lease;
 };
 
 struct hold {
@@ -38,6 +39,8 @@ static inline uint64_t hold_id(const struct hold *hold)
 
 /* The server has checked that the session has no hold with this id. */
 void hold_begin(struct hold *hold, const struct hold_type *type, struct session *session, uint64_t id);
+
+/* Any end but HOLD_RELEASED taints the hold's node. */
 void hold_end(struct hold *hold, enum hold_end how);
 
 /* NULL unless the session has a hold with this id and, if `type` is not NULL, of this type. */

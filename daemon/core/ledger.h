@@ -51,8 +51,9 @@ void ledger_drop_fd(struct ledger *ledger, uint64_t key); /* accepts a key that 
 /* Slots are numbered from 1 to this. */
 ledger_slot ledger_last_slot(const struct ledger *ledger);
 
-/* The record's size; 0 if the slot is free. */
-size_t ledger_read(const struct ledger *ledger, ledger_slot slot, uint8_t out[LEDGER_MAX_RECORD]);
+/* *size is 0 if the slot is free. */
+int ledger_read(const struct ledger *ledger, ledger_slot slot, uint8_t out[LEDGER_MAX_RECORD], size_t *size,
+                struct error *err);
 
 /* The caller now owns the descriptor, which also stays in the store. -1 if there is none. */
 int ledger_take_fd(struct ledger *ledger, uint64_t key);

@@ -18,12 +18,13 @@ struct node {
     unsigned references;
 
     bool tainted;  /* someone may have it mapped without a reference, so it is never lent again */
-    bool discard;  /* clean, but not wanted on the free list */
+    bool replaced; /* idle, and to go back to the driver before its client makes the pool grow */
     bool recycled; /* it has been on the free list */
     bool ghost;    /* of an earlier run: counted, but this daemon does not have its memory */
     bool stored;   /* its descriptor is in the ledger */
 
     struct charge descriptor;
+    uint64_t visit; /* marks it as counted, while a session's nodes are summed */
     uint64_t idle_since;
     struct list idle_link;
     struct job job;
@@ -57,9 +58,12 @@ struct node *node_new(const struct node_spec *spec);
 /* Counts a node whose memory now exists. */
 void node_publish(struct node *node);
 
-/* A reference to a node of an earlier run: with its descriptor if the ledger has it, else a ghost. */
+/* A reference to a node of an earlier run: with its descriptor if the ledger has it, else a ghost. Or NULL. */
 struct node *node_adopt(const struct node_spec *spec);
 
 /* These two take a node off the free list: to lend it, with one reference, or to send it back to the driver. */
 void node_revive(struct node *node);
 void node_retire(struct node *node);
+
+/* Retires the longest idle nodes until they make `bytes`, or none is left. Returns their size. */
+uint64_t nodes_retire_idle(struct device *device, uint64_t bytes);

@@ -36,6 +36,7 @@ struct session {
     struct client *client; /* the server's; NULL unless connected */
     char label[SESSION_TEXT_SIZE];
     char command[SESSION_TEXT_SIZE];
+    char cgroup[SESSION_TEXT_SIZE];
     gpupool_sharing sharing;
     uint64_t started;
 
@@ -45,9 +46,10 @@ struct session {
     struct charge charge, descriptors;
     ledger_slot slot;
 
-    struct list shares;   /* that it made and that still exist, or that it has yet to hear the end of */
-    struct list unshared; /* the latter */
-    size_t n_shares, n_unshared;
+    struct list shares;   /* that it made and that still exist */
+    struct list unshared; /* that it has yet to hear the end of */
+    size_t n_shares;      /* on both lists */
+    size_t n_unshared;
 
     uint64_t recall_sent, recall_answered;
     bool silent; /* it let a recall time out, so nobody waits for it until it has answered */
@@ -73,6 +75,16 @@ void session_hang_up(struct session *session);
 
 /* Ends every hold, with HOLD_SHUTDOWN if the core is stopping and HOLD_ABANDONED if not. */
 void session_free(struct session *session);
+
+/* Whether it has a lease or an attachment on the device, or on any if that is NULL. */
+bool session_has_mapped(const struct session *session, const struct device *device);
+
+struct usage {
+    uint64_t bytes; /* of the nodes that it holds, shared ones in full */
+    uint64_t leased_bytes;
+    unsigned kinds; /* a bit for each enum node_kind */
+};
+struct usage session_usage(const struct session *session, const struct device *device);
 
 bool peer_in_group(const struct peer *peer, gid_t group);
 

@@ -15,6 +15,7 @@ struct tenant {
     struct core *core;
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
+    uint64_t n_greeting; /* connections that have not said hello yet */
     uint64_t bytes[]; /* by device index: nodes in use, and those being allocated */
 };
 
@@ -29,6 +30,9 @@ int tenant_get(struct core *core, uid_t uid, struct tenant **out, struct error *
 
 /* In bytes, or UNLIMITED. */
 uint64_t tenant_quota(const struct tenant *tenant, const struct device *device);
+
+/* What is left of that. */
+uint64_t tenant_room(const struct tenant *tenant, const struct device *device);
 
 /* Fails with GPUPOOL_E_QUOTA. */
 int charge_take(struct charge *charge, struct tenant *tenant, enum resource resource, uint64_t amount,

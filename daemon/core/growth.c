@@ -1,0 +1,88 @@
+#include "daemon/core/growth.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "daemon/core/claim.h"
+#include "daemon/core/upkeep.h"
+
+struct growth {
+    struct node *node;
+    growth_done *done;
+    void *arg;
+    atomic_bool cancelled;
+
+    struct job job;
+    bool created, undoing;
+    struct error err;
+};
+
+static bool grow_slice(struct job *job)
+{
+    struct growth *growth = container_of(job, struct growth, job);
+    const struct backend *backend = backend_of(growth->node->kind);
+    struct backing *backing = &growth->node->backing;
+
+    growth->undoing |= atomic_load(&growth->cancelled);
+    if (growth->undoing)
+        return !growth->created || backend->destroy(backing, true);
+
+    int rc = growth->created ? 0 : backend->create(backing, &growth->err);
+    growth->created = true;
+    if (rc == 0)
+        rc = backend->fill(backing, &growth->err);
+    growth->undoing = rc != 0;
+    return rc == 0 && backing->filled == backing->view.size;
+}
+
+static void on_grown(struct job *job)
+{
+    struct growth *growth = container_of(job, struct growth, job);
+    struct node *node = growth->node;
+    struct device *device = node->device;
+
+    device->growing -= node->size;
+    node->tenant->bytes[device->index] -= node->size;
+    if (growth->undoing) {
+        free(node);
+        node = NULL;
+    } else {
+        node->link.key = core_new_id(device->core);
+        node_publish(node);
+        device->driver_allocations++;
+    }
+    upkeep_note_use(device);
+    claims_advance(device);
+
+    if (atomic_load(&growth->cancelled))
+        node_unref(node);
+    else
+        growth->done(growth->arg, node, &growth->err);
+    free(growth);
+}
+
+struct growth *growth_start(const struct node_spec *spec, bool sealable, growth_done *done, void *arg)
+{
+    struct growth *growth = calloc(1, sizeof(*growth));
+
+    if (!growth || !(growth->node = node_new(spec))) {
+        free(growth);
+        return NULL;
+    }
+    growth->node->backing.sealable = sealable;
+    growth->done = done;
+    growth->arg = arg;
+    growth->job = (struct job){.step = grow_slice, .done = on_grown};
+
+    spec->device->growing += spec->size;
+    spec->tenant->bytes[spec->device->index] += spec->size;
+    upkeep_note_use(spec->device);
+    worker_submit(spec->device->worker, &growth->job);
+    return growth;
+}
+
+void growth_cancel(struct growth *growth)
+{
+    if (growth)
+        atomic_store(&growth->cancelled, true);
+}

@@ -1,0 +1,117 @@
+#include "daemon/core/recall.h"
+
+#include <stdlib.h>
+
+#include "daemon/log.h"
+
+enum {
+    RECALL_WAIT_MS = 100
+};
+
+struct recall {
+    struct recall_spec spec;
+    uint64_t sequence;
+    struct event *timer;
+    struct list link; /* in core->recalls */
+    size_t n_awaited;
+    uint64_t awaited[]; /* sessions, by id */
+};
+
+static bool concerns(const struct recall_spec *spec, const struct session *session)
+{
+    return session->state != SESSION_DETACHED && session_id(session) != spec->spared &&
+           (!spec->tenant || session->tenant == spec->tenant) && session_has_mapped(session, spec->device);
+}
+
+/* One that has hung up is most often exiting, so its exit is waited for like an answer. */
+static struct session *still_awaited(const struct recall *recall, size_t i)
+{
+    struct session *session = session_find(recall->spec.core, recall->awaited[i]);
+
+    return session && !session->silent && session->recall_answered < recall->sequence &&
+                   session_has_mapped(session, recall->spec.device)
+               ? session
+               : NULL;
+}
+
+static void on_end(evutil_socket_t fd, short what, void *arg)
+{
+    struct recall *recall = arg;
+    struct recall_spec spec = recall->spec;
+
+    (void)fd, (void)what;
+    for (size_t i = 0; i < recall->n_awaited; i++) {
+        struct session *session = still_awaited(recall, i);
+        if (!session)
+            continue;
+        session->silent = true;
+        if (session->state == SESSION_CONNECTED)
+            log_info("%s did not answer a recall within %d ms", session_name(session).chars, RECALL_WAIT_MS);
+    }
+    recall_cancel(recall);
+    spec.done(spec.arg);
+}
+
+static struct recall *recall_new(const struct recall_spec *spec, uint64_t sequence)
+{
+    struct recall *recall = malloc(sizeof(*recall) + spec->core->sessions.count * sizeof(recall->awaited[0]));
+
+    if (!recall)
+        return NULL;
+    *recall = (struct recall){.spec = *spec, .sequence = sequence};
+    list_append(&spec->core->recalls, &recall->link);
+    recall->timer = evtimer_new(spec->core->loop, on_end, recall);
+    if (recall->timer)
+        return recall;
+    recall_cancel(recall);
+    return NULL;
+}
+
+struct recall *recall_start(const struct recall_spec *spec)
+{
+    struct core *core = spec->core;
+    uint64_t sequence = ++core->last_recall;
+    struct recall *recall = spec->done ? recall_new(spec, sequence) : NULL;
+
+    map_for_each(struct session, session, &core->sessions, link) {
+        /* A silent one has a recall to read already. */
+        if (session->silent || !concerns(spec, session))
+            continue;
+        session->recall_sent = sequence;
+        core->hooks.send_recall(session, sequence, spec->device, spec->gentle);
+        if (recall)
+            recall->awaited[recall->n_awaited++] = session_id(session);
+    }
+    if (!recall || recall->n_awaited == 0) {
+        recall_cancel(recall);
+        return NULL;
+    }
+    timer_set(recall->timer, deadline_after(RECALL_WAIT_MS));
+    return recall;
+}
+
+void recall_cancel(struct recall *recall)
+{
+    if (!recall)
+        return;
+    list_remove(&recall->link);
+    timer_free(recall->timer);
+    free(recall);
+}
+
+void recalls_check(struct core *core)
+{
+    list_for_each(struct recall, recall, &core->recalls, link) {
+        while (recall->n_awaited > 0 && !still_awaited(recall, recall->n_awaited - 1))
+            recall->n_awaited--;
+        if (recall->n_awaited == 0)
+            event_active(recall->timer, EV_TIMEOUT, 0);
+    }
+}
+
+void recall_note_answer(struct session *session, uint64_t sequence)
+{
+    session->recall_answered = max_u64(session->recall_answered, min_u64(sequence, session->recall_sent));
+    session->silent = false;
+    recalls_check(session->core);
+}

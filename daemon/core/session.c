@@ -1,0 +1,161 @@
+#include "daemon/core/session.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/core/hold.h"
+#include "daemon/core/recall.h"
+#include "daemon/core/share.h"
+
+enum {
+    SESSION_DESCRIPTORS = 3 /* its socket, its event socket and its pidfd */
+};
+
+static void on_exit_seen(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    session_free(arg);
+}
+
+static int charge_session(struct session *session, bool restored, struct error *err)
+{
+    if (restored) {
+        charge_force(&session->charge, session->tenant, RESOURCE_SESSIONS, 1);
+        charge_force(&session->descriptors, session->tenant, RESOURCE_DESCRIPTORS, SESSION_DESCRIPTORS);
+        return 0;
+    }
+    int rc = charge_take(&session->charge, session->tenant, RESOURCE_SESSIONS, 1, err);
+    return rc != 0 ? rc
+                   : charge_take(&session->descriptors, session->tenant, RESOURCE_DESCRIPTORS, SESSION_DESCRIPTORS, err);
+}
+
+int session_new(struct core *core, uint64_t id, uid_t uid, int pidfd, bool restored, struct session **out,
+                struct error *err)
+{
+    struct session *session = calloc(1, sizeof(*session) + core->n_devices * sizeof(session->devices[0]));
+
+    if (!session) {
+        close(pidfd);
+        return error_no_heap(err);
+    }
+    session->core = core;
+    session->peer = (struct peer){.uid = uid, .gid = (gid_t)-1};
+    session->state = SESSION_DETACHED;
+    session->started = now_ns();
+    session->pidfd = pidfd;
+    list_init(&session->shares);
+    list_init(&session->unshared);
+    map_insert(&core->sessions, &session->link, id);
+
+    int rc = tenant_get(core, uid, &session->tenant, err);
+    if (rc == 0)
+        rc = charge_session(session, restored, err);
+    if (rc == 0 && (!(session->exit_watch = event_new(core->loop, pidfd, EV_READ, on_exit_seen, session)) ||
+                    event_add(session->exit_watch, NULL) < 0))
+        rc = error_errno(err, "the daemon cannot watch for the client's exit");
+    if (rc != 0) {
+        session_free(session);
+        return rc;
+    }
+    *out = session;
+    return 0;
+}
+
+struct session *session_find(struct core *core, uint64_t id)
+{
+    return map_get(&core->sessions, id, struct session, link);
+}
+
+static bool waits_for_exit(const struct hold *hold)
+{
+    return hold->type->waits_for_exit ? hold->type->waits_for_exit(hold) : hold->node && hold->node->kind == NODE_IPC;
+}
+
+void session_hang_up(struct session *session)
+{
+    session->state = SESSION_HUNG_UP;
+    session->client = NULL;
+    map_for_each(struct hold, hold, &session->holds, link)
+        if (!waits_for_exit(hold))
+            hold_end(hold, HOLD_ABANDONED);
+    if (session->holds.count == 0)
+        session_free(session);
+    else
+        recalls_check(session->core);
+}
+
+void session_free(struct session *session)
+{
+    struct core *core = session->core;
+
+    if (session->client)
+        core->hooks.close(session);
+    session->state = SESSION_HUNG_UP;
+    session->client = NULL;
+    map_for_each(struct hold, hold, &session->holds, link)
+        hold_end(hold, core->stopping ? HOLD_SHUTDOWN : HOLD_ABANDONED);
+    map_clear(&session->holds);
+    shares_disown(session);
+
+    ledger_erase(core->ledger, &session->slot);
+    ledger_drop_fd(core->ledger, session_id(session));
+    map_remove(&core->sessions, &session->link);
+    recalls_check(core);
+
+    if (session->exit_watch)
+        event_free(session->exit_watch);
+    close(session->pidfd);
+    charge_refund(&session->charge);
+    charge_refund(&session->descriptors);
+    for (size_t i = 0; i < core->n_devices; i++)
+        free(session->devices[i].ipc_refusal);
+    free(session->peer.groups);
+    free(session);
+}
+
+bool session_has_mapped(const struct session *session, const struct device *device)
+{
+    for (size_t i = 0; i < session->core->n_devices; i++)
+        if (session->devices[i].n_mapped > 0 && (!device || device->index == i))
+            return true;
+    return false;
+}
+
+struct usage session_usage(const struct session *session, const struct device *device)
+{
+    uint64_t visit = ++session->core->last_visit;
+    struct usage usage = {0};
+
+    map_for_each(struct hold, hold, &session->holds, link) {
+        struct node *node = hold->node;
+        if (!node || node->device != device)
+            continue;
+        usage.leased_bytes += hold->type->is_lease ? node->size : 0;
+        usage.bytes += node->visit == visit ? 0 : node->size;
+        usage.kinds |= 1U << node->kind;
+        node->visit = visit;
+    }
+    return usage;
+}
+
+bool peer_in_group(const struct peer *peer, gid_t group)
+{
+    for (size_t i = 0; i < peer->n_groups; i++)
+        if (peer->groups[i] == group)
+            return true;
+    return peer->gid == group;
+}
+
+struct session_name session_name(const struct session *session)
+{
+    struct session_name name;
+    char program[SESSION_TEXT_SIZE], printable[80];
+
+    snprintf(program, sizeof(program), "%.*s", (int)strcspn(session->command, " "), session->command);
+    const char *slash = strrchr(program, '/');
+    text_printable(printable, sizeof(printable), *session->label ? session->label : slash ? slash + 1 : program);
+    snprintf(name.chars, sizeof(name.chars), "%s (pid %d, uid %u)", *printable ? printable : "a client",
+             session->peer.pid, session->peer.uid);
+    return name;
+}

@@ -1,0 +1,70 @@
+#include "daemon/core/tenant.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "daemon/core/device.h"
+
+int tenant_get(struct core *core, uid_t uid, struct tenant **out, struct error *err)
+{
+    struct tenant *tenant = map_get(&core->tenants, uid, struct tenant, link);
+
+    if (!tenant) {
+        tenant = calloc(1, sizeof(*tenant) + core->n_devices * sizeof(tenant->bytes[0]));
+        if (!tenant)
+            return error_no_heap(err);
+        tenant->core = core;
+        tenant->uid = uid;
+        map_insert(&core->tenants, &tenant->link, uid);
+    }
+    *out = tenant;
+    return 0;
+}
+
+uint64_t tenant_quota(const struct tenant *tenant, const struct device *device)
+{
+    struct config_device name = device_config_name(device);
+
+    return config_user_bytes(tenant->core->config, tenant->uid, &name);
+}
+
+uint64_t tenant_room(const struct tenant *tenant, const struct device *device)
+{
+    return excess(tenant_quota(tenant, device), tenant->bytes[device->index]);
+}
+
+int charge_take(struct charge *charge, struct tenant *tenant, enum resource resource, uint64_t amount,
+                struct error *err)
+{
+    struct config_quota quota = config_user_quota(tenant->core->config, tenant->uid);
+    const struct {
+        uint64_t limit;
+        const char *name, *remedy;
+    } resources[RESOURCE_COUNT] = {
+        [RESOURCE_SESSIONS] = {quota.sessions, "sessions", "disconnect a context"},
+        [RESOURCE_DESCRIPTORS] = {quota.descriptors, "descriptors", "free memory, disconnect a context"},
+        [RESOURCE_OBJECTS] = {quota.objects, "objects", "give up tickets, bundles or channels"},
+    };
+
+    if (amount > excess(resources[resource].limit, tenant->used[resource]))
+        return error_set(err, GPUPOOL_E_QUOTA,
+                         "uid %u uses %" PRIu64 " of its quota of %" PRIu64 " %s and needs %" PRIu64
+                         " more; %s, or raise this user's quota in the daemon's config",
+                         tenant->uid, tenant->used[resource], resources[resource].limit, resources[resource].name,
+                         amount, resources[resource].remedy);
+    charge_force(charge, tenant, resource, amount);
+    return 0;
+}
+
+void charge_force(struct charge *charge, struct tenant *tenant, enum resource resource, uint64_t amount)
+{
+    *charge = (struct charge){.tenant = tenant, .resource = resource, .amount = amount};
+    tenant->used[resource] += amount;
+}
+
+void charge_refund(struct charge *charge)
+{
+    if (charge->tenant)
+        charge->tenant->used[charge->resource] -= charge->amount;
+    *charge = (struct charge){0};
+}

@@ -1,0 +1,168 @@
+#include "daemon/core/worker.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+struct worker {
+    pthread_t thread;
+    bool has_thread;
+    int wake_fd; /* readable while `finished` may have jobs */
+    struct event *wake;
+    size_t n_jobs; /* submitted and not yet done; the event loop's */
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct list foreground, background, finished;
+    bool stopping;
+};
+
+static void run_one_step(struct worker *worker, struct list *line)
+{
+    struct job *job = list_first(line, struct job, link);
+
+    pthread_mutex_unlock(&worker->lock);
+    bool was_last = job->step(job);
+    pthread_mutex_lock(&worker->lock);
+
+    /* A background job keeps its place, so that those finish in order. */
+    if (!was_last && job->background)
+        return;
+    list_remove(&job->link);
+    list_append(was_last ? &worker->finished : line, &job->link);
+    if (was_last) {
+        pthread_cond_broadcast(&worker->changed);
+        pthread_mutex_unlock(&worker->lock);
+        eventfd_write(worker->wake_fd, 1);
+        pthread_mutex_lock(&worker->lock);
+    }
+}
+
+static void *work(void *arg)
+{
+    struct worker *worker = arg;
+
+    pthread_mutex_lock(&worker->lock);
+    while (!worker->stopping) {
+        if (!list_is_empty(&worker->foreground))
+            run_one_step(worker, &worker->foreground);
+        else if (!list_is_empty(&worker->background))
+            run_one_step(worker, &worker->background);
+        else
+            pthread_cond_wait(&worker->changed, &worker->lock);
+    }
+    pthread_mutex_unlock(&worker->lock);
+    return NULL;
+}
+
+static bool finish_one(struct worker *worker, bool wait)
+{
+    pthread_mutex_lock(&worker->lock);
+    while (wait && list_is_empty(&worker->finished))
+        pthread_cond_wait(&worker->changed, &worker->lock);
+    struct job *job = list_is_empty(&worker->finished) ? NULL : list_pop(&worker->finished, struct job, link);
+    pthread_mutex_unlock(&worker->lock);
+
+    if (!job)
+        return false;
+    worker->n_jobs--;
+    job->done(job);
+    return true;
+}
+
+static void on_wake(evutil_socket_t fd, short what, void *arg)
+{
+    eventfd_t count;
+
+    (void)what;
+    eventfd_read(fd, &count);
+    while (finish_one(arg, false))
+        continue;
+}
+
+static int start_thread(struct worker *worker, const char *name, struct error *err)
+{
+    sigset_t all, before;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int failure = pthread_create(&worker->thread, NULL, work, worker);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (failure) {
+        errno = failure;
+        return error_errno(err, "cannot start the thread for %s", name);
+    }
+    worker->has_thread = true;
+    pthread_setname_np(worker->thread, name);
+    return 0;
+}
+
+int worker_new(struct event_base *loop, const char *name, struct worker **out, struct error *err)
+{
+    struct worker *worker = calloc(1, sizeof(*worker));
+    int rc;
+
+    if (!worker)
+        return error_no_heap(err);
+    pthread_mutex_init(&worker->lock, NULL);
+    pthread_cond_init(&worker->changed, NULL);
+    list_init(&worker->foreground);
+    list_init(&worker->background);
+    list_init(&worker->finished);
+
+    worker->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (worker->wake_fd < 0)
+        rc = error_errno(err, "cannot make an eventfd");
+    else if (!(worker->wake = event_new(loop, worker->wake_fd, EV_READ | EV_PERSIST, on_wake, worker)) ||
+             event_add(worker->wake, NULL) < 0)
+        rc = error_no_heap(err);
+    else
+        rc = start_thread(worker, name, err);
+    if (rc != 0) {
+        worker_free(worker);
+        return rc;
+    }
+    *out = worker;
+    return 0;
+}
+
+void worker_submit(struct worker *worker, struct job *job)
+{
+    worker->n_jobs++;
+    pthread_mutex_lock(&worker->lock);
+    list_append(job->background ? &worker->background : &worker->foreground, &job->link);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_cond_broadcast(&worker->changed);
+}
+
+bool worker_drain(struct worker *worker)
+{
+    bool had_jobs = worker->n_jobs > 0;
+
+    while (worker->n_jobs > 0)
+        finish_one(worker, true);
+    return had_jobs;
+}
+
+void worker_free(struct worker *worker)
+{
+    if (!worker)
+        return;
+    if (worker->has_thread) {
+        pthread_mutex_lock(&worker->lock);
+        worker->stopping = true;
+        pthread_cond_broadcast(&worker->changed);
+        pthread_mutex_unlock(&worker->lock);
+        pthread_join(worker->thread, NULL);
+    }
+    if (worker->wake)
+        event_free(worker->wake);
+    if (worker->wake_fd >= 0)
+        close(worker->wake_fd);
+    pthread_cond_destroy(&worker->changed);
+    pthread_mutex_destroy(&worker->lock);
+    free(worker);
+}
