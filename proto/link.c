@@ -51,10 +51,15 @@ static void dequeue(struct link *link)
     free(queued);
 }
 
-void link_close(struct link *link)
+void link_discard_backlog(struct link *link)
 {
     while (link_has_backlog(link))
         dequeue(link);
+}
+
+void link_close(struct link *link)
+{
+    link_discard_backlog(link);
     for (unsigned i = 0; i < link->n_groups; i++)
         link_close_fds(link, link->groups[i].fds, link->groups[i].n);
     link_close_fds(link, &link->fd, 1);

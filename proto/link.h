@@ -74,6 +74,9 @@ enum link_result link_send(struct link *link, const ProtobufCMessage *message, c
                            struct error *err);
 enum link_result link_flush(struct link *link, struct error *err);
 
+/* For a peer that has gone. */
+void link_discard_backlog(struct link *link);
+
 static inline bool link_has_backlog(const struct link *link)
 {
     return !list_is_empty(&link->queue);

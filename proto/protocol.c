@@ -17,6 +17,18 @@ bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out)
     return bytes.len == 0 || bytes.len == sizeof(out->bytes);
 }
 
+ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *type)
+{
+    ProtobufCMessage **pointers =
+        (ProtobufCMessage **)reallocarray(NULL, count + 1, sizeof(ProtobufCMessage *) + type->sizeof_message);
+
+    for (size_t i = 0; pointers && i < count; i++) {
+        pointers[i] = (void *)((char *)(pointers + count) + i * type->sizeof_message);
+        protobuf_c_message_init(type, pointers[i]);
+    }
+    return pointers;
+}
+
 /* Share ids are consecutive. Folding one into the session's half keeps a mistyped ticket from naming its neighbour. */
 static uint64_t ticket_mask(uint64_t share)
 {

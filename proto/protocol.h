@@ -22,6 +22,9 @@ enum {
 ProtobufCBinaryData uuid_to_wire(const struct uuid *uuid);
 bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out);
 
+/* `count` empty messages for a repeated field, and the pointers to them, in one block to free(). Or NULL. */
+ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *type);
+
 gpupool_ticket ticket_make(uint64_t session, uint64_t share);
 void ticket_split(const gpupool_ticket *ticket, uint64_t *session, uint64_t *share);
 

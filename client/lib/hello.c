@@ -17,21 +17,16 @@ enum {
 int greeting_prepare(gpupool *pool, struct greeting *greeting, struct error *err)
 {
     struct connection *connection = pool->connection;
-    size_t count = connection->held.count;
+    Wire__Held **entries = (Wire__Held **)repeated_new(connection->held.count, &wire__held__descriptor);
 
-    /* One block: the pointers that protobuf-c wants, then what they point at. */
-    Wire__Held **pointers = calloc(count + 1, sizeof(Wire__Held *) + sizeof(Wire__Held));
-    if (!pointers)
+    if (!entries)
         return error_no_heap(err);
-    Wire__Held *entry = (Wire__Held *)(pointers + count);
-
     *greeting = (struct greeting){.id = ++connection->last_id, .hello = WIRE__HELLO__INIT, .events_fd = -1};
-    greeting->hello.held = pointers;
+    greeting->hello.held = entries;
     map_for_each(struct held, held, &connection->held, link) {
-        wire__held__init(entry);
+        Wire__Held *entry = entries[greeting->hello.n_held++];
         entry->id = held->link.key;
         entry->node = held->node.id ? &held->node : NULL;
-        pointers[greeting->hello.n_held++] = entry++;
     }
     greeting->hello.protocol = PROTOCOL_VERSION;
     greeting->hello.label = (char *)pool->options.label;

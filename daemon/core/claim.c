@@ -255,8 +255,8 @@ static void advance(struct claim *claim, struct line *line)
     if (claim->recall || (room >= spec->min_size && avoid_growing(claim))) {
         /* Its answers may yet bring a node that fits. */
     } else if (room < spec->min_size) {
-        uint64_t missing = excess(device->reserved + device->growing + spec->min_size,
-                                  device->limit + device->bytes[NODE_FREEING]);
+        uint64_t missing =
+            excess(device->reserved + device->growing + spec->min_size, device->limit + device->bytes[NODE_FREEING]);
         missing = excess(missing, nodes_retire_idle(device, missing));
         claim->efforts.driver_refusals = 0;
         if (missing > 0 && !make_room(claim, NULL, missing))

@@ -165,6 +165,11 @@ static int read_file(struct ledger *ledger, struct error *err)
     return rc;
 }
 
+bool ledger_is_own_name(const char *name)
+{
+    return strcmp(name, LEDGER_NAME) == 0 || strncmp(name, KEY_PREFIX, strlen(KEY_PREFIX)) == 0;
+}
+
 static int take_passed(struct ledger *ledger, struct passed_fds *passed, struct error *err)
 {
     for (int i = 0; i < passed->n; i++) {
@@ -254,7 +259,9 @@ int ledger_write(struct ledger *ledger, ledger_slot *slot, const void *record, s
 
     struct slot content = {.size = (uint32_t)size};
     memcpy(content.record, record, size);
-    ledger_slot chosen = *slot ? *slot : ledger->n_free ? ledger->free_slots[ledger->n_free - 1] : ledger->last_slot + 1;
+    ledger_slot chosen = *slot            ? *slot
+                         : ledger->n_free ? ledger->free_slots[ledger->n_free - 1]
+                                          : ledger->last_slot + 1;
     if (pwrite(ledger->fd, &content, sizeof(content), slot_offset(chosen)) != sizeof(content))
         return error_errno(err, "the daemon cannot write its restart record");
     if (chosen > ledger->last_slot)

@@ -27,6 +27,9 @@ struct passed_fds {
     int n;
 };
 
+/* Whether the store would have got this name from a ledger. */
+bool ledger_is_own_name(const char *name);
+
 /* Fails, and leaves the store as it is, if the record is of a newer format. */
 int ledger_open(struct passed_fds *passed, struct ledger **out, struct error *err);
 void ledger_free(struct ledger *ledger); /* accepts NULL */

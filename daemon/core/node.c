@@ -92,6 +92,8 @@ static void forget(struct node *node)
     device->bytes[node->use] -= node->size;
     device->reserved -= node->size;
     device->n_nodes--;
+    device->bytes_given_back += node->size;
+    device->nodes_given_back++;
     free(node);
     claims_advance(device);
 }

@@ -26,8 +26,9 @@ static int charge_session(struct session *session, bool restored, struct error *
         return 0;
     }
     int rc = charge_take(&session->charge, session->tenant, RESOURCE_SESSIONS, 1, err);
-    return rc != 0 ? rc
-                   : charge_take(&session->descriptors, session->tenant, RESOURCE_DESCRIPTORS, SESSION_DESCRIPTORS, err);
+    return rc != 0
+               ? rc
+               : charge_take(&session->descriptors, session->tenant, RESOURCE_DESCRIPTORS, SESSION_DESCRIPTORS, err);
 }
 
 int session_new(struct core *core, uint64_t id, uid_t uid, int pidfd, bool restored, struct session **out,

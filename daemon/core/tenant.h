@@ -16,7 +16,7 @@ struct tenant {
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
     uint64_t n_greeting; /* connections that have not said hello yet */
-    uint64_t bytes[]; /* by device index: nodes in use, and those being allocated */
+    uint64_t bytes[];    /* by device index: nodes in use, and those being allocated */
 };
 
 /* A field of whatever it pays for, so that freeing that refunds it. All zero is no charge. */

@@ -1,6 +1,6 @@
 /*
- * What a device does unasked: it frees nodes that have been idle for long, gives up a GPU's context once that has had no
- * node for as long, and watches keep_free. With none of these to do, it has no timer.
+ * What a device does unasked: it frees nodes that have been idle for long, gives up a GPU's context once that has had
+ * no node for as long, and watches keep_free. With none of these to do, it has no timer.
  */
 #pragma once
 

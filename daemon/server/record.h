@@ -16,4 +16,4 @@ int record_hold(struct hold *hold, Wire__Record *record, struct error *err);
 struct node *record_restore_node(struct server *server, const Wire__Node *described, enum node_use use);
 
 /* Rebuilds all that the ledger holds. */
-void records_restore(struct server *server);
+int records_restore(struct server *server, struct error *err);

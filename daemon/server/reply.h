@@ -19,7 +19,8 @@ void reply_ok(struct session *session, uint64_t id);
 void reply_error(struct session *session, uint64_t id, const struct error *err);
 void event_send(struct session *session, const Wire__Event *event);
 
-/* The results borrow from the node. */
+/* The results borrow from the device or the node. */
+void device_describe(const struct device *device, Wire__Device *out);
 void node_describe(const struct node *node, Wire__Node *out);
 
 struct described_memory {

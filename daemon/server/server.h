@@ -17,6 +17,7 @@ struct server {
     struct listener *listener;
     struct list clients;
     struct list opens; /* Open requests that wait for other clients' earlier messages to be read */
+    struct event *resolve;
     uint64_t started;
 };
 
@@ -59,6 +60,9 @@ extern const struct feature *const features[FEATURE_COUNT];
 int server_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct server **out,
                struct error *err);
 void server_free(struct server *server); /* accepts NULL */
+
+/* Borrows the listening socket. */
+int server_listen(struct server *server, int fd, struct error *err);
 
 /* Fails with GPUPOOL_E_NO_DEVICE, or GPUPOOL_E_PROTOCOL if the bytes are no UUID. */
 int server_device(struct server *server, ProtobufCBinaryData uuid, struct device **out, struct error *err);

@@ -1,0 +1,110 @@
+/* gpupoold's command line. */
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sysexits.h>
+
+#include "daemon/log.h"
+#include "daemon/service.h"
+
+enum {
+    EXIT_USAGE = 2
+};
+
+static const char usage[] =
+    "Usage: gpupoold [OPTION]...\n"
+    "Owns GPU and host memory, pools it, and shares it between processes. Stays in the foreground.\n"
+    "\n"
+    "  --config FILE        default: " CONFIG_DEFAULT_FILE ", if it exists\n"
+    "  --socket PATH        default: $GPUPOOL_SOCKET, else " GPUPOOL_DEFAULT_SOCKET "\n"
+    "  --idle-timeout TIME  give idle memory back after this long; default: 30s\n"
+    "  --max-size SIZE      cap each device, as in 512M, 1.5GiB or 80%;\n"
+    "                       default: all of a GPU, and half of the host's memory\n"
+    "  --sharing KIND       auto, ipc or vmm; default: auto\n"
+    "  --check              read the config, say what is wrong with it, and exit\n"
+    "  --help, --version\n"
+    "\n"
+    "SIGHUP reloads the config. See gpupoold(8) and gpupool.conf(5).\n";
+
+static int wrong_usage(void)
+{
+    fputs("Try 'gpupoold --help'.\n", stderr);
+    return EXIT_USAGE;
+}
+
+static int check_config(const struct config_flags *flags)
+{
+    struct config *config;
+    struct error err;
+
+    if (config_load(flags, &config, &err) != 0) {
+        log_error("%s", err.text);
+        return EXIT_FAILURE;
+    }
+    config_free(config);
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    static const struct option options[] = {
+        {"config", required_argument, NULL, 'c'},
+        {"socket", required_argument, NULL, 's'},
+        {"idle-timeout", required_argument, NULL, 'i'},
+        {"max-size", required_argument, NULL, 'm'},
+        {"sharing", required_argument, NULL, 'k'},
+        {"check", no_argument, NULL, 't'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'v'},
+        {0},
+    };
+    struct config_flags flags = {0};
+    bool only_check = false;
+    struct error err;
+
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+        switch (option) {
+        case 'c':
+            flags.file = optarg;
+            break;
+        case 's':
+            flags.socket = optarg;
+            break;
+        case 'i':
+            flags.idle_timeout = optarg;
+            break;
+        case 'm':
+            flags.max_size = optarg;
+            break;
+        case 'k':
+            flags.sharing = optarg;
+            break;
+        case 't':
+            only_check = true;
+            break;
+        case 'h':
+            fputs(usage, stdout);
+            return EXIT_SUCCESS;
+        case 'v':
+            puts("gpupoold " GPUPOOL_VERSION);
+            return EXIT_SUCCESS;
+        default:
+            return wrong_usage();
+        }
+    }
+    if (optind < argc) {
+        log_error("takes only options, and got \"%s\"", argv[optind]);
+        return wrong_usage();
+    }
+    if (config_check_flags(&flags, &err) != 0) {
+        log_error("%s", err.text);
+        return wrong_usage();
+    }
+    if (only_check)
+        return check_config(&flags);
+
+    int rc = service_run(&flags, &err);
+    if (rc != 0)
+        log_error("%s", err.text);
+    return rc == 0 ? EXIT_SUCCESS : rc == GPUPOOL_E_INVALID ? EX_CONFIG : EXIT_FAILURE;
+}

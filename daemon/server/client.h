@@ -1,0 +1,49 @@
+/*
+ * A client is one connection: a socket for requests and replies and, once it has said hello, a session and a socket for
+ * events. It is read in short turns, and not at all while it has replies that it has not taken.
+ */
+#pragma once
+
+#include "daemon/server/server.h"
+#include "proto/link.h"
+
+/* A link, and the event that waits for room in its socket. */
+struct outlet {
+    struct link link;
+    struct event *writable;
+};
+
+struct client {
+    struct server *server;
+    struct list link;        /* in server->clients */
+    struct peer peer;        /* until the session takes it */
+    struct tenant *greeter;  /* counts the connection until it has a session */
+    struct session *session; /* NULL before the hello */
+
+    struct outlet replies, events;
+    struct event *readable;
+    struct event *turn;     /* for messages that have been read and not handled, and for closing */
+    struct event *unshared; /* gathers ended shares into one event */
+    uint64_t consumed;      /* bytes of requests handled */
+    unsigned n_waiting;     /* requests for figures that have not been answered */
+    bool paused, failed;
+};
+
+/* Takes the socket. A connection that cannot be served is told why, and closed. */
+void client_accept(struct server *server, int fd);
+
+/* Tells the reason to a connection that has no client, and closes it. */
+void client_turn_away(int fd, const struct error *err);
+
+/* Sets *passed to -1 if it takes it. */
+int client_set_event_socket(struct client *client, int *passed, struct error *err);
+
+/* These never block, and never free the client: one that cannot be written to is closed from the event loop. */
+void client_send_reply(struct client *client, const Wire__Reply *reply, const int *fds, unsigned n_fds);
+void client_send_event(struct client *client, const Wire__Event *event);
+
+/* Handles its requests for one turn, and says whether none is left for now. Not from within a handler. */
+bool client_catch_up(struct client *client);
+
+/* Closes the connection, and leaves its session to the caller. */
+void client_free(struct client *client);

@@ -1,0 +1,145 @@
+#include "daemon/server/hello.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "daemon/server/lease.h"
+#include "daemon/server/peer.h"
+#include "daemon/server/record.h"
+#include "daemon/server/reply.h"
+
+static int check(const struct client *client, const struct request *request, struct error *err)
+{
+    const Wire__Hello *hello = request->message->hello;
+
+    if (hello->protocol == 0)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the hello names no protocol version; this daemon speaks 1 to %d",
+                         PROTOCOL_VERSION);
+    if (request->n_fds != 2)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "a hello must carry a pidfd and a socket, and has %u descriptors",
+                         request->n_fds);
+    if (strlen(hello->label) > PROTOCOL_MAX_TEXT || strlen(hello->command) > PROTOCOL_MAX_TEXT)
+        return error_set(err, GPUPOOL_E_INVALID, "a label or a command may have at most %d bytes", PROTOCOL_MAX_TEXT);
+    return peer_check_pidfd(&client->peer, request->fds[0], err);
+}
+
+static struct session *find_resumable(const struct client *client, uint64_t id)
+{
+    struct session *session = session_find(client->server->core, id);
+
+    return session && session->state == SESSION_DETACHED && session->peer.uid == client->peer.uid &&
+                   session->peer.pid == client->peer.pid
+               ? session
+               : NULL;
+}
+
+/* Nobody saw these end, so nobody knows that they ended in order. */
+static void end_undeclared(struct session *session, const Wire__Hello *hello)
+{
+    for (size_t i = 0; i < hello->n_held; i++) {
+        struct hold *hold = hold_find(session, hello->held[i]->id, NULL);
+        if (hold)
+            hold->declared = true;
+    }
+    map_for_each(struct hold, hold, &session->holds, link) {
+        if (hold->declared)
+            hold->declared = false;
+        else
+            hold_end(hold, HOLD_TAINTED);
+    }
+}
+
+/* What the client has mapped takes room whether or not there is a record. Its word is good for as much as it may ask.
+ */
+static void count_declared(struct server *server, struct session *session, const Wire__Held *held)
+{
+    struct device *device;
+    struct error ignored;
+
+    if (!held->node || held->id == 0 || hold_find(session, held->id, NULL) ||
+        server_device(server, held->node->device, &device, &ignored) != 0)
+        return;
+    bool counted = map_find(&server->core->nodes, held->node->id) != NULL;
+    if (!counted && (held->node->size > tenant_room(session->tenant, device) ||
+                     held->node->size > excess(max_u64(device->size, device->limit), device_bytes_in_use(device))))
+        return;
+
+    Wire__Node described = *held->node;
+    described.tenant = session->tenant->uid;
+    struct node *node = record_restore_node(server, &described, NODE_LEASED);
+    if (node)
+        lease_inherit(session, held->id, node, true, 0);
+}
+
+static void attach(struct client *client, struct session *session, const Wire__Hello *hello)
+{
+    session->peer = client->peer;
+    session->peer.admin = peer_is_admin(&client->peer);
+    session->state = SESSION_CONNECTED;
+    session->client = client;
+    session->sharing = (gpupool_sharing)hello->sharing;
+    snprintf(session->label, sizeof(session->label), "%s", hello->label);
+    snprintf(session->command, sizeof(session->command), "%s", hello->command);
+    peer_read_cgroup(&session->peer, session->cgroup);
+
+    client->peer.groups = NULL;
+    client->session = session;
+    client->greeter->n_greeting--;
+    client->greeter = NULL;
+}
+
+static void welcome(struct session *session, const Wire__Request *request, bool resumed, Wire__Device **devices)
+{
+    const struct core *core = session->core;
+    Wire__Welcome message = WIRE__WELCOME__INIT;
+    struct reply reply = {REPLY_INIT};
+
+    for (size_t i = 0; i < core->n_devices; i++)
+        device_describe(core->devices[i], devices[i]);
+    message.protocol = (uint32_t)min_u64(request->hello->protocol, PROTOCOL_VERSION);
+    message.session = session_id(session);
+    message.resumed = resumed;
+    message.idle_timeout_ms = core->config->idle_timeout_ms;
+    message.sharing = (Wire__Sharing)core->config->sharing;
+    message.devices = devices;
+    message.n_devices = core->n_devices;
+    message.no_gpu_reason = (char *)core->no_gpu_reason;
+    message.version = GPUPOOL_VERSION;
+    message.uid = session->peer.uid;
+    message.admin = session->peer.admin;
+    reply.message.body_case = WIRE__REPLY__BODY_WELCOME;
+    reply.message.welcome = &message;
+    reply_send(session, request->id, &reply);
+}
+
+int hello_handle(struct client *client, struct request *request, struct error *err)
+{
+    const Wire__Hello *hello = request->message->hello;
+    struct core *core = client->server->core;
+
+    int rc = check(client, request, err);
+    if (rc != 0)
+        return rc;
+    rc = client_set_event_socket(client, &request->fds[1], err);
+    if (rc != 0)
+        return rc;
+    Wire__Device **devices = (Wire__Device **)repeated_new(core->n_devices, &wire__device__descriptor);
+    if (!devices)
+        return error_no_heap(err);
+
+    struct session *session = find_resumable(client, hello->resume);
+    bool resumed = session != NULL;
+    if (!resumed) {
+        rc = session_new(core, core_new_id(core), client->peer.uid, request->fds[0], false, &session, err);
+        request->fds[0] = -1;
+    }
+    if (rc == 0) {
+        attach(client, session, hello);
+        welcome(session, request->message, resumed, devices);
+        end_undeclared(session, hello);
+        for (size_t i = 0; i < hello->n_held; i++)
+            count_declared(client->server, session, hello->held[i]);
+    }
+    free((void *)devices);
+    return rc;
+}

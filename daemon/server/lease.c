@@ -1,0 +1,179 @@
+#include "daemon/server/lease.h"
+
+#include <stdlib.h>
+
+#include "daemon/core/claim.h"
+#include "daemon/log.h"
+#include "daemon/server/record.h"
+#include "daemon/server/reply.h"
+
+struct lease {
+    struct hold hold;    /* has a reference to its node */
+    struct claim *claim; /* until it has one */
+    struct charge charge;
+    bool inherited;
+};
+
+static void lease_end(struct hold *hold, enum hold_end how)
+{
+    struct lease *lease = container_of(hold, struct lease, hold);
+
+    (void)how;
+    if (hold->node)
+        hold->session->devices[hold->node->device->index].n_mapped--;
+    claim_cancel(lease->claim);
+    node_unref(hold->node);
+    charge_refund(&lease->charge);
+    free(lease);
+}
+
+static const struct hold_type lease_type = {.end = lease_end, .is_lease = true};
+static const struct hold_type attachment_type = {.end = lease_end};
+
+static void take_node(struct hold *hold, struct node *node)
+{
+    hold->node = node;
+    hold->session->devices[node->device->index].n_mapped++;
+}
+
+/* A full store is no reason to refuse: after a restart the client declares what it holds. */
+static void record_if_possible(struct hold *hold)
+{
+    Wire__Record record = WIRE__RECORD__INIT;
+    Wire__Node node;
+    struct error ignored;
+
+    node_describe(hold->node, &node);
+    if (hold->type->is_lease) {
+        record.body_case = WIRE__RECORD__BODY_LEASE;
+        record.lease = &node;
+    } else {
+        record.body_case = WIRE__RECORD__BODY_ATTACHMENT;
+        record.attachment = &node;
+    }
+    record_hold(hold, &record, &ignored);
+}
+
+static void grant(struct hold *hold, struct node *node)
+{
+    struct reply reply = {REPLY_INIT};
+    struct described_memory memory;
+
+    take_node(hold, node);
+    record_if_possible(hold);
+    reply.message.body_case = WIRE__REPLY__BODY_MEMORY;
+    reply.message.memory = memory_describe(node, &reply, &memory);
+    reply_send(hold->session, hold_id(hold), &reply);
+}
+
+static void on_claimed(void *arg, struct node *node, const struct error *err)
+{
+    struct lease *lease = arg;
+
+    lease->claim = NULL;
+    if (node) {
+        grant(&lease->hold, node);
+    } else {
+        reply_error(lease->hold.session, hold_id(&lease->hold), err);
+        hold_end(&lease->hold, HOLD_RELEASED);
+    }
+}
+
+static void end_replaced(struct session *session, const Wire__Lease *message)
+{
+    for (size_t i = 0; i < message->n_replaces; i++) {
+        struct hold *hold = hold_find(session, message->replaces[i], &lease_type);
+        if (hold && hold->node)
+            hold->node->replaced = true;
+        if (hold)
+            hold_end(hold, HOLD_RELEASED);
+    }
+}
+
+static void note_ipc_refusal(struct session *session, const struct device *device, const char *reason)
+{
+    char **noted = &session->devices[device->index].ipc_refusal;
+
+    if (!*reason || *noted || !(*noted = strndup(reason, PROTOCOL_MAX_TEXT)))
+        return;
+    log_info("%s cannot open CUDA IPC handles on %s, and asks for VMM descriptors: %s", session_name(session).chars,
+             device->name, *noted);
+}
+
+int lease_handle(struct request *request, struct error *err)
+{
+    const Wire__Lease *message = request->message->lease;
+    struct session *session = request->session;
+    struct claim_spec spec = {
+        .tenant = session->tenant,
+        .asker = session,
+        .use = NODE_LEASED,
+        .min_size = message->min_size,
+        .size = message->size,
+        .timeout_ms = message->timeout_ms,
+        .after_frees = message->n_replaces > 0,
+        .done = on_claimed,
+    };
+
+    /* They end even if the request fails. */
+    end_replaced(session, message);
+    int rc = server_device(request->server, message->device, &spec.device, err);
+    if (rc != 0)
+        return rc;
+    note_ipc_refusal(session, spec.device, message->ipc_refusal);
+    rc = device_choose_kind(spec.device, message->sharing ? (gpupool_sharing)message->sharing : session->sharing, false,
+                            &spec.kind, err);
+    if (rc != 0)
+        return rc;
+
+    struct lease *lease = spec.arg = calloc(1, sizeof(*lease));
+    if (!lease)
+        return error_no_heap(err);
+    rc = claim_start(&spec, &lease->claim, err);
+    if (rc == 0)
+        hold_begin(&lease->hold, &lease_type, session, request->message->id);
+    else
+        free(lease);
+    return rc;
+}
+
+int lease_attach(struct request *request, struct node *node, struct error *err)
+{
+    struct lease *attachment = calloc(1, sizeof(*attachment));
+
+    if (!attachment)
+        return error_no_heap(err);
+    int rc = charge_take(&attachment->charge, request->session->tenant, RESOURCE_OBJECTS, 1, err);
+    if (rc != 0) {
+        free(attachment);
+        return rc;
+    }
+    hold_begin(&attachment->hold, &attachment_type, request->session, request->message->id);
+    grant(&attachment->hold, node_ref(node));
+    return 0;
+}
+
+struct node *lease_node(struct session *session, uint64_t id)
+{
+    struct hold *hold = hold_find(session, id, &lease_type);
+
+    return hold && !container_of(hold, struct lease, hold)->inherited ? hold->node : NULL;
+}
+
+bool lease_inherit(struct session *session, uint64_t id, struct node *node, bool is_lease, ledger_slot slot)
+{
+    struct lease *lease = node->tenant == session->tenant ? calloc(1, sizeof(*lease)) : NULL;
+
+    if (!lease) {
+        node_unref(node);
+        return false;
+    }
+    node->tainted = true;
+    lease->inherited = true;
+    lease->hold.slot = slot;
+    hold_begin(&lease->hold, is_lease ? &lease_type : &attachment_type, session, id);
+    take_node(&lease->hold, node);
+    if (!slot)
+        record_if_possible(&lease->hold);
+    return true;
+}

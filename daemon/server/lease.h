@@ -1,0 +1,15 @@
+/* The holds that stand for a mapped node of the pool: a lease, and an attachment to the node of an opened ticket. */
+#pragma once
+
+#include "daemon/server/server.h"
+
+int lease_handle(struct request *request, struct error *err);
+
+/* Replies with the node. */
+int lease_attach(struct request *request, struct node *node, struct error *err);
+
+/* The node of one of the session's leases that this run granted, or NULL. */
+struct node *lease_node(struct session *session, uint64_t id);
+
+/* Counts a mapping that an earlier run granted, or an earlier session of the same client. Takes the reference. */
+bool lease_inherit(struct session *session, uint64_t id, struct node *node, bool is_lease, ledger_slot slot);

@@ -1,0 +1,127 @@
+#include "daemon/server/peer.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum {
+    LINE_SIZE = 512
+};
+
+int peer_identify(int socket, struct peer *peer, struct error *err)
+{
+    struct ucred credentials;
+    socklen_t size = sizeof(credentials);
+
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) < 0)
+        return error_errno(err, "the daemon cannot tell who has connected");
+    *peer = (struct peer){.uid = credentials.uid, .gid = credentials.gid, .pid = credentials.pid};
+
+    size = 0;
+    if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0)
+        return 0;
+    if (errno != ERANGE || !(peer->groups = malloc(size)) ||
+        getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, peer->groups, &size) < 0)
+        return error_errno(err, "the daemon cannot tell the client's groups");
+    peer->n_groups = size / sizeof(gid_t);
+    return 0;
+}
+
+/* The first line of /proc/PID/NAME that `wanted` accepts, without its newline. Sets errno, to 0 if there is none. */
+static bool read_proc_line(pid_t pid, const char *name, bool (*wanted)(const char *line), char out[LINE_SIZE])
+{
+    char path[64];
+    bool found = false;
+
+    snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    while (!found && fgets(out, LINE_SIZE, file))
+        found = !wanted || wanted(out);
+    fclose(file);
+    out[found ? strcspn(out, "\n") : 0] = '\0';
+    errno = 0;
+    return found;
+}
+
+static bool is_pid_line(const char *line)
+{
+    return strncmp(line, "Pid:", strlen("Pid:")) == 0;
+}
+
+int peer_check_pidfd(const struct peer *peer, int pidfd, struct error *err)
+{
+    char name[32], line[LINE_SIZE];
+
+    snprintf(name, sizeof(name), "fdinfo/%d", pidfd);
+    bool found = read_proc_line(getpid(), name, is_pid_line, line);
+    if (!found && errno != 0)
+        return error_errno(err, "the daemon cannot examine the client's pidfd");
+    if (!found || strtol(line + strlen("Pid:"), NULL, 10) != peer->pid)
+        return error_set(err, GPUPOOL_E_PROTOCOL,
+                         "a hello's first descriptor must be the pidfd of the process that connected");
+    return 0;
+}
+
+static bool is_nspid_line(const char *line)
+{
+    return strncmp(line, "NSpid:", strlen("NSpid:")) == 0;
+}
+
+static bool is_root_mount(const char *line)
+{
+    char point[3] = "";
+
+    return sscanf(line, "%*s %*s %*s %*s %2s", point) == 1 && strcmp(point, "/") == 0;
+}
+
+/* What tells a container from the machine. The links in /proc/PID/ns would say it better, but are not ours to read. */
+struct surroundings {
+    unsigned pid_depth;
+    char uid_map[LINE_SIZE];
+    char root_device[32], root_path[LINE_SIZE];
+};
+
+static bool read_surroundings(pid_t pid, struct surroundings *out)
+{
+    char line[LINE_SIZE];
+
+    if (!read_proc_line(pid, "status", is_nspid_line, line))
+        return false;
+    out->pid_depth = 0;
+    for (const char *tab = line; (tab = strchr(tab, '\t')); tab++)
+        out->pid_depth++;
+    return read_proc_line(pid, "uid_map", NULL, out->uid_map) &&
+           read_proc_line(pid, "mountinfo", is_root_mount, line) &&
+           sscanf(line, "%*s %*s %31s %511s", out->root_device, out->root_path) == 2;
+}
+
+bool peer_is_admin(const struct peer *peer)
+{
+    static struct surroundings ours;
+    static bool known;
+    struct surroundings theirs;
+
+    if (peer->pid == 0 || (peer->uid != 0 && peer->uid != geteuid()))
+        return false;
+    known = known || read_surroundings(getpid(), &ours);
+    return known && read_surroundings(peer->pid, &theirs) && theirs.pid_depth == ours.pid_depth &&
+           strcmp(theirs.uid_map, ours.uid_map) == 0 && strcmp(theirs.root_device, ours.root_device) == 0 &&
+           strcmp(theirs.root_path, ours.root_path) == 0;
+}
+
+static bool is_systemd_cgroup(const char *line)
+{
+    return strncmp(line, "0::", strlen("0::")) == 0 || strstr(line, ":name=systemd:");
+}
+
+void peer_read_cgroup(const struct peer *peer, char out[SESSION_TEXT_SIZE])
+{
+    char line[LINE_SIZE];
+    const char *path = read_proc_line(peer->pid, "cgroup", is_systemd_cgroup, line) ? strchr(line, '/') : NULL;
+
+    snprintf(out, SESSION_TEXT_SIZE, "%s", path ? path : "");
+}

@@ -1,0 +1,134 @@
+#include "daemon/server/server.h"
+
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "daemon/server/client.h"
+#include "daemon/server/listener.h"
+#include "daemon/server/record.h"
+#include "daemon/server/reply.h"
+#include "daemon/server/ticket.h"
+
+const struct feature *const features[FEATURE_COUNT] = {
+    [FEATURE_BUNDLES] = &bundle_feature,
+    [FEATURE_CHANNELS] = &channel_feature,
+};
+
+static void send_recall(struct session *session, uint64_t sequence, const struct device *device, bool gentle)
+{
+    Wire__Recall recall = WIRE__RECALL__INIT;
+    Wire__Event event = WIRE__EVENT__INIT;
+
+    if (!session->client)
+        return;
+    /* Shares that have ended may be all that keeps a lease from being empty. */
+    ticket_send_unshared(session);
+    recall.sequence = sequence;
+    recall.all_devices = !device;
+    if (device)
+        recall.device = uuid_to_wire(&device->uuid);
+    recall.gentle = gentle;
+    event.body_case = WIRE__EVENT__BODY_RECALL;
+    event.recall = &recall;
+    event_send(session, &event);
+}
+
+/* What a process handed back just before its exit may still be unread. After the shutdown nothing is added to it. */
+static void close_session(struct session *session)
+{
+    struct client *client = session->client;
+
+    if (!session->core->stopping && shutdown(client->replies.link.fd, SHUT_RD) == 0)
+        while (!client_catch_up(client))
+            continue;
+    client_free(client);
+}
+
+static void make_room(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes)
+{
+    struct server *server = arg;
+
+    for (size_t i = 0; i < FEATURE_COUNT; i++)
+        if (server->features[i] && features[i]->make_room && !server->core->stopping)
+            features[i]->make_room(server->features[i], device, tenant, bytes);
+}
+
+static void on_resolve(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    tickets_resolve(arg);
+}
+
+int server_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct server **out,
+               struct error *err)
+{
+    struct server *server = calloc(1, sizeof(*server));
+    const struct core_hooks hooks = {.send_recall = send_recall,
+                                     .send_unshared = ticket_announce_unshared,
+                                     .close = close_session,
+                                     .make_room = make_room,
+                                     .arg = server};
+
+    if (!server) {
+        ledger_free(ledger);
+        return error_no_heap(err);
+    }
+    server->started = now_ns();
+    list_init(&server->clients);
+    list_init(&server->opens);
+
+    int rc = core_new(loop, config, ledger, hooks, &server->core, err);
+    if (rc == 0 && !(server->resolve = evtimer_new(loop, on_resolve, server)))
+        rc = error_no_heap(err);
+    for (size_t i = 0; rc == 0 && i < FEATURE_COUNT; i++)
+        if (features[i])
+            rc = features[i]->start(server, &server->features[i], err);
+    if (rc == 0)
+        rc = records_restore(server, err);
+    if (rc != 0) {
+        server_free(server);
+        return rc;
+    }
+    *out = server;
+    return 0;
+}
+
+int server_listen(struct server *server, int fd, struct error *err)
+{
+    return listener_new(server, fd, &server->listener, err);
+}
+
+static void stop(struct server *server)
+{
+    core_stop(server->core);
+    list_for_each_safe(struct client, client, &server->clients, link)
+        client_free(client);
+    for (size_t i = 0; i < FEATURE_COUNT; i++)
+        if (server->features[i])
+            features[i]->stop(server->features[i]);
+    core_drain(server->core);
+    for (size_t i = 0; i < FEATURE_COUNT; i++)
+        if (server->features[i])
+            features[i]->free(server->features[i]);
+    core_free(server->core);
+}
+
+void server_free(struct server *server)
+{
+    if (!server)
+        return;
+    listener_free(server->listener);
+    if (server->core)
+        stop(server);
+    timer_free(server->resolve);
+    free(server);
+}
+
+int server_device(struct server *server, ProtobufCBinaryData uuid, struct device **out, struct error *err)
+{
+    struct uuid wanted;
+
+    if (!uuid_from_wire(uuid, &wanted))
+        return error_set(err, GPUPOOL_E_PROTOCOL, "a device is named by 16 bytes or none, not by %zu", uuid.len);
+    return device_find(server->core, &wanted, out, err);
+}

@@ -1,0 +1,20 @@
+/* The requests about tickets. */
+#pragma once
+
+#include "daemon/server/server.h"
+
+int ticket_handle_share(struct request *request, struct error *err);
+int ticket_handle_prolong(struct request *request, struct error *err);
+int ticket_handle_open(struct request *request, struct error *err);
+int ticket_handle_attach(struct request *request, struct error *err);
+int ticket_handle_collect(struct request *request);
+
+/* If the hold is an opened ticket, it stops keeping the ticket alive, and still keeps the range. */
+bool ticket_drain(struct hold *hold);
+
+/* Tells the session of its ended shares: soon, along with those that end meanwhile; or now. */
+void ticket_announce_unshared(struct session *session);
+void ticket_send_unshared(struct session *session);
+
+/* Answers the Open requests in server->opens that can be answered. */
+void tickets_resolve(struct server *server);

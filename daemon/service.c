@@ -1,0 +1,198 @@
+#include "daemon/service.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+#include "daemon/log.h"
+#include "daemon/server/server.h"
+#include "daemon/socket.h"
+
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+
+struct service {
+    const struct config_flags *flags;
+    struct config *config;
+    struct event_base *loop;
+    struct event *signals[ARRAY_SIZE(handled_signals)];
+    struct event *watchdog;
+    struct listening_socket socket;
+    struct server *server;
+};
+
+static void reload(struct service *service)
+{
+    struct config *config = NULL;
+    struct error err;
+
+    sd_notifyf(0, "RELOADING=1\nMONOTONIC_USEC=%" PRIu64, now_ns() / 1000);
+    if (config_load(service->flags, &config, &err) != 0 || core_reconfigure(service->server->core, config, &err) != 0) {
+        log_error("the old config stays in force: %s", err.text);
+        config_free(config);
+    } else {
+        if (service->socket.path && strcmp(config->socket, service->socket.path) != 0)
+            log_warning("the socket's path changes at the next restart");
+        config_free(service->config);
+        service->config = config;
+        log_info("reloaded the config");
+    }
+    sd_notify(0, "READY=1");
+}
+
+static void on_signal(evutil_socket_t signal, short what, void *arg)
+{
+    struct service *service = arg;
+
+    (void)what;
+    if (signal == SIGHUP)
+        reload(service);
+    else
+        event_base_loopbreak(service->loop);
+}
+
+static void on_watchdog(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what, (void)arg;
+    sd_notify(0, "WATCHDOG=1");
+}
+
+static void on_libevent_message(int severity, const char *message)
+{
+    log_line(severity == EVENT_LOG_ERR ? LOG_ERR : LOG_WARNING, "libevent: %s", message);
+}
+
+static int start_loop(struct service *service, struct error *err)
+{
+    uint64_t watchdog_us;
+
+    event_set_log_callback(on_libevent_message);
+    service->loop = event_base_new();
+    if (!service->loop)
+        return error_errno(err, "cannot make the event loop");
+    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
+        service->signals[i] = evsignal_new(service->loop, handled_signals[i], on_signal, service);
+        if (!service->signals[i] || event_add(service->signals[i], NULL) < 0)
+            return error_errno(err, "cannot watch for signals");
+    }
+    if (sd_watchdog_enabled(0, &watchdog_us) <= 0)
+        return 0;
+
+    struct timeval half = {.tv_sec = (time_t)(watchdog_us / 2 / 1000000), .tv_usec = (long)(watchdog_us / 2 % 1000000)};
+    service->watchdog = event_new(service->loop, -1, EV_PERSIST, on_watchdog, NULL);
+    return service->watchdog && event_add(service->watchdog, &half) == 0 ? 0 : error_no_heap(err);
+}
+
+static int receive_fds(struct passed_fds *passed, struct error *err)
+{
+    int count = sd_listen_fds_with_names(1, &passed->names);
+
+    if (count < 0) {
+        errno = -count;
+        return error_errno(err, "cannot take the descriptors that systemd passed");
+    }
+    passed->n = count;
+    passed->fds = calloc((size_t)count + 1, sizeof(*passed->fds));
+    for (int i = 0; passed->fds && i < count; i++)
+        passed->fds[i] = SD_LISTEN_FDS_START + i;
+    return passed->fds ? 0 : error_no_heap(err);
+}
+
+/* A stored descriptor that nobody knows could pin GPU memory for good. */
+static void free_passed(struct passed_fds *passed, bool drop_unknown)
+{
+    for (int i = 0; i < passed->n; i++) {
+        if (passed->fds && passed->fds[i] >= 0) {
+            if (drop_unknown && !ledger_is_own_name(passed->names[i]))
+                sd_notifyf(0, "FDSTOREREMOVE=1\nFDNAME=%s", passed->names[i]);
+            close(passed->fds[i]);
+        }
+        free(passed->names[i]);
+    }
+    free((void *)passed->names);
+    free(passed->fds);
+}
+
+static int start_server(struct service *service, struct error *err)
+{
+    struct passed_fds passed = {0};
+    struct ledger *ledger;
+
+    int rc = receive_fds(&passed, err);
+    if (rc == 0)
+        rc = socket_open(&service->socket, &passed, service->config, err);
+    if (rc == 0)
+        rc = ledger_open(&passed, &ledger, err);
+    if (rc == 0)
+        rc = server_new(service->loop, service->config, ledger, &service->server, err);
+    free_passed(&passed, rc == 0);
+    return rc != 0 ? rc : server_listen(service->server, service->socket.fd, err);
+}
+
+static void announce(const struct service *service)
+{
+    const struct core *core = service->server->core;
+    struct sockaddr_un address = {0};
+
+    for (size_t i = 0; i < core->n_devices; i++) {
+        const struct device *device = core->devices[i];
+        if (device->gpu)
+            log_info("serving %s (%s, %s), up to %s of %s", device->name, device->gpu->model,
+                     uuid_text(&device->uuid).chars, size_text(device->limit).chars, size_text(device->size).chars);
+        else
+            log_info("serving host memory, up to %s of %s", size_text(device->limit).chars,
+                     size_text(device->size).chars);
+    }
+    if (*core->no_gpu_reason)
+        log_line(LOG_NOTICE, "serving no GPU: %s", core->no_gpu_reason);
+    if (ledger_capacity(core->ledger) == 0)
+        log_info("without systemd's descriptor store, bundles and channels will not survive a restart");
+    getsockname(service->socket.fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address) - 1});
+    log_info("version " GPUPOOL_VERSION " is ready on %s", address.sun_path);
+    sd_notify(0, "READY=1");
+}
+
+/* Every node and every client takes descriptors, and the soft limit is low only for the sake of select(). */
+static void raise_file_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+}
+
+int service_run(const struct config_flags *flags, struct error *err)
+{
+    struct service service = {.flags = flags, .socket = {LISTENING_SOCKET_INIT}};
+
+    signal(SIGPIPE, SIG_IGN);
+    raise_file_limit();
+    int rc = config_load(flags, &service.config, err);
+    if (rc == 0)
+        rc = start_loop(&service, err);
+    if (rc == 0)
+        rc = start_server(&service, err);
+    if (rc == 0) {
+        announce(&service);
+        if (event_base_dispatch(service.loop) < 0)
+            rc = error_errno(err, "the event loop has failed");
+        sd_notify(0, "STOPPING=1");
+    }
+
+    server_free(service.server);
+    socket_close(&service.socket);
+    timer_free(service.watchdog);
+    for (size_t i = 0; i < ARRAY_SIZE(service.signals); i++)
+        if (service.signals[i])
+            event_free(service.signals[i]);
+    if (service.loop)
+        event_base_free(service.loop);
+    config_free(service.config);
+    return rc;
+}
