@@ -7,13 +7,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "proto/link.h"
+
 enum {
     MAX_SENT_FDS = 253 /* the kernel's limit */
-};
-
-struct header {
-    uint32_t size;
-    uint32_t n_fds;
 };
 
 int raw_dial(const char *path)
@@ -63,6 +60,7 @@ Wire__Reply *raw_hello(struct raw *raw, Wire__Hello *hello)
     Wire__Reply *reply = raw_receive(raw);
     if (reply && reply->body_case == WIRE__REPLY__BODY_WELCOME) {
         raw->session = reply->welcome->session;
+        raw->last_id = raw->session; /* the id of a share must differ from every other session's */
         raw->admin = reply->welcome->admin;
     }
     return reply;
@@ -104,7 +102,7 @@ void raw_close(struct raw *raw)
 
 uint8_t *raw_frame(const Wire__Request *request, unsigned n_fds, size_t *size)
 {
-    struct header header = {.size = (uint32_t)wire__request__get_packed_size(request), .n_fds = n_fds};
+    struct frame_header header = {(uint32_t)wire__request__get_packed_size(request), (uint16_t)n_fds, FRAME_MAGIC};
     uint8_t *bytes = malloc(sizeof(header) + header.size);
 
     MUST(bytes);
@@ -176,7 +174,7 @@ static bool read_exactly(struct raw *raw, void *bytes, size_t size)
 
 Wire__Reply *raw_receive(struct raw *raw)
 {
-    struct header header = {0};
+    struct frame_header header = {0};
     Wire__Reply *reply = NULL;
 
     close_reply_fds(raw);
