@@ -8,9 +8,6 @@ list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
 add_library(gpupool-ctl-internal STATIC ${sources})
 target_link_libraries(gpupool-ctl-internal PUBLIC gpupool-client-internal PkgConfig::JANSSON PkgConfig::SMARTCOLS)
 
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/client/lib/keeper.c)
-    return()
-endif()
 add_executable(gpupoolctl main.c)
 target_link_libraries(gpupoolctl PRIVATE
     -Wl,--whole-archive gpupool-ctl-internal gpupool-client-internal -Wl,--no-whole-archive)

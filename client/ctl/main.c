@@ -37,8 +37,7 @@ static void print_overview(void)
     puts("Usage: gpupoolctl [--socket PATH] COMMAND [OPTION...]\n\n"
          "Inspect and control gpupoold, which pools GPU memory between processes.\n\nCommands:");
     for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-        if (commands[i])
-            print_entry("", commands[i]->name, commands[i]->arguments, commands[i]->summary);
+        print_entry("", commands[i]->name, commands[i]->arguments, commands[i]->summary);
     puts("\nOptions:");
     print_common_options();
     print_entry("--", "version", NULL, "print the version");
@@ -65,7 +64,7 @@ static void print_help(const struct command *command)
 static int find_command(const char *name, const struct command **out, struct error *err)
 {
     for (size_t i = 0; i < ARRAY_SIZE(commands); i++) {
-        if (commands[i] && strcmp(commands[i]->name, name) == 0) {
+        if (strcmp(commands[i]->name, name) == 0) {
             *out = commands[i];
             return 0;
         }

@@ -17,6 +17,11 @@ __attribute__((returns_nonnull)) void *must(void *allocated);
 /* printf, with everything but the newline that it adds made printable. */
 __attribute__((format(printf, 2, 3))) void print_line(FILE *out, const char *format, ...);
 
+static inline const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
 /* "45s", "12m05s", "3h20m", "4d07h". */
 struct text age_text(uint64_t ms);
 

@@ -1,0 +1,59 @@
+#include "client/ctl/commands.h"
+#include "client/ctl/figures.h"
+#include "client/ctl/snapshot.h"
+
+static void print_json(const Wire__Clients *clients)
+{
+    json_t *object = json_object();
+    json_t *array = json_set_array(object, "clients");
+
+    for (size_t i = 0; i < clients->n_clients; i++)
+        json_push(array, client_json(clients->clients[i]));
+    json_print(object);
+}
+
+static void print_table(const Wire__Clients *clients, const Wire__Stats *stats)
+{
+    if (clients->n_clients == 0) {
+        puts("No clients.");
+        return;
+    }
+    struct table table = clients_table(clients, clients->n_clients, stats, true);
+    table_print(&table, stdout, 0);
+
+    for (size_t i = 0; i < clients->n_clients; i++) {
+        const Wire__Client *client = clients->clients[i];
+        for (size_t d = 0; d < client->n_usage; d++)
+            if (*client->usage[d]->ipc_refusal)
+                print_line(stdout, "%s uses VMM on %s, as its driver refused an IPC handle: %s",
+                           client_name(client).chars, client->usage[d]->device, client->usage[d]->ipc_refusal);
+    }
+}
+
+static int run_clients(struct invocation *ctl, struct error *err)
+{
+    struct snapshot snapshot;
+
+    int rc = snapshot_take(ctl, false, &snapshot, err);
+    if (rc != 0)
+        return rc;
+    if (option_given(ctl, "json")) {
+        print_json(snapshot.clients);
+    } else {
+        print_table(snapshot.clients, snapshot.stats);
+        if (!rpc_session(ctl->pool).admin)
+            puts("Other users' clients are shown only to root and the daemon's user.");
+    }
+    snapshot_end(&snapshot);
+    return 0;
+}
+
+const struct command clients_command = {
+    .name = "clients",
+    .summary = "show who holds the memory",
+    .details = "Lists the daemon's clients, the largest holder first. nvidia-smi blames the\n"
+               "daemon for all pooled memory; this says whose it is. A node that several\n"
+               "clients share counts in full for each.\n",
+    .options = {OPTION_JSON},
+    .run = run_clients,
+};

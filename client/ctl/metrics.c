@@ -1,0 +1,154 @@
+/*
+ * A scrape fails as a whole if a metric's lines are apart or a series comes twice, and users choose their own labels.
+ * So samples are gathered first, by metric and by their escaped labels, and those that coincide are added up.
+ */
+#include "client/ctl/metrics.h"
+
+#include <stdlib.h>
+
+#include "client/ctl/figures.h"
+
+/* Names and values in turn. */
+#define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
+#define NO_LABELS ((const char *const[]){NULL})
+
+static void put_label_value(FILE *out, const char *value)
+{
+    char printable[4 * PROTOCOL_MAX_TEXT + 1];
+
+    for (const char *c = text_printable(printable, sizeof(printable), value); *c; c++) {
+        if (*c == '\\' || *c == '"')
+            putc('\\', out);
+        putc(*c, out);
+    }
+}
+
+static char *labels_text(const char *const *labels)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = must(open_memstream(&text, &size));
+
+    for (size_t i = 0; labels[i]; i += 2) {
+        fprintf(out, "%s%s=\"", i ? "," : "{", labels[i]);
+        put_label_value(out, labels[i + 1]);
+        fputs(labels[i + 2] ? "\"" : "\"}", out);
+    }
+    fclose(out);
+    return must(text);
+}
+
+static void add(json_t *metrics, const char *name, const char *help, const char *const *labels, uint64_t value)
+{
+    if (!json_object_get(metrics, name))
+        json_set(metrics, name, json_pack("{s:s, s:{}}", "help", help, "series"));
+
+    json_t *series = json_object_get(json_object_get(metrics, name), "series");
+    char *key = labels_text(labels);
+    uint64_t sum = (uint64_t)json_integer_value(json_object_get(series, key)) + value;
+    json_set(series, key, json_integer((json_int_t)sum));
+    free(key);
+}
+
+static void add_daemon(json_t *metrics, const Wire__Stats *stats)
+{
+    add(metrics, "gpupool_clients", "Sessions, not counting the one that asks.", NO_LABELS, stats->clients);
+    add(metrics, "gpupool_uptime_seconds", "Time since the daemon started.", NO_LABELS, stats->uptime_ms / 1000);
+    add(metrics, "gpupool_open_fds", "Descriptors that the daemon has open.", NO_LABELS, stats->files_open);
+    add(metrics, "gpupool_max_fds", "The daemon's limit on open descriptors.", NO_LABELS, stats->file_limit);
+    add(metrics, "gpupool_stored_fds", "Descriptors kept by systemd for a restart.", NO_LABELS, stats->store_used);
+    add(metrics, "gpupool_max_stored_fds", "Room in systemd's descriptor store.", NO_LABELS, stats->store_capacity);
+}
+
+static void add_device(json_t *metrics, const Wire__DeviceStats *stats)
+{
+    const Wire__Device *device = stats->device;
+    const char *const *labels = LABELS("device", device->name);
+    struct uuid uuid;
+
+    uuid_from_wire(device->uuid, &uuid);
+    struct text id = uuid_text(&uuid);
+    add(metrics, "gpupool_device_info", "What the device is; always 1.",
+        LABELS("device", device->name, "uuid", uuid_is_host(&uuid) ? "" : id.chars, "model", device->model), 1);
+    add(metrics, "gpupool_device_size_bytes", "Bytes that the device has.", labels, device->size);
+    add(metrics, "gpupool_device_limit_bytes", "Bytes that the pool may reserve.", labels, device->limit);
+    for (size_t i = 0; i < n_device_figures; i++)
+        add(metrics, device_figures[i].metric, device_figures[i].help, labels, figure_of(&device_figures[i], stats));
+}
+
+static void add_user(json_t *metrics, const Wire__UserStats *user)
+{
+    struct text name = user_text(user->uid);
+    const char *const *labels = LABELS("user", name.chars);
+
+    add(metrics, "gpupool_user_sessions", "Sessions of the user.", labels, user->sessions);
+    add(metrics, "gpupool_user_descriptors", "Descriptors charged to the user.", labels, user->descriptors);
+    add(metrics, "gpupool_user_objects", "Objects charged to the user.", labels, user->objects);
+    for (size_t i = 0; i < user->n_usage; i++) {
+        const Wire__Usage *usage = user->usage[i];
+        const char *const *there = LABELS("user", name.chars, "device", usage->device);
+        add(metrics, "gpupool_user_bytes", "Bytes charged to the user.", there, usage->bytes);
+        if (usage->quota)
+            add(metrics, "gpupool_user_quota_bytes", "Bytes that the user may hold.", there, usage->quota);
+    }
+}
+
+static void add_client(json_t *metrics, const Wire__Client *client)
+{
+    struct text user = user_text(client->uid);
+
+    for (size_t i = 0; i < client->n_usage; i++)
+        add(metrics, "gpupool_client_bytes", "Bytes held by the clients with this label, shared nodes in full.",
+            LABELS("user", user.chars, "label", client->label, "device", client->usage[i]->device),
+            client->usage[i]->bytes);
+}
+
+static void add_bundle(json_t *metrics, const gpupool_bundle_info *bundle)
+{
+    struct text user = user_text(bundle->owner);
+
+    add(metrics, "gpupool_bundle_bytes", "Bytes reserved for the bundle.",
+        LABELS("user", user.chars, "name", bundle->name, "device", bundle->device_name, "state",
+               bundle_state_name(bundle)),
+        bundle->reserved_bytes);
+}
+
+static void add_channel(json_t *metrics, const gpupool_channel_info *channel)
+{
+    struct text user = user_text(channel->uid);
+    const char *const *labels = LABELS("user", user.chars, "name", channel->name);
+
+    add(metrics, "gpupool_channel_bytes", "Bytes reserved for the channel's cells.", labels, channel->bytes);
+    add(metrics, "gpupool_channel_in_flight_cells", "Cells that are sent and not back.", labels, channel->in_flight);
+    add(metrics, "gpupool_channel_sent_cells_total", "Cells sent.", labels, channel->sent);
+    add(metrics, "gpupool_channel_skipped_cells_total", "Cells that a consumer skipped.", labels, channel->skipped);
+}
+
+void metrics_print(const struct snapshot *snapshot)
+{
+    json_t *metrics = must(json_object()), *metric, *value;
+    const char *name, *labels;
+
+    add_daemon(metrics, snapshot->stats);
+    for (size_t i = 0; i < snapshot->stats->n_devices; i++)
+        add_device(metrics, snapshot->stats->devices[i]);
+    for (size_t i = 0; i < snapshot->stats->n_users; i++)
+        add_user(metrics, snapshot->stats->users[i]);
+    for (size_t i = 0; i < snapshot->clients->n_clients; i++)
+        add_client(metrics, snapshot->clients->clients[i]);
+    for (size_t i = 0; i < snapshot->bundles->count; i++)
+        add_bundle(metrics, snapshot->bundles->bundles[i]);
+    for (size_t i = 0; i < snapshot->n_channels; i++)
+        add_channel(metrics, &snapshot->channels[i]);
+
+    json_object_foreach(metrics, name, metric)
+    {
+        printf("# HELP %s %s\n", name, json_string_value(json_object_get(metric, "help")));
+        printf("# TYPE %s %s\n", name, strstr(name, "_total") ? "counter" : "gauge");
+        json_object_foreach(json_object_get(metric, "series"), labels, value)
+        {
+            printf("%s%s %ju\n", name, labels, (uintmax_t)json_integer_value(value));
+        }
+    }
+    json_decref(metrics);
+}

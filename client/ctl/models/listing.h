@@ -1,0 +1,22 @@
+/* Bundles, their blocks and channels as `ls` shows them: each as a table on standard output, or as JSON. */
+#pragma once
+
+#include <gpupool/bundle.h>
+#include <gpupool/channel.h>
+#include <jansson.h>
+
+void bundles_print(const gpupool_bundle_listing *listing);
+json_t *bundle_json(const gpupool_bundle_info *info);
+
+/* "server (pid 12), server (pid 14)", or "-". The caller frees it. */
+char *holders_text(const gpupool_bundle_info *info);
+
+void contents_print(gpupool_bundle *bundle); /* its blocks and metadata */
+json_t *blocks_json(gpupool_bundle *bundle);
+json_t *metadata_json(gpupool_bundle *bundle);
+
+void channels_print(const gpupool_channel_info *channels, size_t count); /* and their parties */
+json_t *channel_json(const gpupool_channel_info *channel);
+
+/* Sets owner, uid, group, gid and mode. */
+void json_set_access(json_t *object, uint32_t uid, uint32_t gid, unsigned mode);
