@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/units.h"
 #include "tests/bench/report.h"
 
 enum {
@@ -29,11 +30,12 @@ void bench_register(const struct benchmark *benchmark)
 
 static void usage(FILE *out)
 {
-    fputs("Usage: gpupool-bench [--device host|N] [--json] [--quick] BENCHMARK [OPERAND...]\n"
+    fputs("Usage: gpupool-bench [--device host|N] [--sharing ipc|vmm] [--json] [--quick] BENCHMARK [OPERAND...]\n"
           "Measures gpupool beside a peer or a floor, against a private daemon.\n\n"
-          "  --device D  the host (default), or a CUDA ordinal\n"
-          "  --json      one JSON object per line\n"
-          "  --quick     a short rehearsal, whose figures mean little\n\n"
+          "  --device D   the host (default), or a CUDA ordinal\n"
+          "  --sharing K  how the daemon shares GPU memory\n"
+          "  --json       one JSON object per line\n"
+          "  --quick      a short rehearsal, whose figures mean little\n\n"
           "Benchmarks:\n"
           "  all              every one that runs on the device and needs no operand\n",
           out);
@@ -68,6 +70,8 @@ static bool run(const struct benchmark *benchmark)
     fflush(stdout);
     pid_t child = fork();
     if (child == 0) {
+        /* In case the driver is the fake one, which needs a folder. */
+        MUST(setenv("FAKECUDA_DIR", scratch_path(".").chars, 0) == 0);
         if (!runs_on(benchmark, args->device))
             bench_skip("it does not run on that device");
         if (args->device != GPUPOOL_HOST && !gpu_exists(args->device))
@@ -75,6 +79,8 @@ static bool run(const struct benchmark *benchmark)
         benchmark->run(args);
         children_kill();
         daemons_finish();
+        if (access(scratch_path("misuse").chars, F_OK) == 0)
+            bench_fail("the fake driver was misused");
         exit(EXIT_SUCCESS);
     }
     if (child < 0 || waitpid(child, &status, 0) != child) {
@@ -107,7 +113,7 @@ static int run_named(const char *name, bool device_given)
     return EXIT_USAGE;
 }
 
-static bool parse_device(const char *text, int *out)
+static bool parse_ordinal(const char *text, int *out)
 {
     char *end;
     long ordinal = strtol(text, &end, 10);
@@ -124,25 +130,32 @@ static bool parse_device(const char *text, int *out)
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"device", required_argument, NULL, 'd'},
-        {"json", no_argument, NULL, 'j'},
-        {"quick", no_argument, NULL, 'q'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
+        {"device", required_argument, NULL, 'd'}, {"sharing", required_argument, NULL, 's'},
+        {"json", no_argument, NULL, 'j'},         {"quick", no_argument, NULL, 'q'},
+        {"help", no_argument, NULL, 'h'},         {0},
     };
     struct bench_args *args = &report_settings.args;
     bool device_given = false;
+    gpupool_sharing sharing;
+    struct error err;
 
     roles_dispatch(argc, argv);
     args->device = GPUPOOL_HOST;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         switch (option) {
         case 'd':
-            device_given = parse_device(optarg, &args->device);
+            device_given = parse_ordinal(optarg, &args->device);
             if (!device_given) {
                 fprintf(stderr, "gpupool-bench: --device takes \"host\" or a CUDA ordinal, not \"%s\"\n", optarg);
                 return EXIT_USAGE;
             }
+            break;
+        case 's':
+            if (parse_sharing(optarg, &sharing, &err) != 0) {
+                fprintf(stderr, "gpupool-bench: --sharing: %s\n", err.text);
+                return EXIT_USAGE;
+            }
+            MUST(setenv("GPUPOOL_TEST_DEVICE", sharing_name(sharing), 1) == 0);
             break;
         case 'j':
             report_settings.json = true;

@@ -1,0 +1,238 @@
+/* What takes the daemon: a request, a lease, and handing an allocation to another process. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/bench/workload.h"
+
+#define NODE_SIZE (2 * MIB)
+
+enum {
+    REPEATS = 2000,
+    QUICK_REPEATS = 20,
+    SAMPLES = 201,
+    QUICK_SAMPLES = 5,
+    NS_PER_US = 1000,
+    IPC_LAZY_PEER_ACCESS = 1,
+};
+
+struct loop {
+    struct contender contender;
+    struct child *receiver;
+    unsigned repeats;
+};
+
+static void report_us(const char *work, double ns, const char *peer, double peer_ns, enum goal goal, double target)
+{
+    bench_report((struct figure){.work = work,
+                                 .value = ns / NS_PER_US,
+                                 .unit = "us",
+                                 .peer = peer,
+                                 .peer_value = peer_ns / NS_PER_US,
+                                 .goal = goal,
+                                 .target = target});
+}
+
+/* With nothing to hand back, a trim is one request and its reply. */
+static void ask(void *arg)
+{
+    struct loop *loop = arg;
+
+    for (unsigned i = 0; i < loop->repeats; i++)
+        BENCH_OK(gpupool_trim(loop->contender.pool));
+}
+
+static void request(const struct bench_args *args)
+{
+    bench_pin(0);
+    patient_daemon(GPUPOOL_HOST);
+    double floor_ns = bench_socket_round_trip();
+    struct loop loop = {contender_gpupool(GPUPOOL_HOST, NULL), .repeats = args->quick ? QUICK_REPEATS : REPEATS};
+
+    report_us("a request and its reply, on one core", bench_time(ask, &loop, loop.repeats), "bare round trip", floor_ns,
+              GOAL_AT_MOST, 2);
+    gpupool_disconnect(loop.contender.pool);
+}
+BENCHMARK(request, "request", BENCH_HOST, "one request and its reply")
+
+/* ---- Hand-off. Both kinds pay for a message to the receiver and for its answer. ---- */
+
+struct ipc_handle {
+    char bytes[64];
+};
+
+/* child_receive() would add a poll(). */
+static void pass_and_wait(const struct child *receiver, const void *message, size_t size)
+{
+    char answer;
+
+    MUST(write(receiver->socket, message, size) == (ssize_t)size && read(receiver->socket, &answer, 1) == 1);
+}
+
+ROLE(ticket_receiver)
+{
+    gpupool_ticket ticket;
+    gpupool *pool;
+    void *memory;
+
+    BENCH_OK(gpupool_connect(NULL, &pool));
+    while (read(parent->socket, &ticket, sizeof(ticket)) == sizeof(ticket)) {
+        BENCH_OK(gpupool_open(pool, &ticket, &memory, NULL));
+        BENCH_OK(gpupool_free(pool, memory));
+        child_signal(parent);
+    }
+    gpupool_disconnect(pool);
+}
+
+static void hand_tickets(void *arg)
+{
+    struct loop *loop = arg;
+    const struct contender *ours = &loop->contender;
+    gpupool_ticket ticket;
+
+    for (unsigned i = 0; i < loop->repeats; i++) {
+        void *memory = ours->alloc(ours, MIB);
+
+        BENCH_OK(gpupool_share(ours->pool, memory, NULL, &ticket));
+        pass_and_wait(loop->receiver, &ticket, sizeof(ticket));
+        ours->free(ours, memory);
+    }
+}
+
+ROLE(handle_receiver)
+{
+    struct ipc_handle handle;
+    void *memory;
+    int device;
+
+    RECEIVE(parent, device);
+    device_make_current(device);
+    while (read(parent->socket, &handle, sizeof(handle)) == sizeof(handle)) {
+        DRIVER(cuIpcOpenMemHandle_v2, (void **, struct ipc_handle, unsigned), &memory, handle, IPC_LAZY_PEER_ACCESS);
+        DRIVER(cuIpcCloseMemHandle, (void *), memory);
+        child_signal(parent);
+    }
+}
+
+/* One allocation serves every turn, as it would under a caching allocator. */
+static void hand_handles(void *arg)
+{
+    struct loop *loop = arg;
+    void *memory = loop->contender.alloc(&loop->contender, NODE_SIZE);
+    struct ipc_handle handle;
+
+    for (unsigned i = 0; i < loop->repeats; i++) {
+        DRIVER(cuIpcGetMemHandle, (struct ipc_handle *, void *), &handle, memory);
+        pass_and_wait(loop->receiver, &handle, sizeof(handle));
+    }
+    loop->contender.free(&loop->contender, memory);
+}
+
+/* A message of any other size ends the receiver. */
+static double time_hand_off(void (*work)(void *arg), struct loop *loop)
+{
+    double ns = bench_time(work, loop, loop->repeats);
+
+    child_signal(loop->receiver);
+    child_finish(loop->receiver);
+    return ns;
+}
+
+static void handoff(const struct bench_args *args)
+{
+    const char *work = "alloc, share, open elsewhere, free both";
+    bool on_host = args->device == GPUPOOL_HOST;
+
+    if (on_host)
+        bench_pin(0);
+    patient_daemon(args->device);
+    double floor_ns = on_host ? bench_socket_round_trip() : 0;
+    struct loop loop = {contender_gpupool(args->device, NULL), child_start("ticket_receiver", NULL),
+                        args->quick ? QUICK_REPEATS : REPEATS};
+    double ns = time_hand_off(hand_tickets, &loop);
+    gpupool_disconnect(loop.contender.pool);
+    if (on_host) {
+        report_us(work, ns, "bare round trip", floor_ns, GOAL_AT_MOST, 4);
+        return;
+    }
+
+    loop = (struct loop){contender_cuda_malloc(args->device), child_start("handle_receiver", NULL), loop.repeats / 20};
+    SEND(loop.receiver, args->device);
+    report_us(work, ns, "opening an IPC handle each time", time_hand_off(hand_handles, &loop), GOAL_TIMES_FASTER, 20);
+}
+BENCHMARK(handoff, "handoff", BENCH_HOST | BENCH_GPU, "handing an allocation to another process")
+
+/* ---- Leases. Giving the memory back is not timed. ---- */
+
+static void write_every_page(volatile char *memory)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+
+    for (size_t offset = 0; offset < NODE_SIZE; offset += page)
+        memory[offset] = 1;
+}
+
+static double time_fresh_memfd(void)
+{
+    uint64_t start = now_ns();
+    int fd = memfd_create("fresh", MFD_CLOEXEC);
+
+    MUST(fd >= 0 && ftruncate(fd, NODE_SIZE) == 0);
+    char *memory = mmap(NULL, NODE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    MUST(memory != MAP_FAILED);
+    write_every_page(memory);
+    uint64_t ns = now_ns() - start;
+    munmap(memory, NODE_SIZE);
+    close(fd);
+    return (double)ns;
+}
+
+static double time_first_use(const struct contender *contender, int device)
+{
+    uint64_t start = now_ns();
+    void *memory = contender->alloc(contender, NODE_SIZE);
+
+    if (device == GPUPOOL_HOST)
+        write_every_page(memory);
+    uint64_t ns = now_ns() - start;
+    contender->free(contender, memory);
+    if (contender->pool)
+        BENCH_OK(gpupool_trim(contender->pool));
+    return (double)ns;
+}
+
+static void lease(const struct bench_args *args)
+{
+    bool on_host = args->device == GPUPOOL_HOST;
+    struct daemon *daemon = patient_daemon(args->device);
+    struct contender ours = contender_gpupool(args->device, NULL);
+    struct contender driver = on_host ? (struct contender){0} : contender_cuda_malloc(args->device);
+    const char *peer = on_host ? "a fresh memfd" : "cudaMalloc";
+    size_t n = args->quick ? QUICK_SAMPLES : SAMPLES;
+    double idle[SAMPLES], fresh[SAMPLES], theirs[SAMPLES];
+
+    double first = time_first_use(&ours, args->device);
+    for (size_t i = 0; i < n; i++)
+        idle[i] = time_first_use(&ours, args->device);
+    if (daemon_stats(daemon, args->device).driver_allocations != 1)
+        bench_fail("the idle node was not lent again");
+    for (size_t i = 0; i < n; i++)
+        theirs[i] = on_host ? time_fresh_memfd() : time_first_use(&driver, args->device);
+
+    /* It keeps the daemon's CUDA context alive. */
+    ours.alloc(&ours, NODE_SIZE);
+    for (size_t i = 0; i < n; i++) {
+        fresh[i] = time_first_use(&ours, args->device);
+        daemon_release(daemon);
+    }
+    gpupool_disconnect(ours.pool);
+
+    double peer_ns = bench_percentile(theirs, n, 0.5);
+    report_us(on_host ? "lease an idle 2 MiB node, write every page" : "lease an idle 2 MiB node",
+              bench_percentile(idle, n, 0.5), peer, peer_ns, on_host ? GOAL_TIMES_FASTER : GOAL_NONE, 5);
+    report_us("the same with a new node", bench_percentile(fresh, n, 0.5), peer, peer_ns, GOAL_NONE, 0);
+    if (!on_host)
+        report_us("the daemon's first node, with its CUDA context", first, NULL, 0, GOAL_NONE, 0);
+}
+BENCHMARK(lease, "lease", BENCH_HOST | BENCH_GPU, "the cold costs: an idle node, and a new one")

@@ -1,0 +1,259 @@
+#include "tests/bench/workload.h"
+
+#include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/bench/report.h"
+
+enum {
+    POOL_RELEASE_THRESHOLD = 4 /* a CUmemPool_attribute */
+};
+
+struct step {
+    uint32_t slot; /* to free */
+    uint32_t size;
+};
+
+struct script {
+    struct workload workload;
+    const struct contender *contender;
+    void **live;
+    struct step *steps;
+};
+
+size_t random_size(uint64_t *seed, size_t smallest, size_t largest)
+{
+    double fraction = (double)bench_random(seed) / 0x1p32;
+
+    return (size_t)((double)smallest * pow((double)largest / (double)smallest, fraction));
+}
+
+static void shuffle_slots(struct step *batch, size_t count, uint64_t *seed)
+{
+    for (size_t i = 0; i < count; i++) {
+        size_t other = bench_random(seed) % (i + 1);
+
+        batch[i].slot = batch[other].slot;
+        batch[other].slot = (uint32_t)i;
+    }
+}
+
+struct script *script_new(const struct workload *workload, const struct contender *contender)
+{
+    struct script *script = malloc(sizeof(*script));
+    size_t n_steps = round_up(workload->pairs, workload->live);
+    uint64_t seed = 1;
+
+    MUST(script);
+    *script = (struct script){.workload = *workload,
+                              .contender = contender,
+                              .live = calloc(workload->live, sizeof(void *)),
+                              .steps = calloc(n_steps, sizeof(struct step))};
+    MUST(script->live && script->steps);
+    for (size_t i = 0; i < n_steps; i++)
+        script->steps[i] = (struct step){.slot = (uint32_t)(bench_random(&seed) % workload->live),
+                                         .size = (uint32_t)random_size(&seed, workload->smallest, workload->largest)};
+    for (size_t i = 0; workload->pattern == PATTERN_BATCHES && i < n_steps; i += workload->live)
+        shuffle_slots(&script->steps[i], workload->live, &seed);
+    for (size_t i = 0; workload->pattern == PATTERN_CHURN && i < workload->live; i++)
+        script->live[i] = contender->alloc(contender, script->steps[i].size);
+    return script;
+}
+
+void script_run(void *script)
+{
+    const struct script own = *(struct script *)script;
+    const struct contender contender = *own.contender;
+    const struct step *end = own.steps + own.workload.pairs;
+
+    if (own.workload.pattern == PATTERN_CHURN) {
+        for (const struct step *step = own.steps; step < end; step++) {
+            contender.free(&contender, own.live[step->slot]);
+            own.live[step->slot] = contender.alloc(&contender, step->size);
+        }
+        return;
+    }
+    for (const struct step *batch = own.steps; batch < end; batch += own.workload.live) {
+        for (size_t i = 0; i < own.workload.live; i++)
+            own.live[i] = contender.alloc(&contender, batch[i].size);
+        for (size_t i = 0; i < own.workload.live; i++)
+            contender.free(&contender, own.live[batch[i].slot]);
+    }
+}
+
+void script_free(struct script *script)
+{
+    for (size_t i = 0; script->workload.pattern == PATTERN_CHURN && i < script->workload.live; i++)
+        script->contender->free(script->contender, script->live[i]);
+    free(script->live);
+    free(script->steps);
+    free(script);
+}
+
+double workload_time(const struct workload *workload, const struct contender *contender)
+{
+    struct script *script = script_new(workload, contender);
+    double ns = bench_time(script_run, script, (double)workload->pairs);
+
+    script_free(script);
+    return ns;
+}
+
+/* ---- gpupool ---- */
+
+struct daemon *patient_daemon(int device)
+{
+    return daemon_start(
+        &(struct daemon_options){.idle_timeout = "1h", .max_size = device == GPUPOOL_HOST ? HOST_BUDGET_TEXT : "100%"});
+}
+
+static void *pool_alloc(const struct contender *contender, size_t size)
+{
+    void *memory;
+
+    BENCH_OK(gpupool_alloc(contender->pool, contender->device, size, &memory));
+    return memory;
+}
+
+static void pool_free(const struct contender *contender, void *memory)
+{
+    BENCH_OK(gpupool_free(contender->pool, memory));
+}
+
+static void *pool_alloc_async(const struct contender *contender, size_t size)
+{
+    void *memory;
+
+    BENCH_OK(gpupool_alloc_async(contender->pool, contender->device, size, contender->stream, &memory));
+    return memory;
+}
+
+static void pool_free_async(const struct contender *contender, void *memory)
+{
+    BENCH_OK(gpupool_free_async(contender->pool, memory, contender->stream));
+}
+
+struct contender contender_gpupool(int device, gpupool_stream stream)
+{
+    struct contender contender = {.alloc = stream ? pool_alloc_async : pool_alloc,
+                                  .free = stream ? pool_free_async : pool_free,
+                                  .device = device,
+                                  .stream = stream};
+
+    BENCH_OK(gpupool_connect(NULL, &contender.pool));
+    return contender;
+}
+
+/* ---- The driver's allocators ---- */
+
+static void *cuda_alloc(const struct contender *contender, size_t size)
+{
+    void *memory;
+
+    (void)contender;
+    DRIVER(cuMemAlloc_v2, (void **, size_t), &memory, size);
+    return memory;
+}
+
+static void cuda_free(const struct contender *contender, void *memory)
+{
+    (void)contender;
+    DRIVER(cuMemFree_v2, (void *), memory);
+}
+
+struct contender contender_cuda_malloc(int device)
+{
+    device_make_current(device);
+    return (struct contender){.alloc = cuda_alloc, .free = cuda_free};
+}
+
+static void *cuda_alloc_async(const struct contender *contender, size_t size)
+{
+    void *memory;
+
+    DRIVER(cuMemAllocAsync, (void **, size_t, void *), &memory, size, contender->stream);
+    return memory;
+}
+
+static void cuda_free_async(const struct contender *contender, void *memory)
+{
+    DRIVER(cuMemFreeAsync, (void *, void *), memory, contender->stream);
+}
+
+struct contender contender_cuda_malloc_async(int device, gpupool_stream stream)
+{
+    uint64_t threshold = UINT64_MAX;
+    void *pool;
+
+    device_make_current(device);
+    DRIVER(cuDeviceGetDefaultMemPool, (void **, int), &pool, device);
+    DRIVER(cuMemPoolSetAttribute, (void *, int, void *), pool, POOL_RELEASE_THRESHOLD, &threshold);
+    return (struct contender){.alloc = cuda_alloc_async, .free = cuda_free_async, .stream = stream};
+}
+
+/* ---- Other mallocs ---- */
+
+static const struct other_malloc {
+    const char *name, *preload, *own_symbol, *package;
+} other_mallocs[] = {
+    {"tcmalloc", "LD_PRELOAD=libtcmalloc_minimal.so.4", "tc_malloc", "libtcmalloc-minimal4"},
+    {"jemalloc", "LD_PRELOAD=libjemalloc.so.2", "mallctl", "libjemalloc2"},
+    {"mimalloc", "LD_PRELOAD=libmimalloc.so.2", "mi_malloc", "libmimalloc2.0"},
+};
+
+struct malloc_job {
+    struct workload workload;
+    size_t which;
+    bool quick;
+};
+
+static void *libc_alloc(const struct contender *contender, size_t size)
+{
+    void *memory = malloc(size);
+
+    (void)contender;
+    MUST(memory);
+    return memory;
+}
+
+static void libc_free(const struct contender *contender, void *memory)
+{
+    (void)contender;
+    free(memory);
+}
+
+/* Answers 0 if the loader did not find the library. */
+ROLE(other_malloc)
+{
+    struct malloc_job job;
+    double ns = 0;
+
+    RECEIVE(parent, job);
+    report_settings.args.quick = job.quick;
+    if (dlsym(RTLD_DEFAULT, other_mallocs[job.which].own_symbol))
+        ns = workload_time(&job.workload, &(struct contender){.alloc = libc_alloc, .free = libc_free});
+    SEND(parent, ns);
+}
+
+double workload_time_malloc(const struct workload *workload, const char *name)
+{
+    struct malloc_job job = {.workload = *workload, .quick = report_settings.args.quick};
+    double ns;
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    bench_skip("another malloc cannot be loaded beside a sanitizer's");
+#endif
+    while (strcmp(other_mallocs[job.which].name, name) != 0)
+        job.which++;
+    struct child *child =
+        child_start("other_malloc", &(struct process_options){.env = {other_mallocs[job.which].preload}});
+    SEND(child, job);
+    RECEIVE(child, ns);
+    child_finish(child);
+    if (ns == 0)
+        bench_skip("%s is not installed; Debian's package is %s", name, other_mallocs[job.which].package);
+    return ns;
+}
