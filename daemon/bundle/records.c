@@ -40,6 +40,7 @@ int bundle_record_save(struct bundle *bundle, struct error *err)
     saved.group = settings->access.group;
     saved.mode = settings->access.mode;
     saved.version = bundle->version;
+    saved.last_version = bundle->title->last_version;
     saved.standing = (Wire__BundleStanding)bundle->standing;
     saved.device = uuid_to_wire(&settings->device->uuid);
     saved.kind = (Wire__Kind)settings->kind;
@@ -92,8 +93,9 @@ static int read_settings(struct server *server, const Wire__BundleSaved *saved, 
     if (rc != 0)
         return rc;
     if (saved->id == 0 || (saved->version == 0 && saved->standing != WIRE__BUNDLE_STANDING__BUNDLE_CURRENT) ||
-        saved->version > INT64_MAX || saved->mode > 0777 || (unsigned)saved->standing > GPUPOOL_BUNDLE_REMOVED ||
-        !backend_of(saved->kind) || (out->kind == NODE_HOST) != !out->device->gpu)
+        max_u64(saved->version, saved->last_version) > INT64_MAX || saved->mode > 0777 ||
+        (unsigned)saved->standing > GPUPOOL_BUNDLE_REMOVED || !backend_of(saved->kind) ||
+        (out->kind == NODE_HOST) != !out->device->gpu)
         return error_set(err, GPUPOOL_E_PROTOCOL, "its record makes no sense");
     return 0;
 }
@@ -188,7 +190,7 @@ static int restore_bundle(struct server *server, struct registry *registry, cons
         charge_force(&bundle->catalog_descriptor, bundle->tenant, RESOURCE_DESCRIPTORS, 1);
     else if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
         reclaim_name(bundle);
-    title->last_version = max_u64(title->last_version, bundle->version);
+    title->last_version = max_u64(title->last_version, max_u64(bundle->version, saved->last_version));
     return 0;
 }
 

@@ -143,6 +143,7 @@ void title_announce(struct title *title)
     list_for_each(struct bundle, bundle, &title->bundles, title_link) {
         if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
             continue;
+        bundle_resave(bundle);
         list_for_each(struct holder, reader, &bundle->holders, link)
             title->registry->hooks.tell(reader);
     }

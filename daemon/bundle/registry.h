@@ -64,7 +64,7 @@ void title_advance(struct title *title);
 /* The oldest draft, or NULL. */
 struct bundle *title_draft(const struct title *title);
 
-/* Tells the readers of every version but the current one. */
+/* Tells the readers of every version but the current one, once the records say how far the numbers have got. */
 void title_announce(struct title *title);
 
 /* Sets GPUPOOL_E_NOT_FOUND, with what is known about why. */

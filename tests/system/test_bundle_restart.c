@@ -88,6 +88,25 @@ TEST_ON(LASTING, readers_stay_counted_and_keep_hearing)
     assert_int_equal(news.lost, 0);
 }
 
+TEST_ON(LASTING, no_version_number_comes_twice_under_a_reader)
+{
+    static struct news news;
+    struct daemon *daemon = daemon_start(MANAGED);
+    gpupool *pool = connect_for_news(&news);
+
+    sample_publish(pool, "model", MIB, 1, NULL);
+    sample_open(pool, "model");
+    sample_publish(pool, "model", MIB, 2, REPLACING);
+    sample_publish(pool, "model", MIB, 3, REPLACING);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+    WAIT_UNTIL(news.removed == 1);
+    restart_under(daemon, SIGKILL, &news);
+    sample_publish(pool, "model", MIB, 4, NULL);
+    assert_int_equal(bundle_listed(pool, "model").last.version, 4);
+    WAIT_UNTIL(news.version == 4);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}
+
 ROLE(sleeping_reader)
 {
     static struct news news;
