@@ -64,6 +64,21 @@ static void forget_memory(struct holder *author)
     node_unref(node);
 }
 
+/* The usual reason why new weights do not fit is that the old ones stay until the commit. */
+static struct error explain_refusal(const struct bundle *draft, const struct error *cause)
+{
+    const struct bundle *old = draft->title->current;
+    const struct device *device = draft->settings.device;
+    bool on_gpu = device->gpu != NULL;
+    struct error err = *cause;
+
+    if ((err.status == GPUPOOL_E_NO_MEMORY || err.status == GPUPOOL_E_QUOTA) && old && old->node->device == device &&
+        !(on_gpu && draft->settings.commit_ready))
+        error_append(&err, "; version %" PRIu64 " keeps its %s until the commit, so remove it first%s", old->version,
+                     size_text(old->node->size).chars, on_gpu ? ", spill it, or commit the new one as READY" : "");
+    return err;
+}
+
 static void on_claimed(void *arg, struct node *node, const struct error *err)
 {
     struct bundle *draft = arg;
@@ -73,7 +88,9 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
 
     draft->claim = NULL;
     if (!node) {
-        hooks->answer(author->hold.session, draft->request, err);
+        struct error refusal = explain_refusal(draft, err);
+
+        hooks->answer(author->hold.session, draft->request, &refusal);
         return;
     }
     draft->node = node;

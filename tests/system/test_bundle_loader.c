@@ -155,6 +155,27 @@ TEST(a_loader_may_fail_try_again_or_give_up)
     assert_ok(gpupool_bundle_remove(pool, "model"));
 }
 
+TEST(a_loader_without_room_for_both_versions_is_told_to_remove_the_stale_one)
+{
+    daemon_start(&(struct daemon_options){.max_size = "4M"});
+    gpupool *pool = test_connect(NULL);
+    gpupool_block_spec spec = bytes_spec("data", 4 * MIB);
+    gpupool_bundle *draft;
+    int must_load;
+
+    sample_publish(pool, "model", 4 * MIB, 0x11, NULL);
+    assert_ok(gpupool_bundle_open_or_create(pool, "model", test_device, BUNDLE_OPTIONS(.source_key = "new"), 0, &draft,
+                                            &must_load));
+    assert_status(gpupool_bundle_define(draft, &spec, 1), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("version 1 keeps its 4 MiB until the commit, so remove it first");
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+    sample_load(draft, 4 * MIB, 0x22);
+    assert_ok(gpupool_bundle_commit(draft, NULL));
+    assert_int_equal(gpupool_bundle_describe(draft)->version, 2);
+    assert_named_sample(pool, "model", 0x22);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}
+
 struct key {
     char chars[GPUPOOL_SOURCE_KEY_SIZE];
 };
