@@ -16,8 +16,9 @@ struct waiting {
     struct wish wish;
     struct event *timer;
     bool expired;
-    bool for_move;        /* it waits for a load or a spill, which its timeout does not cover */
-    struct error failure; /* of that move, if the status is not 0 */
+    bool for_move;          /* it waits for a load or a spill, which its timeout does not cover */
+    uint64_t room_deadline; /* from its first need of a load; 0 before that, or if it does not wait for room */
+    struct error failure;   /* of that move, if the status is not 0 */
 };
 
 static void stop_waiting(struct holder *holder)
@@ -116,6 +117,23 @@ static int try_create(struct holder *holder, struct error *err)
     return become_author(holder, err);
 }
 
+/* Openers share one load, which waits for room as long as the least patient of them. */
+static int await_load(struct holder *holder, struct bundle *bundle, struct error *err)
+{
+    struct waiting *waiting = holder->waiting;
+
+    if (waiting->room_deadline == 0 && waiting->wish.alloc_timeout_ms != 0)
+        waiting->room_deadline = deadline_after(waiting->wish.alloc_timeout_ms);
+    if (move_may_wait_beyond(bundle, waiting->room_deadline)) {
+        move_cancel(bundle);
+        title_advance(bundle->title);
+    }
+
+    int rc = bundle->move ? 0 : move_load(bundle, holder->hold.session, waiting->room_deadline, err);
+    waiting->for_move = true;
+    return rc != 0 ? rc : KEEP_WAITING;
+}
+
 static int try_read(struct holder *holder, struct bundle *bundle, struct error *err)
 {
     const struct wish *wish = &holder->waiting->wish;
@@ -126,10 +144,7 @@ static int try_read(struct holder *holder, struct bundle *bundle, struct error *
                          holder->title->name, bundle->settings.device->name, wish->device->name);
     if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || wish->no_load)
         return become_reader(holder, bundle, err);
-
-    int rc = bundle->move ? 0 : move_load(bundle, holder->hold.session, wish->alloc_timeout_ms, err);
-    holder->waiting->for_move = true;
-    return rc != 0 ? rc : KEEP_WAITING;
+    return await_load(holder, bundle, err);
 }
 
 /* No fitting bundle has turned up in time. */
@@ -251,10 +266,12 @@ void waiter_advance(struct holder *waiter)
     hold_end(&waiter->hold, HOLD_RELEASED);
 }
 
-void waiters_fail_move(struct title *title, const struct error *err)
+void waiters_fail_move(struct title *title, uint64_t room_deadline, const struct error *err)
 {
+    uint64_t tried_until = max_u64(room_deadline, now_ns());
+
     list_for_each(struct holder, waiter, &title->waiters, link) {
-        if (waiter->waiting->for_move)
+        if (waiter->waiting->for_move && waiter->waiting->room_deadline <= tried_until)
             waiter->waiting->failure = *err;
     }
 }

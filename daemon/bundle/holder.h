@@ -41,8 +41,11 @@ int waiter_start(struct title *title, struct session *session, uint64_t id, cons
 /* Answers it if it can. May free it, but no other holder. */
 void waiter_advance(struct holder *waiter);
 
-/* The current bundle could not be moved: those who waited for that fail with the reason. */
-void waiters_fail_move(struct title *title, const struct error *err);
+/*
+ * The current bundle could not be moved: those who waited for that fail with the reason. Whoever would wait for room
+ * beyond `room_deadline` tries again instead.
+ */
+void waiters_fail_move(struct title *title, uint64_t room_deadline, const struct error *err);
 
 /* A reader or an author of an earlier run. Takes the reference to the node, also on failure. */
 bool reader_restore(struct bundle *bundle, struct node *node, struct session *session, uint64_t id, ledger_slot slot);

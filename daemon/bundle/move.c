@@ -12,6 +12,7 @@ struct move {
     bool spill;
     struct device *gpu;
     struct claim *claim;
+    uint64_t room_deadline; /* of the claim; 0 if it does not wait */
     struct node *from, *to;
 
     struct job job;
@@ -56,7 +57,7 @@ static void move_end(struct move *move, const struct error *failure)
             struct error err;
 
             explain(bundle, move->spill, failure, &err);
-            waiters_fail_move(bundle->title, &err);
+            waiters_fail_move(bundle->title, move->to ? NEVER : move->room_deadline, &err);
             if (move->spill)
                 move_note_failed_spill(bundle, now_ns(), failure);
         }
@@ -131,7 +132,7 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
     worker_submit(move->gpu->worker, &move->job);
 }
 
-static int move_start(struct bundle *bundle, struct claim_spec spec, struct error *err)
+static int move_start(struct bundle *bundle, struct claim_spec spec, uint64_t room_deadline, struct error *err)
 {
     struct move *move = calloc(1, sizeof(*move));
     if (!move)
@@ -139,7 +140,10 @@ static int move_start(struct bundle *bundle, struct claim_spec spec, struct erro
     move->bundle = bundle;
     move->spill = spec.kind == NODE_HOST;
     move->gpu = bundle->settings.device;
+    move->room_deadline = room_deadline;
 
+    spec.timeout_ms =
+        room_deadline == NEVER ? -1 : (int64_t)(round_up(excess(room_deadline, now_ns()), NS_PER_MS) / NS_PER_MS);
     spec.tenant = bundle->tenant;
     spec.use = NODE_BUNDLE;
     spec.min_size = max_u64(bundle->size, 1);
@@ -162,19 +166,23 @@ int move_spill(struct bundle *bundle, struct error *err)
 {
     struct device *host = bundle_registry(bundle)->core->devices[0];
 
-    return move_start(bundle, (struct claim_spec){.device = host, .kind = NODE_HOST, .sealable = true}, err);
+    return move_start(bundle, (struct claim_spec){.device = host, .kind = NODE_HOST, .sealable = true}, 0, err);
 }
 
-int move_load(struct bundle *bundle, const struct session *asker, int64_t timeout_ms, struct error *err)
+int move_load(struct bundle *bundle, const struct session *asker, uint64_t room_deadline, struct error *err)
 {
     struct claim_spec spec = {
         .device = bundle->settings.device,
         .kind = bundle->settings.kind,
         .asker = asker,
-        .timeout_ms = timeout_ms,
         .after_frees = true,
     };
-    return move_start(bundle, spec, err);
+    return move_start(bundle, spec, room_deadline, err);
+}
+
+bool move_may_wait_beyond(const struct bundle *bundle, uint64_t room_deadline)
+{
+    return bundle->move && bundle->move->claim && bundle->move->room_deadline > room_deadline;
 }
 
 void move_cancel(struct bundle *bundle)

@@ -9,7 +9,10 @@
 
 /* The bundle has no move yet. When this one ends, its title advances. */
 int move_spill(struct bundle *bundle, struct error *err);
-int move_load(struct bundle *bundle, const struct session *asker, int64_t timeout_ms, struct error *err);
+int move_load(struct bundle *bundle, const struct session *asker, uint64_t room_deadline, struct error *err);
+
+/* Whether its move has no node yet, and might wait for one beyond the deadline. */
+bool move_may_wait_beyond(const struct bundle *bundle, uint64_t room_deadline);
 
 /* Does nothing if it has none. */
 void move_cancel(struct bundle *bundle);

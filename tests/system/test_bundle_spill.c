@@ -91,6 +91,56 @@ TEST_ON(ON_GPU, new_weights_for_a_full_gpu_are_committed_as_ready)
     assert_ok(gpupool_bundle_remove(pool, "model"));
 }
 
+static void *open_patiently(void *pool)
+{
+    assert_named_sample(pool, "model", 0x22);
+    return NULL;
+}
+
+TEST_ON(ON_GPU, each_opener_waits_for_room_as_long_as_it_chose)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.config = "[device gpus]\nmax_size = 2M\n"});
+    gpupool *pool = test_connect(NULL), *brief = test_connect(&(gpupool_options){.alloc_timeout_ms = 20});
+    gpupool_bundle *bundle;
+    pthread_t patient;
+
+    sample_publish(pool, "other", MIB, 0x11, NULL);
+    sample_publish(pool, "model", MIB, 0x22, BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_COMMIT_READY));
+    MUST(pthread_create(&patient, NULL, open_patiently, test_connect(&(gpupool_options){.alloc_timeout_ms = -1})) == 0);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
+    assert_status(gpupool_bundle_open(pool, "model", NULL, &bundle), GPUPOOL_E_NO_MEMORY);
+    assert_status(gpupool_bundle_open(brief, "model", NULL, &bundle), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("waited");
+    assert_ok(gpupool_bundle_remove(pool, "other"));
+    pthread_join(patient, NULL);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}
+
+TEST_ON(ON_FAKE, committing_as_ready_takes_not_even_a_context_on_the_gpu)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+
+    sample_publish(pool, "model", MIB, 0x11, BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_COMMIT_READY));
+    assert_int_equal(fake_contexts(0), 0);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}
+
+TEST_ON(ON_GPU, a_commit_as_ready_waits_for_its_stream)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    void *stream = device_stream_create(test_device, DEVICE_STREAM_NON_BLOCKING);
+    gpupool_bundle *draft =
+        sample_draft(pool, "model", MIB, 0x11, BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_COMMIT_READY));
+
+    device_fill_async(test_device, test_alloc(pool, MIB, 0), 1, MIB, stream);
+    assert_ok(gpupool_bundle_commit(draft, stream));
+    assert_true(device_stream_is_idle(test_device, stream));
+    device_stream_destroy(test_device, stream);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}
+
 TEST_ON(ON_GPU, the_least_recently_used_spillable_bundle_makes_room)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.config = "[device gpus]\nmax_size = 8M\n"});

@@ -269,7 +269,9 @@ static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct 
 {
     struct gpu *gpu = bundle->home->gpu;
     struct mapping *mapping = bundle->mapping;
-    int rc = gpu ? gpu->ops->stream_sync(gpu, stream, err) : 0;
+    /* A host copy without a context has no work to wait for, and a new context might not fit on a full GPU. */
+    bool may_have_work = gpu && (mapping->kind != NODE_HOST || gpu->ops->context_id(gpu) != 0);
+    int rc = may_have_work ? gpu->ops->stream_sync(gpu, stream, err) : 0;
 
     if (rc == 0)
         rc = backend_of(mapping->kind)->protect(&mapping->view, &(struct node_handle){.fd = bundle->draft_fd}, err);
