@@ -115,20 +115,32 @@ ROLE(half_loader)
     child_linger();
 }
 
+static atomic_bool loaders_are_done;
+
+static void *poll_model(void *pool)
+{
+    while (!loaders_are_done)
+        assert_named_sample(pool, "model", 0x11);
+    return NULL;
+}
+
 TEST(a_loader_killed_halfway_publishes_nothing)
 {
     struct daemon *daemon = daemon_start(NULL);
     gpupool *pool = test_connect(NULL);
+    pthread_t poller;
 
-    sample_publish(pool, "model", 2 * MIB, 0x11, NULL);
+    sample_publish(pool, "model", 64 * KIB, 0x11, NULL);
+    MUST(pthread_create(&poller, NULL, poll_model, test_connect(NULL)) == 0);
     for (unsigned round = 0; round < test_rounds(test_variant == ON_HOST ? 100 : 20); round++) {
         struct child *loader = child_start("half_loader", NULL);
         child_await(loader);
         assert_named_sample(pool, "model", 0x11);
         child_kill(loader);
-        assert_named_sample(pool, "model", 0x11);
         WAIT_UNTIL(bundle_listed(pool, "model").count == 1);
     }
+    loaders_are_done = true;
+    pthread_join(poller, NULL);
     assert_int_equal(daemon_stats(daemon, test_device).peak_reserved_bytes, 4 * MIB);
     assert_ok(gpupool_bundle_remove(pool, "model"));
 }
