@@ -92,7 +92,7 @@ static unsigned count_files(const struct daemon *daemon)
 {
     struct raw raw = raw_session(daemon->socket.chars);
 
-    raw_free(raw_call(&raw, RAW_REQUEST(PING, .ping = RAW_EMPTY)));
+    raw_ping(&raw);
     unsigned count = process_files(daemon->pid, "") - process_files(daemon->pid, "fakecuda");
     raw_close(&raw);
     return count;

@@ -62,6 +62,8 @@ Wire__Reply *raw_hello(struct raw *raw, Wire__Hello *hello)
         raw->session = reply->welcome->session;
         raw->last_id = raw->session; /* the id of a share must differ from every other session's */
         raw->admin = reply->welcome->admin;
+        if (reply->welcome->n_devices > 1)
+            MUST(uuid_from_wire(reply->welcome->devices[1]->uuid, &raw->gpu));
     }
     return reply;
 }
@@ -204,4 +206,56 @@ void raw_free(Wire__Reply *reply)
 {
     if (reply)
         wire__reply__free_unpacked(reply, NULL);
+}
+
+uint64_t raw_ask_lease(struct raw *raw, int device, uint64_t size, int64_t timeout_ms)
+{
+    Wire__Lease lease = WIRE__LEASE__INIT;
+
+    if (device >= 0)
+        lease.device = uuid_to_wire(&raw->gpu);
+    lease.min_size = lease.size = size;
+    lease.timeout_ms = timeout_ms;
+    MUST(raw_send(raw, RAW_REQUEST(LEASE, .lease = &lease), NULL, 0));
+    return raw->last_id;
+}
+
+struct raw_lease raw_await_lease(struct raw *raw)
+{
+    Wire__Reply *reply = raw_receive(raw);
+
+    if (!reply)
+        die("the daemon hung up");
+    struct raw_lease lease = {.status = (gpupool_status)reply->status, .hold = reply->id};
+    if (reply->body_case == WIRE__REPLY__BODY_MEMORY) {
+        lease.node = reply->memory->node->id;
+        lease.recycled = reply->memory->recycled;
+    }
+    raw_free(reply);
+    return lease;
+}
+
+struct raw_lease raw_lease(struct raw *raw, int device, uint64_t size)
+{
+    raw_ask_lease(raw, device, size, 0);
+    return raw_await_lease(raw);
+}
+
+void raw_release(struct raw *raw, uint64_t hold)
+{
+    Wire__Release release = WIRE__RELEASE__INIT;
+
+    release.n_ids = 1;
+    release.ids = &hold;
+    MUST(raw_send(raw, RAW_REQUEST(RELEASE, .release = &release), NULL, 0));
+    raw_ping(raw);
+}
+
+void raw_ping(struct raw *raw)
+{
+    Wire__Reply *reply = raw_call(raw, RAW_REQUEST(PING, .ping = RAW_EMPTY));
+
+    if (reply->id != raw->last_id || reply->status != GPUPOOL_OK)
+        die("a ping was answered with status %u: %s", reply->status, reply->error);
+    raw_free(reply);
 }

@@ -10,6 +10,7 @@ struct raw {
     uint64_t last_id;
     uint64_t session;
     bool admin;
+    struct uuid gpu;           /* the daemon's first, if it has one */
     int fds[PROTOCOL_MAX_FDS]; /* of the last reply; closed by the next */
     unsigned n_fds;
 };
@@ -34,6 +35,21 @@ bool raw_send(struct raw *raw, Wire__Request request, const int *fds, unsigned n
 Wire__Reply *raw_receive(struct raw *raw);
 Wire__Reply *raw_call(struct raw *raw, Wire__Request request); /* never NULL */
 void raw_free(Wire__Reply *reply);
+
+/* Asks for a node of exactly this size, on the host if `device` is negative and else on the daemon's first GPU. */
+uint64_t raw_ask_lease(struct raw *raw, int device, uint64_t size, int64_t timeout_ms); /* the hold; does not wait */
+
+struct raw_lease {
+    gpupool_status status;
+    uint64_t hold, node;
+    bool recycled;
+};
+struct raw_lease raw_await_lease(struct raw *raw); /* its descriptor, if it has one, is raw->fds[0] */
+struct raw_lease raw_lease(struct raw *raw, int device, uint64_t size);
+
+/* These return once the daemon has handled all that was sent. */
+void raw_release(struct raw *raw, uint64_t hold);
+void raw_ping(struct raw *raw);
 
 /* RAW_REQUEST(LEASE, .lease = &lease) */
 #define RAW_REQUEST(which, ...)                                                                                        \

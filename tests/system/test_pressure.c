@@ -1,0 +1,285 @@
+/* What happens when memory runs short: caps, recalls, waiting in line, keep_free, and a machine without pages. */
+#include <poll.h>
+#include <pthread.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+
+#include "tests/support/harness.h"
+#include "tests/support/raw.h"
+
+static struct daemon *start_capped(const char *max_size)
+{
+    return daemon_start(&(struct daemon_options){.max_size = max_size});
+}
+
+static bool is_answered(const struct raw *raw)
+{
+    return poll(&(struct pollfd){.fd = raw->socket, .events = POLLIN}, 1, 0) > 0;
+}
+
+TEST(of_two_racing_for_the_last_room_exactly_one_wins)
+{
+    struct daemon *daemon = start_capped("100M");
+    struct raw racers[2] = {raw_session(daemon->socket.chars), raw_session(daemon->socket.chars)};
+
+    for (unsigned round = 0; round < test_rounds(1000); round++) {
+        struct raw_lease leases[2];
+
+        if (round % 100 == 0)
+            daemon_release(daemon);
+        raw_ask_lease(&racers[round % 2], test_device, 60 * MIB, 0);
+        raw_ask_lease(&racers[1 - round % 2], test_device, 60 * MIB, 0);
+        leases[0] = raw_await_lease(&racers[0]);
+        leases[1] = raw_await_lease(&racers[1]);
+        int winner = leases[1].status == GPUPOOL_OK;
+        assert_int_equal(leases[winner].status, GPUPOOL_OK);
+        assert_int_equal(leases[1 - winner].status, GPUPOOL_E_NO_MEMORY);
+        raw_release(&racers[winner], leases[winner].hold);
+    }
+    struct device_stats stats = daemon_stats(daemon, test_device);
+    assert_int_equal(stats.leased_bytes, 0);
+    assert_int_equal(stats.peak_reserved_bytes, 60 * MIB);
+    raw_close(&racers[0]);
+    raw_close(&racers[1]);
+}
+
+TEST(a_refusal_names_the_request_the_cap_and_the_largest_holder)
+{
+    void *memory;
+
+    start_capped("64M");
+    test_alloc(test_connect(&(gpupool_options){.label = "hog"}), 48 * MIB, 0);
+    assert_status(gpupool_alloc(test_connect(NULL), test_device, 32 * MIB, &memory), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("32 MiB");
+    assert_error_mentions("cap of 64 MiB");
+    assert_error_mentions("hog (pid");
+}
+
+TEST(idle_nodes_of_the_wrong_size_make_way)
+{
+    struct daemon *daemon = start_capped("16M");
+    struct raw raw = raw_session(daemon->socket.chars);
+    struct raw_lease small[8];
+
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        small[i] = raw_lease(&raw, test_device, 2 * MIB);
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        raw_release(&raw, small[i].hold);
+    struct raw_lease whole = raw_lease(&raw, test_device, 16 * MIB);
+    assert_int_equal(whole.status, GPUPOOL_OK);
+    assert_int_equal(daemon_stats(daemon, test_device).peak_reserved_bytes, 16 * MIB);
+    raw_release(&raw, whole.hold);
+    raw_close(&raw);
+}
+
+TEST(an_empty_lease_is_recalled_from_a_client_that_makes_no_call)
+{
+    start_capped("64M");
+    gpupool *idle = test_connect(NULL);
+
+    assert_ok(gpupool_free(idle, test_alloc(idle, 48 * MIB, 1)));
+    test_alloc(test_connect(&(gpupool_options){.alloc_timeout_ms = PATIENCE_MS}), 64 * MIB, 2);
+}
+
+TEST(the_exact_size_is_tried_before_a_refusal)
+{
+    struct daemon *daemon = start_capped("6M");
+    struct raw raw = raw_session(daemon->socket.chars);
+    Wire__Lease lease = WIRE__LEASE__INIT;
+
+    if (test_device >= 0)
+        lease.device = uuid_to_wire(&raw.gpu);
+    lease.min_size = 4 * MIB;
+    lease.size = 64 * MIB;
+    Wire__Reply *reply = raw_call(&raw, RAW_REQUEST(LEASE, .lease = &lease));
+    assert_int_equal(reply->status, GPUPOOL_OK);
+    assert_int_equal(reply->memory->node->size, 4 * MIB);
+    raw_release(&raw, reply->id);
+    raw_free(reply);
+    raw_close(&raw);
+}
+
+ROLE(sleeper)
+{
+    gpupool *pool = test_connect(&(gpupool_options){.label = "sleeper"});
+    void *kept = test_alloc(pool, 16 * MIB, 0x77);
+
+    assert_ok(gpupool_free(pool, test_alloc(pool, 32 * MIB, 0)));
+    child_signal(parent);
+    child_await(parent);
+    assert_filled(kept, 0x77, 16 * MIB);
+    test_alloc(pool, MIB, 0);
+    gpupool_disconnect(pool);
+}
+
+TEST(a_stopped_client_is_named_and_loses_nothing)
+{
+    struct daemon *daemon = start_capped("64M");
+    struct child *child = child_start("sleeper", NULL);
+    gpupool *pool = test_connect(NULL);
+    void *memory;
+
+    child_await(child);
+    process_pause(child->pid);
+    assert_status(gpupool_alloc(pool, test_device, 32 * MIB, &memory), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("sleeper");
+    assert_error_mentions("did not answer");
+    assert_true(daemon_client(daemon, child->pid).silent);
+    assert_ok(gpupool_free(pool, test_alloc(pool, 8 * MIB, 0)));
+
+    process_resume(child->pid);
+    WAIT_UNTIL(!daemon_client(daemon, child->pid).silent);
+    WAIT_UNTIL(gpupool_alloc(pool, test_device, 32 * MIB, &memory) == GPUPOOL_OK);
+    child_signal(child);
+    child_finish(child);
+}
+
+TEST(waiting_requests_are_served_in_order_of_arrival)
+{
+    struct daemon *daemon = start_capped("16M");
+    struct raw holder = raw_session(daemon->socket.chars), large = raw_session(daemon->socket.chars),
+               small = raw_session(daemon->socket.chars);
+    struct raw_lease halves[] = {raw_lease(&holder, test_device, 8 * MIB), raw_lease(&holder, test_device, 8 * MIB)};
+
+    raw_ask_lease(&large, test_device, 16 * MIB, -1);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
+    raw_ask_lease(&small, test_device, 8 * MIB, -1);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 2);
+
+    raw_release(&holder, halves[0].hold);
+    sleep_ms(120);
+    assert_false(is_answered(&small));
+    raw_release(&holder, halves[1].hold);
+    struct raw_lease lease = raw_await_lease(&large);
+    assert_int_equal(lease.status, GPUPOOL_OK);
+    raw_release(&large, lease.hold);
+    lease = raw_await_lease(&small);
+    assert_int_equal(lease.status, GPUPOOL_OK);
+    raw_release(&small, lease.hold);
+    raw_close(&holder);
+    raw_close(&large);
+    raw_close(&small);
+}
+
+TEST(a_wait_for_memory_ends_at_its_timeout)
+{
+    struct daemon *daemon = start_capped("16M");
+    void *memory;
+
+    test_alloc(test_connect(NULL), 16 * MIB, 0);
+    uint64_t start = now_ns();
+    assert_status(gpupool_alloc(test_connect(&(gpupool_options){.alloc_timeout_ms = 150}), test_device, MIB, &memory),
+                  GPUPOOL_E_NO_MEMORY);
+    assert_true(now_ns() - start >= 150 * NS_PER_MS);
+    assert_error_mentions("waited 150 ms");
+    assert_int_equal(daemon_stats(daemon, test_device).waiting, 0);
+}
+
+struct waiter {
+    gpupool *pool;
+    gpupool_status status;
+    pthread_t thread;
+};
+
+static void *wait_for_memory(void *arg)
+{
+    struct waiter *waiter = arg;
+    void *memory;
+
+    waiter->status = gpupool_alloc(waiter->pool, test_device, 8 * MIB, &memory);
+    return NULL;
+}
+
+TEST(a_wait_for_memory_ends_with_an_interrupt_or_with_a_free)
+{
+    struct daemon *daemon = start_capped("16M");
+    gpupool *holder = test_connect(NULL);
+    void *all = test_alloc(holder, 16 * MIB, 0);
+    struct waiter waiter = {.pool = test_connect(&(gpupool_options){.alloc_timeout_ms = -1})};
+
+    MUST(pthread_create(&waiter.thread, NULL, wait_for_memory, &waiter) == 0);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
+    gpupool_interrupt(waiter.pool);
+    pthread_join(waiter.thread, NULL);
+    assert_int_equal(waiter.status, GPUPOOL_E_INTERRUPTED);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 0);
+
+    MUST(pthread_create(&waiter.thread, NULL, wait_for_memory, &waiter) == 0);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
+    assert_ok(gpupool_free(holder, all));
+    pthread_join(waiter.thread, NULL);
+    assert_int_equal(waiter.status, GPUPOOL_OK);
+}
+
+TEST_ON(ON_FAKE, a_full_gpu_gets_the_idle_nodes_back_before_a_refusal)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *first = test_connect(NULL), *second = test_connect(&(gpupool_options){.alloc_timeout_ms = 2000});
+    void *memory;
+
+    assert_ok(gpupool_free(first, test_alloc(first, 40 * MIB, 0)));
+    fake_set(FAKECUDA_MEMORY_0, fake_bytes_in_use(0) + 24 * MIB);
+    assert_ok(gpupool_alloc(second, 0, 60 * MIB, &memory));
+    assert_int_equal(daemon_stats(daemon, 0).reserved_bytes, 60 * MIB);
+
+    assert_status(gpupool_alloc(first, 0, 40 * MIB, &memory), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("other programs");
+}
+
+TEST_ON(ON_FAKE, keep_free_gives_back_what_is_idle_when_the_gpu_runs_low)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.config = "[device gpus]\nkeep_free = 1G\n"});
+    gpupool *pool = test_connect(NULL);
+    void *kept = test_alloc(pool, 32 * MIB, 0x55);
+
+    assert_ok(gpupool_free(pool, test_alloc(pool, 64 * MIB, 0)));
+    sleep_ms(300);
+    assert_int_equal(daemon_stats(daemon, 0).reserved_bytes, 96 * MIB);
+    fake_set(FAKECUDA_MEMORY_0, fake_bytes_in_use(0) + GIB - 16 * MIB);
+    WAIT_UNTIL(daemon_stats(daemon, 0).reserved_bytes == 32 * MIB);
+    assert_filled(kept, 0x55, 32 * MIB);
+}
+
+TEST_ON(ON_HOST, more_than_the_machine_can_spare_is_refused_without_taking_a_page)
+{
+    struct daemon *daemon = start_capped("100%");
+    void *memory;
+
+    uint64_t everything = daemon_stats(daemon, GPUPOOL_HOST).limit / (2 * MIB) * (2 * MIB);
+    assert_status(gpupool_alloc(test_connect(NULL), GPUPOOL_HOST, everything, &memory), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("can spare only");
+    assert_int_equal(daemon_stats(daemon, GPUPOOL_HOST).peak_reserved_bytes, 0);
+}
+
+/* The daemon sees a cgroup with this much room, in a mount namespace of its own. */
+static void pretend_cgroup_room(uint64_t room)
+{
+    static const char *const files[] = {"cgroup/memory.max", "cgroup/memory/memory.limit_in_bytes"};
+    char limit[32];
+
+    (void)snprintf(limit, sizeof(limit), "%ju\n", (uintmax_t)room);
+    mkdir(scratch_path("cgroup").chars, 0755);
+    mkdir(scratch_path("cgroup/memory").chars, 0755);
+    file_write(scratch_path("cgroup/memory.current").chars, "0\n");
+    file_write(scratch_path("cgroup/memory/memory.usage_in_bytes").chars, "0\n");
+    for (size_t i = 0; i < ARRAY_SIZE(files); i++)
+        file_write(scratch_path(files[i]).chars, limit);
+}
+
+TEST_ON(ON_HOST | NEEDS_ROOT, a_cgroup_that_runs_short_refuses_and_what_was_granted_stays_usable)
+{
+    void *memory;
+
+    pretend_cgroup_room(GIB);
+    MUST(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
+    MUST(mount(scratch_path("cgroup").chars, "/sys/fs/cgroup", NULL, MS_BIND, NULL) == 0);
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    assert_int_equal(daemon_stats(daemon, GPUPOOL_HOST).limit, GIB / 2);
+    assert_ok(gpupool_alloc(pool, GPUPOOL_HOST, 64 * MIB, &memory));
+
+    pretend_cgroup_room(32 * MIB);
+    assert_status(gpupool_alloc(pool, GPUPOOL_HOST, 64 * MIB, &(void *){0}), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("cgroup");
+    device_fill(GPUPOOL_HOST, memory, 1, 64 * MIB);
+}
