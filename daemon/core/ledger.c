@@ -46,7 +46,7 @@ struct entry {
 struct ledger {
     int fd; /* -1 without a store */
     unsigned capacity;
-    bool frozen;
+    bool inherited, frozen;
     struct map entries;
     struct list undropped; /* systemd could not be told, as when no descriptor was left for the socket */
 
@@ -206,7 +206,8 @@ int ledger_open(struct passed_fds *passed, struct ledger **out, struct error *er
     list_init(&ledger->undropped);
 
     int rc = take_passed(ledger, passed, err);
-    if (rc == 0 && ledger->fd >= 0)
+    ledger->inherited = ledger->fd >= 0;
+    if (rc == 0 && ledger->inherited)
         rc = read_file(ledger, err);
     else if (rc == 0 && ledger->capacity > 0)
         rc = create_file(ledger, err);
@@ -237,6 +238,11 @@ void ledger_free(struct ledger *ledger)
 void ledger_freeze(struct ledger *ledger)
 {
     ledger->frozen = true;
+}
+
+bool ledger_is_inherited(const struct ledger *ledger)
+{
+    return ledger->inherited;
 }
 
 unsigned ledger_capacity(const struct ledger *ledger)

@@ -13,8 +13,8 @@
 #include "common/error.h"
 
 enum {
-    LEDGER_MAX_RECORD = 1020
-}; /* bytes */
+    LEDGER_MAX_RECORD = 1020, /* bytes */
+};
 
 typedef uint32_t ledger_slot; /* 0 is none */
 
@@ -36,6 +36,9 @@ void ledger_free(struct ledger *ledger); /* accepts NULL */
 
 /* From now on nothing changes, so that the next run finds what this one had. */
 void ledger_freeze(struct ledger *ledger);
+
+/* Whether an earlier run left it. */
+bool ledger_is_inherited(const struct ledger *ledger);
 
 /* Descriptors that the store may hold, 0 if there is none; and how many it does. */
 unsigned ledger_capacity(const struct ledger *ledger);

@@ -33,6 +33,12 @@ static struct session *find_resumable(const struct client *client, uint64_t id)
                : NULL;
 }
 
+/* A session that holds nothing has no record, and needs none: what it published has survived with the ledger. */
+static bool missed_nothing(const struct core *core, const Wire__Hello *hello)
+{
+    return hello->resume != 0 && hello->n_held == 0 && ledger_is_inherited(core->ledger);
+}
+
 /* Nobody saw these end, so nobody knows that they ended in order. */
 static void end_undeclared(struct session *session, const Wire__Hello *hello)
 {
@@ -49,8 +55,7 @@ static void end_undeclared(struct session *session, const Wire__Hello *hello)
     }
 }
 
-/* What the client has mapped takes room whether or not there is a record. Its word is good for as much as it may ask.
- */
+/* What the client has mapped takes room, recorded or not. Its word is good for as much as it may ask for. */
 static void count_declared(struct server *server, struct session *session, const Wire__Held *held)
 {
     struct device *device;
@@ -135,7 +140,7 @@ int hello_handle(struct client *client, struct request *request, struct error *e
     }
     if (rc == 0) {
         attach(client, session, hello);
-        welcome(session, request->message, resumed, devices);
+        welcome(session, request->message, resumed || missed_nothing(core, hello), devices);
         end_undeclared(session, hello);
         for (size_t i = 0; i < hello->n_held; i++)
             count_declared(client->server, session, hello->held[i]);

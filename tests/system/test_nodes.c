@@ -189,14 +189,14 @@ ROLE(holds_a_hundred_nodes)
     child_linger();
 }
 
-TEST_ON(ON_FAKE, an_allocation_overtakes_slow_frees)
+/* A VMM node is freed by closing its descriptor, which the fake cannot delay. */
+TEST_ON(ON_IPC | NEEDS_FAKE, an_allocation_overtakes_slow_frees)
 {
     struct daemon *daemon = daemon_start(NULL);
     struct child *child = child_start("holds_a_hundred_nodes", NULL);
-    const char *call = test_variant == ON_IPC ? "cuMemFree" : "cuMemRelease";
 
     child_await(child);
-    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = call, .delay_ms = 200});
+    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = "cuMemFree", .delay_ms = 200});
     child_kill(child);
     WAIT_UNTIL(daemon_stats(daemon, 0).freeing_bytes > 0);
 

@@ -46,7 +46,7 @@ TEST_ON(ON_HOST, another_protocol_is_told_so)
     struct raw raw = raw_connect(daemon_start(NULL)->socket.chars);
 
     raw_write(&raw, request, strlen(request), NULL, 0);
-    expect_expelled(&raw, "protocol");
+    expect_expelled(&raw, "not a gpupool message");
 }
 
 TEST_ON(ON_HOST, an_oversized_message_is_refused_by_its_header)
@@ -328,7 +328,7 @@ TEST_ON(ON_HOST, a_label_reaches_the_log_as_text)
     hello.label = "a\033[2J\n<0>b";
     raw_free(raw_hello(&raw, &hello));
     raw_write(&raw, "nonsense", 8, NULL, 0);
-    expect_expelled(&raw, "protocol");
+    expect_expelled(&raw, "not a gpupool message");
     assert_int_equal(daemon_logged(daemon, "a\\x1b[2J\\x0a<0>b"), 1);
     assert_int_equal(daemon_logged(daemon, "\033"), 0);
 }
