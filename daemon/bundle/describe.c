@@ -41,24 +41,35 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     return info;
 }
 
-void describe_grant(struct holder *holder, uint64_t request, bool memory, bool catalog)
+static void send_grant(struct session *session, uint64_t request, struct bundle *bundle, struct node *node,
+                       bool catalog)
 {
     struct reply reply = {REPLY_INIT};
     struct described_memory described;
-    Wire__BundleInfo info = bundle_info(holder->bundle);
+    Wire__BundleInfo info = bundle_info(bundle);
     Wire__BundleGrant grant = WIRE__BUNDLE_GRANT__INIT;
     Wire__BundleReply body = WIRE__BUNDLE_REPLY__INIT;
 
     grant.info = &info;
-    if (memory)
-        grant.memory = memory_describe(holder->hold.node, &reply, &described);
+    if (node)
+        grant.memory = memory_describe(node, &reply, &described);
     if (catalog) {
         grant.catalog_index = reply.n_fds;
-        reply.fds[reply.n_fds++] = holder->bundle->catalog;
+        reply.fds[reply.n_fds++] = bundle->catalog;
     }
     body.body_case = WIRE__BUNDLE_REPLY__BODY_GRANT;
     body.grant = &grant;
-    send_bundle_reply(holder->hold.session, request, &reply, &body);
+    send_bundle_reply(session, request, &reply, &body);
+}
+
+void describe_grant(struct holder *holder, uint64_t request, bool memory, bool catalog)
+{
+    send_grant(holder->hold.session, request, holder->bundle, memory ? holder->hold.node : NULL, catalog);
+}
+
+void describe_catalog(struct session *session, uint64_t request, struct bundle *bundle)
+{
+    send_grant(session, request, bundle, NULL, true);
 }
 
 void describe_answer(struct session *session, uint64_t request, const struct error *err)

@@ -6,6 +6,7 @@
 
 /* These three are the registry's hooks. */
 void describe_grant(struct holder *holder, uint64_t request, bool memory, bool catalog);
+void describe_catalog(struct session *session, uint64_t request, struct bundle *bundle);
 void describe_answer(struct session *session, uint64_t request, const struct error *err);
 void describe_tell(struct holder *reader);
 

@@ -76,6 +76,7 @@ static int handle_open(struct registry *registry, struct request *request, const
     struct wish wish = {
         .kind = open->or_create ? WISH_OPEN_OR_CREATE : WISH_OPEN,
         .no_load = open->no_load,
+        .catalog_only = open->catalog_only,
         .timeout_ms = open->timeout_ms,
         .alloc_timeout_ms = open->alloc_timeout_ms,
     };
@@ -188,6 +189,7 @@ static int bundles_start(struct server *server, void **state, struct error *err)
 {
     static const struct registry_hooks hooks = {
         .grant = describe_grant,
+        .show = describe_catalog,
         .answer = describe_answer,
         .tell = describe_tell,
         .save_bundle = bundle_record_save,

@@ -7,9 +7,10 @@
 #include "daemon/bundle/draft.h"
 #include "daemon/bundle/move.h"
 
-/* Besides 0 and the statuses: the wish can be neither granted nor refused yet. */
+/* What may become of a wish, besides 0 and the statuses. */
 enum {
-    KEEP_WAITING = -1
+    KEEP_WAITING = -1, /* it can be neither granted nor refused yet */
+    ANSWERED = -2,     /* and there is nothing left to hold */
 };
 
 struct waiting {
@@ -142,6 +143,10 @@ static int try_read(struct holder *holder, struct bundle *bundle, struct error *
         return error_set(err, wish->kind == WISH_OPEN ? GPUPOOL_E_NO_DEVICE : GPUPOOL_E_EXISTS,
                          "bundle '%s' belongs on the daemon's %s, not on %s; use one name for each device",
                          holder->title->name, bundle->settings.device->name, wish->device->name);
+    if (wish->catalog_only) {
+        holder->title->registry->hooks.show(holder->hold.session, hold_id(&holder->hold), bundle);
+        return ANSWERED;
+    }
     if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || wish->no_load)
         return become_reader(holder, bundle, err);
     return await_load(holder, bundle, err);
@@ -262,7 +267,8 @@ void waiter_advance(struct holder *waiter)
         stop_waiting(waiter);
         return;
     }
-    waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), rc != 0 ? &err : NULL);
+    if (rc != ANSWERED)
+        waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), rc != 0 ? &err : NULL);
     hold_end(&waiter->hold, HOLD_RELEASED);
 }
 

@@ -19,7 +19,7 @@ struct wish {
     enum wish_kind kind;
     char source_key[GPUPOOL_MAX_NAME + 1]; /* if not empty, a bundle with another counts as missing */
     struct device *device;                 /* where the bundle must belong, or NULL */
-    bool no_load;
+    bool no_load, catalog_only;
     int64_t timeout_ms, alloc_timeout_ms;
     struct bundle_settings settings; /* of the draft */
 };

@@ -16,6 +16,8 @@ struct holder;
 struct registry_hooks {
     /* Answers a request with the holder's bundle, and with its node and its catalog if asked. */
     void (*grant)(struct holder *holder, uint64_t request, bool memory, bool catalog);
+    /* Answers a request with a bundle's catalog, for a session that does not hold it. */
+    void (*show)(struct session *session, uint64_t request, struct bundle *bundle);
     /* Answers a request with an error or, if that is NULL, with nothing. */
     void (*answer)(struct session *session, uint64_t request, const struct error *err);
     /* The name of a reader's bundle has changed hands. */

@@ -107,6 +107,11 @@ enum {
     GPUPOOL_BUNDLE_NO_LOAD = 1 << 3,
     /* Opening: fail with GPUPOOL_E_NO_DEVICE unless the bundle belongs on options.device. */
     GPUPOOL_BUNDLE_CHECK_DEVICE = 1 << 4,
+    /*
+     * gpupool_bundle_open(): only the blocks' descriptions, with NULL for their data, and the metadata. It needs no GPU
+     * or driver, loads nothing and does not count as a use. The handle holds no version, so it is never current.
+     */
+    GPUPOOL_BUNDLE_CATALOG_ONLY = 1 << 5,
 };
 
 /* A call ignores what does not concern it, and copies the strings. */
@@ -240,8 +245,7 @@ typedef struct gpupool_bundle_holder {
     uint64_t reserved[3];
 } gpupool_bundle_holder;
 
-/* Stands for a GPU in a listing, and for a READY bundle opened with GPUPOOL_BUNDLE_NO_LOAD: neither loads the driver.
- */
+/* Stands for a GPU wherever the driver is not loaded: in a listing, a catalog, or the host copy of a READY bundle. */
 #define GPUPOOL_DEVICE_UNSEEN (-2)
 
 /* The library makes these, and later releases may add fields at the end. No string is NULL. */

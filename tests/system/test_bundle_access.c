@@ -45,6 +45,9 @@ ROLE(stranger)
     assert_named_sample(pool, ALICES("public"), 4);
     assert_status(gpupool_bundle_open(pool, ALICES("private"), NULL, &bundle), GPUPOOL_E_DENIED);
     assert_error_mentions("mode 0600");
+    assert_status(
+        gpupool_bundle_open(pool, ALICES("private"), BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_CATALOG_ONLY), &bundle),
+        GPUPOOL_E_DENIED);
     assert_status(gpupool_bundle_open(pool, ALICES("team"), NULL, &bundle), GPUPOOL_E_DENIED);
     assert_status(gpupool_bundle_remove(pool, ALICES("public")), GPUPOOL_E_DENIED);
     assert_status(gpupool_bundle_spill(pool, ALICES("public")), GPUPOOL_E_DENIED);

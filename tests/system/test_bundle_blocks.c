@@ -263,3 +263,37 @@ TEST(a_bundle_that_does_not_fit_keeps_nothing)
     assert_int_equal(daemon_stats(daemon, test_device).reserved_bytes, 0);
     assert_ok(sample_create(pool, "model", 8 * MIB, NULL, &bundle));
 }
+
+ROLE(catalog_reader)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *bundle;
+    char byte;
+
+    assert_ok(gpupool_bundle_open(pool, "model", BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_CATALOG_ONLY), &bundle));
+    assert_int_equal(process_mappings(getpid(), "libcuda"), 0);
+    assert_status(gpupool_bundle_read(bundle, 0, 0, &byte, 1), GPUPOOL_E_INVALID);
+    assert_false(gpupool_bundle_is_current(bundle));
+    child_signal(parent);
+    child_await(parent);
+
+    gpupool_block block = block_by_tag(bundle, "data");
+    assert_true(block.data == NULL && block.size == MIB && block.shape[0] == MIB && block.read_only);
+    assert_int_equal(block.device, test_variant == ON_HOST ? GPUPOOL_HOST : GPUPOOL_DEVICE_UNSEEN);
+}
+
+TEST(reading_the_catalog_is_no_use_of_the_bundle)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+
+    sample_publish(pool, "model", MIB, 0x11, NULL);
+    WAIT_UNTIL(bundle_listed(pool, "model").last.idle_ms >= 50);
+    struct child *reader = child_start("catalog_reader", NULL);
+    child_await(reader);
+    assert_true(bundle_listed(pool, "model").last.idle_ms >= 50);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+    WAIT_UNTIL(daemon_stats(daemon, test_device).reserved_bytes == 0);
+    child_signal(reader);
+    child_finish(reader);
+}

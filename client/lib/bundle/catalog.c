@@ -298,7 +298,7 @@ int catalog_block(const struct catalog *catalog, uint32_t index, char *base, gpu
         return damaged(err);
 
     unsigned element_bits = gpupool_dtype_bits((gpupool_dtype)record.dtype);
-    *out = (gpupool_block){.data = bits ? base + record.offset : NULL,
+    *out = (gpupool_block){.data = bits && base ? base + record.offset : NULL,
                            .size = bits / 8,
                            .dtype = (gpupool_dtype)record.dtype,
                            .ndim = record.ndim,

@@ -34,7 +34,7 @@ int catalog_map(struct catalog *out, int fd, uint64_t node_size, struct error *e
 
 void catalog_free(struct catalog *catalog);
 
-/* `index` is below the count. Leaves `device` and `read_only` zero. */
+/* `index` is below the count. `base` may be NULL. Leaves `device` and `read_only` zero. */
 int catalog_block(const struct catalog *catalog, uint32_t index, char *base, gpupool_block *out, struct error *err);
 int catalog_metadata(const struct catalog *catalog, uint32_t index, const char **key, const char **value,
                      struct error *err);

@@ -23,9 +23,9 @@ struct gpupool_bundle {
     atomic_bool current;
 
     /* Written under the part's lock, once it is listed. */
-    struct map_link link; /* its key is the hold */
-    struct mapping *mapping;
-    uint64_t version; /* 0 for a draft */
+    struct map_link link;    /* its key is the hold */
+    struct mapping *mapping; /* NULL without blocks, or with only the catalog */
+    uint64_t version;        /* 0 unless it is a reader */
 
     /* The keeper's, under that lock. */
     char name[GPUPOOL_MAX_NAME + 1];

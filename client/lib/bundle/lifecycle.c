@@ -7,7 +7,7 @@
 
 enum {
     KNOWN_FLAGS = GPUPOOL_BUNDLE_REPLACE | GPUPOOL_BUNDLE_SPILLABLE | GPUPOOL_BUNDLE_COMMIT_READY |
-                  GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE
+                  GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE | GPUPOOL_BUNDLE_CATALOG_ONLY
 };
 
 /* What the caller asked for, checked. It borrows the caller's strings. */
@@ -72,30 +72,44 @@ static int map_node(gpupool *pool, const struct call *call, unsigned flags, stru
     return rc;
 }
 
+static int map_catalog(gpupool_bundle *bundle, const struct call *call, uint64_t node_size, struct error *err)
+{
+    uint32_t index = call->reply->bundle->grant->catalog_index;
+
+    if (index >= call->n_reply_fds)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a bundle without its catalog");
+    return catalog_map(&bundle->catalog, call->reply_fds[index], node_size, err);
+}
+
 static int attach(gpupool_bundle *bundle, const struct call *call, struct error *err)
 {
-    const Wire__BundleGrant *grant = call->reply->bundle->grant;
     struct mapping *mapping;
     struct device *device;
-
-    if (grant->catalog_index >= call->n_reply_fds)
-        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a bundle without its catalog");
 
     int rc = map_node(bundle->pool, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
     if (rc != 0)
         return rc;
-    rc = catalog_map(&bundle->catalog, call->reply_fds[grant->catalog_index], mapping->view.size, err);
+    rc = map_catalog(bundle, call, mapping->view.size, err);
     bundle_handle_set_mapping(bundle, mapping, device);
-    if (grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
+    if (call->reply->bundle->grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
         bundle->home = device;
     return rc;
+}
+
+static int take_catalog_only(gpupool_bundle *bundle, const struct call *call, struct error *err)
+{
+    bundle->stage = STAGE_OPEN;
+    atomic_store(&bundle->current, false);
+    return map_catalog(bundle, call, call->reply->bundle->grant->info->size, err);
 }
 
 /* Sends a create or an open. The handle is a reader's or a draft without blocks, as the daemon decides. */
 static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home, gpupool_bundle **out,
                  struct error *err)
 {
-    struct call call = {CALL_INIT, .lasting = true, .slow = true};
+    bool opening = request.body_case == WIRE__BUNDLE_REQUEST__BODY_OPEN;
+    bool catalog_only = opening && request.open->catalog_only;
+    struct call call = {CALL_INIT, .lasting = !catalog_only, .slow = true};
     uint64_t mark = bundle_news_mark(pool);
     gpupool_bundle *bundle = NULL;
 
@@ -104,12 +118,14 @@ static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home
         return rc;
 
     const Wire__BundleInfo *info = call.reply->bundle->grant->info;
-    bool may_create = request.body_case == WIRE__BUNDLE_REQUEST__BODY_CREATE || request.open->or_create;
-    bool is_reader = request.body_case == WIRE__BUNDLE_REQUEST__BODY_OPEN && (info->version != 0 || !may_create);
+    bool is_reader = opening && !catalog_only && (info->version != 0 || !request.open->or_create);
     rc = bundle_handle_new(pool, call.request.id, &bundle, err);
     if (rc == 0) {
         bundle->home = home;
-        rc = is_reader ? attach(bundle, &call, err) : 0;
+        if (catalog_only)
+            rc = take_catalog_only(bundle, &call, err);
+        else if (is_reader)
+            rc = attach(bundle, &call, err);
     }
     if (rc == 0)
         rc = bundle_info_from_wire(info, bundle->home, &bundle->info, err);
@@ -135,6 +151,7 @@ static int open_bundle(gpupool *pool, struct wish *wish, int timeout_ms, bool or
     if (wish->home)
         open.device = uuid_to_wire(&wish->home->uuid);
     open.no_load = (wish->options.flags & GPUPOOL_BUNDLE_NO_LOAD) != 0;
+    open.catalog_only = !or_create && (wish->options.flags & GPUPOOL_BUNDLE_CATALOG_ONLY);
     open.or_create = or_create ? &wish->settings : NULL;
     open.timeout_ms = timeout_ms;
     open.alloc_timeout_ms = pool->options.alloc_timeout_ms;

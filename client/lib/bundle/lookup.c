@@ -49,9 +49,10 @@ int bundle_handle_block(const gpupool_bundle *bundle, size_t index, gpupool_bloc
         return error_set(err, GPUPOOL_E_NOT_FOUND, "bundle '%s' has %zu blocks, so none has the index %zu",
                          bundle->info->name, gpupool_bundle_block_count(bundle), index);
 
-    int rc = catalog_block(&bundle->catalog, (uint32_t)index, bundle->mapping->view.base, out, err);
+    const struct mapping *mapping = bundle->mapping;
+    int rc = catalog_block(&bundle->catalog, (uint32_t)index, mapping ? mapping->view.base : NULL, out, err);
     if (rc == 0) {
-        out->device = bundle->device->ordinal;
+        out->device = mapping ? bundle->device->ordinal : bundle->info->device;
         out->read_only = bundle->stage != STAGE_FILLING;
     }
     return rc;
@@ -66,6 +67,9 @@ int bundle_handle_range(const gpupool_bundle *bundle, size_t index, uint64_t off
     int rc = bundle_handle_block(bundle, index, &block, err);
     if (rc != 0)
         return rc;
+    if (!bundle->mapping)
+        return error_set(err, GPUPOOL_E_INVALID, "only the catalog of bundle '%s' was opened, and none of its bytes",
+                         bundle->info->name);
     if (offset > block.size || size > block.size - offset)
         return error_set(err, GPUPOOL_E_INVALID,
                          "%" PRIu64 " bytes at offset %" PRIu64 " reach beyond block '%s', which has %zu", size, offset,
