@@ -118,8 +118,7 @@ json_t *client_json(const Wire__Client *client)
 {
     json_t *object = json_object();
 
-    /* As text, since many JSON readers keep only 53 bits of a number. */
-    json_set(object, "session", json_sprintf("%016jx", (uintmax_t)client->session));
+    json_set_id(object, "session", client->session);
     json_set_number(object, "uid", client->uid);
     json_set_text(object, "user", user_text(client->uid).chars);
     json_set_number(object, "pid", client->pid);
@@ -175,7 +174,7 @@ struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__S
     }
     if (full)
         table_add_column(&table, "SHARING");
-    table_add_column(&table, "~LABEL");
+    table_add_column(&table, "LABEL");
     table_add_column(&table, "~COMMAND");
     if (full)
         table_add_column(&table, "~CGROUP");
@@ -201,11 +200,20 @@ struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__S
     return table;
 }
 
-const char *bundle_state_name(const gpupool_bundle_info *bundle)
+const char *bundle_state_name(gpupool_bundle_state state)
 {
-    if (bundle->standing != GPUPOOL_BUNDLE_CURRENT)
-        return bundle->standing == GPUPOOL_BUNDLE_REPLACED ? "replaced" : "removed";
-    return bundle->state == GPUPOOL_BUNDLE_LOADED  ? "loaded"
-           : bundle->state == GPUPOOL_BUNDLE_READY ? "ready"
-                                                   : "empty";
+    return state == GPUPOOL_BUNDLE_LOADED ? "LOADED" : state == GPUPOOL_BUNDLE_READY ? "READY" : "EMPTY";
+}
+
+const char *bundle_standing_name(gpupool_bundle_standing standing)
+{
+    return standing == GPUPOOL_BUNDLE_CURRENT ? "current" : standing == GPUPOOL_BUNDLE_REMOVED ? "removed" : "replaced";
+}
+
+void table_bundle_state(struct table *table, const gpupool_bundle_info *bundle)
+{
+    if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
+        table_cell(table, "%s", bundle_state_name(bundle->state));
+    else
+        table_cell(table, "%s, %s", bundle_state_name(bundle->state), bundle_standing_name(bundle->standing));
 }

@@ -1,4 +1,4 @@
-/* The figures that the daemon reports, as stats, clients and top all show them. */
+/* The figures that the daemon reports, as stats, clients, ls and top all show them. */
 #pragma once
 
 #include "client/ctl/command.h"
@@ -37,4 +37,6 @@ json_t *client_json(const Wire__Client *client);
 /* The first n clients, with a column for each device that any client uses. `full` adds SHARING and CGROUP. */
 struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__Stats *stats, bool full);
 
-const char *bundle_state_name(const gpupool_bundle_info *bundle);
+const char *bundle_state_name(gpupool_bundle_state state);
+const char *bundle_standing_name(gpupool_bundle_standing standing);
+void table_bundle_state(struct table *table, const gpupool_bundle_info *bundle); /* and its standing, if not current */

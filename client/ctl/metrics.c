@@ -109,7 +109,7 @@ static void add_bundle(json_t *metrics, const gpupool_bundle_info *bundle)
 
     add(metrics, "gpupool_bundle_bytes", "Bytes reserved for the bundle.",
         LABELS("user", user.chars, "name", bundle->name, "device", bundle->device_name, "state",
-               bundle_state_name(bundle)),
+               bundle_state_name(bundle->state), "standing", bundle_standing_name(bundle->standing)),
         bundle->reserved_bytes);
 }
 

@@ -192,6 +192,11 @@ void json_set_number(json_t *object, const char *key, uint64_t number)
     json_set(object, key, number <= INT64_MAX ? json_integer((json_int_t)number) : json_real((double)number));
 }
 
+void json_set_id(json_t *object, const char *key, uint64_t id)
+{
+    json_set(object, key, json_sprintf("%016" PRIx64, id));
+}
+
 json_t *json_set_array(json_t *object, const char *key)
 {
     json_t *array = json_array();

@@ -56,5 +56,8 @@ void json_print(json_t *value); /* to standard output, in ASCII */
 void json_set_text(json_t *object, const char *key, const char *text);
 void json_set_number(json_t *object, const char *key, uint64_t number);
 
+/* In hexadecimal, since many JSON readers keep only 53 bits of a number. */
+void json_set_id(json_t *object, const char *key, uint64_t id);
+
 /* Makes an empty array under the key, and returns it for json_push(). */
 json_t *json_set_array(json_t *object, const char *key);

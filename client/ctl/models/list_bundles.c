@@ -1,19 +1,10 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "client/ctl/figures.h"
 #include "client/ctl/models/export.h"
 #include "client/ctl/models/listing.h"
 #include "client/ctl/output.h"
-
-static const char *state_name(gpupool_bundle_state state)
-{
-    return state == GPUPOOL_BUNDLE_LOADED ? "LOADED" : state == GPUPOOL_BUNDLE_READY ? "READY" : "EMPTY";
-}
-
-static const char *standing_name(gpupool_bundle_standing standing)
-{
-    return standing == GPUPOOL_BUNDLE_CURRENT ? "current" : standing == GPUPOOL_BUNDLE_REMOVED ? "removed" : "replaced";
-}
 
 char *holders_text(const gpupool_bundle_info *info)
 {
@@ -44,10 +35,7 @@ static void add_bundle_row(struct table *table, const gpupool_bundle_info *info)
     table_cell(table, "%s", user_text(info->owner).chars);
     table_cell(table, "%03o", info->mode);
     table_cell(table, "%" PRIu64, info->version);
-    if (info->standing == GPUPOOL_BUNDLE_CURRENT)
-        table_cell(table, "%s", state_name(info->state));
-    else
-        table_cell(table, "%s, %s", state_name(info->state), standing_name(info->standing));
+    table_bundle_state(table, info);
     table_cell(table, "%s", info->device_name);
     table_size(table, info->size);
     table_cell(table, "%" PRIu64, info->n_blocks);
@@ -96,8 +84,8 @@ json_t *bundle_json(const gpupool_bundle_info *info)
     json_set_text(object, "name", info->name);
     json_set_access(object, info->owner, info->group, info->mode);
     json_set_number(object, "version", info->version);
-    json_set_text(object, "state", state_name(info->state));
-    json_set_text(object, "standing", standing_name(info->standing));
+    json_set_text(object, "state", bundle_state_name(info->state));
+    json_set_text(object, "standing", bundle_standing_name(info->standing));
     json_set_text(object, "device", info->device_name);
     json_set_number(object, "size_bytes", info->size);
     json_set_number(object, "reserved_bytes", info->reserved_bytes);

@@ -66,7 +66,7 @@ static json_t *party_json(const gpupool_party_info *party, bool produces)
 {
     json_t *object = must(json_object());
 
-    json_set_number(object, "id", party->id);
+    json_set_id(object, "id", party->id);
     json_set_number(object, "pid", party->pid);
     json_set_number(object, "uid", party->uid);
     json_set_text(object, "label", party->label);

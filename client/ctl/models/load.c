@@ -201,7 +201,7 @@ static void report(const struct load *load, bool loaded)
     for (size_t i = 0; loaded && i < json_array_size(load->model.notes); i++)
         print_line(stderr, "gpupoolctl: note: %s", json_string_value(json_array_get(load->model.notes, i)));
     print_line(stdout, "%s %s: version %" PRIu64 ", %" PRIu64 " block%s, %s %s %s", loaded ? "loaded" : "unchanged",
-               load->name, info->version, info->n_blocks, info->n_blocks == 1 ? "" : "s", size_text(info->size).chars,
+               load->name, info->version, info->n_blocks, plural(info->n_blocks), size_text(info->size).chars,
                info->state == GPUPOOL_BUNDLE_READY ? "READY for" : "on", info->device_name);
 }
 

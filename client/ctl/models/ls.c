@@ -10,11 +10,15 @@ struct found {
     gpupool_bundle *opened; /* the current version, if a name was given */
 };
 
+static bool is_published(const gpupool_bundle_info *info)
+{
+    return info->standing == GPUPOOL_BUNDLE_CURRENT && info->state != GPUPOOL_BUNDLE_EMPTY;
+}
+
 static bool has_current_version(const gpupool_bundle_listing *listing)
 {
     for (size_t i = 0; i < listing->count; i++)
-        if (listing->bundles[i]->standing == GPUPOOL_BUNDLE_CURRENT &&
-            listing->bundles[i]->state != GPUPOOL_BUNDLE_EMPTY)
+        if (is_published(listing->bundles[i]))
             return true;
     return false;
 }
@@ -63,21 +67,51 @@ static void print_tables(const struct found *found)
     if (found->n_channels > 0)
         channels_print(found->channels, found->n_channels);
     if (found->bundles->count + found->n_channels == 0)
-        puts("no bundles or channels");
+        puts("No bundles or channels.");
+}
+
+/* As another command of this user would take them. */
+static void print_names(const gpupool_bundle_listing *listing, uint32_t own_uid)
+{
+    for (size_t i = 0; i < listing->count; i++) {
+        const gpupool_bundle_info *info = listing->bundles[i];
+        if (is_published(info) && info->owner == own_uid)
+            print_line(stdout, "%s", info->name);
+        else if (is_published(info))
+            print_line(stdout, "~%s/%s", user_text(info->owner).chars, info->name);
+    }
+}
+
+static void print_tags(gpupool_bundle *bundle)
+{
+    for (size_t i = 0; i < gpupool_bundle_block_count(bundle); i++)
+        print_line(stdout, "%s", export_block_at(bundle, i).tag);
+}
+
+static void print(const struct invocation *ctl, const struct found *found)
+{
+    if (option_given(ctl, "json"))
+        print_json(found);
+    else if (!option_given(ctl, "names"))
+        print_tables(found);
+    else if (ctl->n_args == 0)
+        print_names(found->bundles, rpc_session(ctl->pool).uid);
+    else if (found->opened)
+        print_tags(found->opened);
 }
 
 static int run_ls(struct invocation *ctl, struct error *err)
 {
     struct found found = {0};
 
+    if (option_given(ctl, "json") && option_given(ctl, "names"))
+        return usage_error(err, "give --json or --names, not both");
     int rc = ctl_connect(ctl, err);
     if (rc != 0)
         return rc;
     rc = find(ctl, ctl->n_args > 0 ? ctl->args[0] : NULL, &found, err);
-    if (rc == 0 && option_given(ctl, "json"))
-        print_json(&found);
-    else if (rc == 0)
-        print_tables(&found);
+    if (rc == 0)
+        print(ctl, &found);
     gpupool_bundle_close(found.opened);
     gpupool_channel_list_free(found.channels);
     gpupool_bundle_listing_free(found.bundles);
@@ -92,6 +126,6 @@ const struct command ls_command = {
     .details = "Lists the bundles and channels that you may read. With a NAME it lists only that\n"
                "one, and a bundle's metadata and blocks too. Another user's is ~USER/NAME, in\n"
                "quotes so that the shell leaves it alone.\n",
-    .options = {OPTION_JSON},
+    .options = {OPTION_JSON, {"names", NULL, "print only bundles' names, or with NAME its tags, one a line"}},
     .run = run_ls,
 };

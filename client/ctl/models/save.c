@@ -134,7 +134,7 @@ static int write_file(const struct save *save, const char *path, struct error *e
         atomic_file_abandon(sink.stream);
     progress_end(&progress);
     if (rc == 0)
-        print_line(stdout, "saved %s: %zu tensor%s, %s", path, save->n_blocks, save->n_blocks == 1 ? "" : "s",
+        print_line(stdout, "saved %s: %zu tensor%s, %s", path, save->n_blocks, plural(save->n_blocks),
                    size_text(save->size).chars);
     return rc;
 }

@@ -99,7 +99,7 @@ static struct table bundles_table(const gpupool_bundle_listing *listing, size_t 
         table_cell(&table, "%s", bundles[i].name);
         table_cell(&table, "%s", user_text(bundles[i].owner).chars);
         table_cell(&table, "%s", bundles[i].device_name);
-        table_cell(&table, "%s", bundle_state_name(&bundles[i]));
+        table_bundle_state(&table, &bundles[i]);
         table_size(&table, bundles[i].reserved_bytes);
         table_cell(&table, "%zu", bundles[i].n_holders);
         table_cell(&table, "%s", age_text(bundles[i].age_ms).chars);

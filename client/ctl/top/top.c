@@ -120,7 +120,7 @@ static int run_live(struct invocation *ctl, struct top *top, struct error *err)
         terminal_close(&top->terminal);
     }
     /* The session holds nothing, so there is no reason to wait for a daemon that may never answer. */
-    if (top->fetching)
+    if (rc == 0)
         _exit(EXIT_SUCCESS);
     ctl->pool = fetch.ctl.pool;
     close(fetch.done);
