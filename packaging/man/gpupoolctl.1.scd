@@ -1,0 +1,215 @@
+gpupoolctl(1)
+
+# NAME
+
+gpupoolctl - inspect and control the GPU memory pool
+
+# SYNOPSIS
+
+*gpupoolctl* [*--socket* _PATH_] _COMMAND_ [_OPTION_...] [_ARGUMENT_...]
+
+# DESCRIPTION
+
+*gpupoolctl* shows who holds the memory of *gpupoold*, gives idle memory back,
+and loads models into _bundles_: named, read-only groups of blocks that any
+number of processes open without a copy.
+
+It is an ordinary client. It reads files and sends signals with your own rights.
+Root and the daemon's user see everything; others see their own clients, and the
+bundles and channels that they may read.
+
+A _DEVICE_ is *host*, *cuda:*_N_, _N_ or a GPU's UUID. GPUs are numbered as the
+daemon numbers them, whatever *CUDA_VISIBLE_DEVICES* says. A _TIME_ is written
+like 500ms, 30s or 5min. Another user's bundle or channel is '~_USER_/_NAME_',
+in quotes. Put *--* before a name or tag that starts with a dash.
+
+# OPTIONS
+
+*--socket* _PATH_
+	The daemon's socket.
+
+*-h*, *--help*
+	List the commands or, after a command, describe it.
+
+*--version*
+	Print the version.
+
+# COMMANDS
+
+## stats
+
+Show what the pool has reserved on each device, what that is used for, and what
+each user holds.
+
+*--json*
+	Print JSON.
+
+*--prometheus*
+	Print metrics for the textfile collector of node_exporter.
+
+## clients
+
+List the clients, the largest holder first, with their user, pid, age, command,
+cgroup and bytes on each device. *nvidia-smi*(1) blames the daemon for all
+pooled memory; this says whose it is. Shared memory counts in full for each.
+
+*--json*
+	Print JSON.
+
+## top
+
+Show devices, clients, bundles and channels until *q* or Ctrl-C. If the daemon
+goes away, wait for it.
+
+*--interval* _TIME_
+	Between updates: at least 50ms, and by default 1s.
+
+*--once*
+	Print once, as plain text. Implied if the output is not a terminal.
+
+## release
+
+Recall clients' empty leases and free idle nodes now. Print what was freed, what
+is still reserved, and who did not answer. Memory in use is never touched.
+
+*--device* _DEVICE_
+	Only this device.
+
+*--json*
+	Print JSON.
+
+## evict
+
+End clients with SIGTERM and then SIGKILL, and report what came back. Committed
+bundles stay. It must run in the daemon's pid namespace.
+
+*--pid* _PID_
+	The client with this pid.
+
+*--user* _USER_
+	Every client of this user, by name or uid.
+
+*--dry-run*
+	Only say what would be ended.
+
+*--grace* _TIME_
+	Between the two signals; by default 5s.
+
+*--json*
+	Print JSON.
+
+## doctor
+
+Check the socket, the group, the daemon, descriptor limits, the driver, and each
+GPU's compute and persistence modes, and pass memory between two processes on
+each device. Each failure and warning comes with its remedy. Run it as the user,
+and in the container, that has the trouble.
+
+*--json*
+	Print JSON.
+
+## load PATH
+
+Load a .safetensors file, the index of a sharded model, a Hugging Face model
+folder, or a diffusers folder, whose tags become _SUBFOLDER_/_TENSOR_. Any other
+file becomes one block with the tag *data*. Nothing is published unless all of
+it loads. A terminal shows a progress bar.
+
+*--name* _NAME_
+	What to call the bundle. Required.
+
+*--device* _DEVICE_
+	Where to put it; by default *host*.
+
+*--variant* _VARIANT_
+	Prefer a folder's files of this variant, such as model.fp16.safetensors.
+
+*--raw*
+	Load the file as one block, whatever it holds.
+
+*--replace*
+	Replace a bundle of that name. Its readers keep the old version.
+
+*--if-changed*
+	Load or replace the bundle, unless it came from these very files. Of several
+	such commands at once, one loads and the others wait for it.
+
+*--source-key* _KEY_
+	Identify the source by _KEY_, such as a revision, rather than by its files.
+
+*--group* _GROUP_
+	Let this group, of which you are a member, open the bundle.
+
+*--mode* _MODE_
+	In octal. Read lets others open the bundle, and write lets them spill and
+	remove it. By default 600, or 640 with *--group*.
+
+*--spillable*
+	While nobody has it open, let it move to host memory if its GPU is short.
+
+*--ready*
+	Keep it in host memory until it is first opened.
+
+*--ttl* _TIME_
+	Remove it once nobody has had it open for this long.
+
+## ls [NAME]
+
+List bundles with their owner, state, size, last use and holders, and channels
+with their parties and counts. With _NAME_, list only that one, and a bundle's
+metadata and blocks too.
+
+*--json*
+	Print JSON.
+
+*--names*
+	Print only the bundles' names or, with _NAME_, its tags, one on each line.
+
+## cat NAME TAG
+
+Write a block's bytes to standard output, which must not be a terminal.
+
+## save NAME FILE
+
+Write a bundle and its metadata to a safetensors file, which appears only once
+it is complete. A _FILE_ of *-* is standard output.
+
+## spill NAME...
+
+Move bundles that nobody has open from their GPU to host memory. A program that
+opens one loads it again.
+
+## rm NAME...
+
+Remove bundles, and say who still holds their bytes. The name is free at once.
+
+# ENVIRONMENT
+
+*GPUPOOL_SOCKET*
+	The daemon's socket, unless *--socket* is given. By default
+	/run/gpupool/gpupool.sock.
+
+*NO_COLOR*
+	If set and not empty, *top* uses no colour.
+
+# EXIT STATUS
+
+0 for success, 1 for a failure, and 2 for wrong usage. A failed check of
+*doctor* is a failure; a warning is not.
+
+# EXAMPLES
+
+Load a model onto the first GPU, unless it is there already:
+
+	gpupoolctl load ./gpt2 --name gpt2 --device 0 --if-changed
+
+Find who holds the memory, and end a forgotten job:
+
+	gpupoolctl clients++
+gpupoolctl evict --pid 4242
+
+# SEE ALSO
+
+*gpupoold*(8), *nvidia-smi*(1)
+
+The manual's cli.md gives the JSON keys, the metrics and the limits.
