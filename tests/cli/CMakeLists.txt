@@ -1,0 +1,17 @@
+add_executable(cli-holder holder.c)
+target_link_libraries(cli-holder PRIVATE gpupool-client)
+add_dependencies(cli-holder gpupoold gpupoolctl)
+
+find_program(PYTEST NAMES pytest-3 pytest)
+if(NOT PYTEST)
+    message(STATUS "gpupool: no tests of gpupoolctl, since pytest is missing")
+    return()
+endif()
+
+set(pytest ${PYTEST} -q -rs -p no:cacheprovider -k "not channel and not promtool" ${CMAKE_CURRENT_SOURCE_DIR})
+set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
+gpupool_add_test(cli/host "${pytest};-m;not gpu" "cli;host" ${environment})
+if(TARGET fakecuda)
+    add_dependencies(cli-holder fakecuda)
+    gpupool_add_test(cli/gpu "${pytest};-m;gpu" "cli;gpu" ${environment})
+endif()

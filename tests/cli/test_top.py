@@ -1,0 +1,60 @@
+"""top, in a real terminal."""
+
+import shlex
+import shutil
+import signal
+
+import pytest
+from model_files import tensor, write
+from private_daemon import CTL, MIB
+from terminal import open_terminal
+
+pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is missing")
+
+
+@pytest.fixture
+def daemon(start):
+    return start("host", "max_size = 256M")
+
+
+@pytest.fixture
+def terminal(daemon):
+    script = f"trap : INT; echo before; {shlex.quote(str(CTL))} top --interval 50ms; echo status $?; stty -a; cat"
+    with open_terminal(daemon, script) as terminal:
+        yield terminal
+
+
+def test_it_follows_the_pool_and_fits_the_window(daemon, terminal, tmp_path):
+    terminal.await_text("0%  0 B of 256 MiB")
+    daemon.hold("alloc", 128 * MIB, label="trainer")
+    terminal.await_text("[" + "#" * 19 + " " * 19 + "]  50%  128 MiB of 256 MiB")
+    terminal.await_text("trainer")
+    path = write(tmp_path / "m.safetensors", {"w": tensor()})
+    for number in range(8):
+        daemon.load(path, name=f"model-{number}")
+    terminal.await_text("model-7")
+    terminal.tmux("resize-window", "-x", "50", "-y", "12")
+    terminal.await_text("... and 5 more")
+    assert terminal.screen().startswith("gpupool: 1 client, 8 bundles")
+
+
+def test_it_waits_for_a_daemon_that_is_gone(daemon, terminal):
+    terminal.await_text("0 clients")
+    daemon.stop()
+    terminal.await_text("Waiting for the daemon")
+    daemon.start()
+    terminal.await_text("0 clients")
+
+
+@pytest.mark.parametrize("key", ["q", "C-c"])
+def test_it_leaves_the_terminal_as_it_was_even_if_the_daemon_hangs(daemon, terminal, key):
+    terminal.await_text("0 clients")
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        terminal.tmux("send-keys", key)
+        terminal.await_text("icanon")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    screen = terminal.screen()
+    assert screen.startswith("before\nstatus 0\n")
+    assert {"icanon", "echo"} <= set(screen.split())

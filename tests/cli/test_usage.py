@@ -1,0 +1,96 @@
+"""Help, wrong usage, the manual and completion."""
+
+import re
+import shutil
+
+import pytest
+from model_files import tensor, write
+from private_daemon import CTL, ROOT, private_daemon
+from terminal import open_terminal
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with private_daemon() as daemon:
+        path = write(daemon.folder / "m.safetensors", {"wte.weight": tensor(), "wpe.weight": tensor()})
+        daemon.load(path, name="gpt2")
+        daemon.load(path, name="two $(words)")
+        yield daemon
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "give a command"),
+        ("statz", 'unknown command "statz"'),
+        ("stats --jsno", "unknown option --jsno"),
+        ("stats --json=yes", "--json takes no value"),
+        ("stats now", 'unexpected argument "now"'),
+        ("stats --json --prometheus", "not both"),
+        ("stats --socket=", "--socket needs a path"),
+        ("ls --json --names", "not both"),
+        ("release --device", "--device needs a value"),
+        ("release --device tpu", "tpu"),
+        ("cat model", "needs NAME TAG"),
+        ("load file", "needs --name"),
+        ("load file --name=", "--name needs a value"),
+        ("load file --name a --name b", "given twice"),
+        ("load file --name a --mode rw", "octal"),
+        ("load file --name a --mode 1777", "octal"),
+        ("load file --name a --ttl soon", "soon"),
+        ("load file --name a --spillable", "add --device"),
+        ("top --interval 1ms", "at least 50ms"),
+        ("evict", "either --pid or --user"),
+        ("evict --pid 0", "not a pid"),
+        ("evict --pid -1", "not a pid"),
+        ("evict --user no-such-user", "no user"),
+    ],
+)
+def test_wrong_usage_is_named_even_without_a_daemon(daemon, words, cause):
+    message = daemon.error(*words.split(), status=2, env={"GPUPOOL_SOCKET": str(daemon.folder / "absent")})
+    assert cause in message
+    assert "--help" in message
+
+
+def test_a_missing_daemon_is_a_failure_that_names_the_socket(daemon):
+    for command in ("stats", "clients", "release", "top", "ls", "rm gpt2", "cat gpt2 w", "evict --pid 1 --dry-run"):
+        assert f"{daemon.folder}/absent" in daemon.error("--socket", daemon.folder / "absent", *command.split())
+
+
+def test_the_manual_has_every_command_and_option(daemon):
+    page = (ROOT / "packaging/man/gpupoolctl.1.scd").read_text()
+    sections = {text.split()[0]: text for text in re.split(r"^## ", page.split("\n# ENVIRONMENT")[0], flags=re.M)[1:]}
+    commands = re.findall(r"^  ([a-z]+) ", daemon.text("--help"), flags=re.M)
+    assert list(sections) == commands
+    for command in commands:
+        options = set(re.findall(r"^  (--[a-z-]+)", daemon.text(command, "--help"), flags=re.M)) - {"--socket"}
+        assert set(re.findall(r"^\*(--[a-z-]+)\*", sections[command], flags=re.M)) == options
+
+
+SETUP = {
+    "bash": ("bash --norc", "source {}/gpupoolctl.bash"),
+    "zsh": ("zsh -f", "autoload compinit; compinit -u -D; f() {{ source {}/gpupoolctl.zsh }}; compdef f gpupoolctl"),
+}
+COMPLETIONS = {
+    "sta": "stats",
+    "load x --if-": "load x --if-changed",
+    "release --device h": "release --device host",
+    "release --device=h": "release --device=host",
+    "rm tw": r"rm two\ \$\(words\)",
+    r"cat two\ \$\(words\) wt": r"cat two\ \$\(words\) wte.weight",
+    "--socket socket ls --json g": "--socket socket ls --json gpt2",
+    "load --name x m.s": "load --name x m.safetensors",
+}
+
+
+@pytest.mark.parametrize("shell", SETUP)
+def test_completion(daemon, shell):
+    if not shutil.which(shell) or not shutil.which("tmux"):
+        pytest.skip(f"needs {shell} and tmux")
+    command, setup = SETUP[shell]
+    with open_terminal(daemon, f"exec {command}") as terminal:
+        terminal.type(f"PATH={CTL.parent}:$PATH; HISTFILE=; {setup.format(ROOT / 'packaging/completion')}; PS1=@\n")
+        terminal.await_text("\n@")
+        for typed, completed in COMPLETIONS.items():
+            terminal.type(f"\x15gpupoolctl {typed}\t")
+            terminal.await_text(f"@gpupoolctl {completed}")
