@@ -34,14 +34,12 @@ int context_check(const gpupool *pool, struct error *err)
 
 static void context_free(gpupool *pool)
 {
-    struct error ignored;
-
     keeper_stop(pool);
     for (int i = PART_COUNT - 1; i >= 0; i--)
         if (pool->parts[i])
             parts[i]->stop(pool->parts[i]);
     if (pool->connection && pool->connection->welcome)
-        rpc_ping_until(pool, deadline_after(GOODBYE_TIMEOUT_MS), &ignored);
+        rpc_goodbye(pool, deadline_after(GOODBYE_TIMEOUT_MS));
 
     connection_free(pool);
     keeper_free(pool);

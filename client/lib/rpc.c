@@ -238,13 +238,13 @@ void rpc_release(gpupool *pool, uint64_t id, unsigned flags)
     pthread_mutex_unlock(&pool->connection->lock);
 }
 
-int rpc_ping_until(gpupool *pool, uint64_t deadline, struct error *err)
+static int call_empty(gpupool *pool, Wire__Request__BodyCase body, uint64_t deadline, struct error *err)
 {
     Wire__Empty empty = WIRE__EMPTY__INIT;
     struct call call = {CALL_INIT};
 
-    call.request.body_case = WIRE__REQUEST__BODY_PING;
-    call.request.ping = &empty;
+    call.request.body_case = body;
+    call.request.ping = &empty; /* one union member, whichever the body */
     int rc = call_until(pool, &call, deadline, err);
     call_end(&call);
     return rc;
@@ -252,7 +252,14 @@ int rpc_ping_until(gpupool *pool, uint64_t deadline, struct error *err)
 
 int rpc_ping(gpupool *pool, struct error *err)
 {
-    return rpc_ping_until(pool, NEVER, err);
+    return call_empty(pool, WIRE__REQUEST__BODY_PING, NEVER, err);
+}
+
+void rpc_goodbye(gpupool *pool, uint64_t deadline)
+{
+    struct error ignored;
+
+    call_empty(pool, WIRE__REQUEST__BODY_GOODBYE, deadline, &ignored);
 }
 
 struct session_info rpc_session(gpupool *pool)

@@ -46,7 +46,9 @@ void rpc_forget(gpupool *pool, uint64_t id);
 
 /* Returns once the daemon has handled everything sent so far. */
 int rpc_ping(gpupool *pool, struct error *err);
-int rpc_ping_until(gpupool *pool, uint64_t deadline, struct error *err);
+
+/* The same, as the last request of a context, and only until the deadline. */
+void rpc_goodbye(gpupool *pool, uint64_t deadline);
 
 struct session_info {
     uint64_t run; /* counts this context's connections, from 1; 0 while there is none */

@@ -86,6 +86,12 @@ void session_hang_up(struct session *session)
         recalls_check(session->core);
 }
 
+void session_unrecord(struct session *session)
+{
+    ledger_erase(session->core->ledger, &session->slot);
+    ledger_drop_fd(session->core->ledger, session_id(session));
+}
+
 void session_free(struct session *session)
 {
     struct core *core = session->core;
@@ -99,8 +105,7 @@ void session_free(struct session *session)
     map_clear(&session->holds);
     shares_disown(session);
 
-    ledger_erase(core->ledger, &session->slot);
-    ledger_drop_fd(core->ledger, session_id(session));
+    session_unrecord(session);
     map_remove(&core->sessions, &session->link);
     recalls_check(core);
 

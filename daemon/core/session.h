@@ -73,6 +73,9 @@ struct session *session_find(struct core *core, uint64_t id);
 /* The connection has ended. Ends the holds that need not wait for the process, and frees the session if that is all. */
 void session_hang_up(struct session *session);
 
+/* Takes a session without holds out of the ledger. */
+void session_unrecord(struct session *session);
+
 /* Ends every hold, with HOLD_SHUTDOWN if the core is stopping and HOLD_ABANDONED if not. */
 void session_free(struct session *session);
 

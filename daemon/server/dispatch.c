@@ -79,6 +79,11 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
     case WIRE__REQUEST__BODY_PING:
         reply_ok(request->session, message->id);
         return 0;
+    case WIRE__REQUEST__BODY_GOODBYE:
+        if (request->session->holds.count == 0)
+            session_unrecord(request->session);
+        reply_ok(request->session, message->id);
+        return 0;
     case WIRE__REQUEST__BODY_MEM_INFO:
         return room_handle_mem_info(request, err);
     case WIRE__REQUEST__BODY_RECLAIM:

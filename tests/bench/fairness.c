@@ -18,7 +18,7 @@ static struct raw connect_troublemaker(struct child *parent)
 {
     struct raw raw = raw_session(getenv("GPUPOOL_SOCKET"));
 
-    MUST(raw_lease(&raw, GPUPOOL_HOST, 2 * MIB).status == GPUPOOL_OK);
+    MUST(raw_lease(&raw, GPUPOOL_HOST, 16 * MIB).status == GPUPOOL_OK);
     child_signal(parent);
     return raw;
 }

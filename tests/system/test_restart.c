@@ -156,6 +156,19 @@ TEST_ON(ON_HOST, a_context_that_held_nothing_has_lost_nothing)
     assert_int_equal(heard.resumed, 1);
 }
 
+TEST_ON(ON_HOST, a_context_that_has_disconnected_is_not_restored)
+{
+    struct daemon *daemon = start_managed();
+
+    for (unsigned round = 0; round < test_rounds(10); round++) {
+        gpupool *pool = test_connect(NULL);
+        test_alloc(pool, MIB, 0);
+        gpupool_disconnect(pool);
+        daemon_restart(daemon, SIGKILL);
+        assert_int_equal(daemon_clients(daemon, NULL, 0), 0);
+    }
+}
+
 TEST_ON(ON_HOST, only_its_own_process_resumes_a_session)
 {
     struct daemon *daemon = start_managed();
