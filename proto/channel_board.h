@@ -1,0 +1,166 @@
+/*
+ * A board is the shared memory of one producer: a log of what it has sent, and a header for each of its cells.
+ *
+ * All that matters about a cell is in one atomic word: which send it belongs to, and which consumers hold it or are
+ * owed it. Sending, taking, releasing and reclaiming each change that word in one step, so a party that is killed
+ * leaves nothing half done but its own bits, which the daemon clears. The log only tells consumers which word to look
+ * at next.
+ *
+ * Any party can write to all of the board, so whatever is read from it is checked, and its geometry is kept outside.
+ * docs/channels.md explains the protocol, and tests/model checks it.
+ */
+#pragma once
+
+#include <string.h>
+
+#include "proto/channel_hub.h"
+
+/* Positions are sequence numbers plus this, so that every stream crosses their wrap-around early on. */
+#define BOARD_FIRST_POSITION (UINT64_C(0) - 1000)
+
+#define BOARD_MAX_BYTES (UINT64_C(1) << 46) /* of all of a producer's cells */
+
+/* No small numbers, so that a stray write is not mistaken for one of them. */
+enum board_stage {
+    BOARD_OPENING = 0x4e45504f, /* if the producer leaves now, it is as if it had never joined */
+    BOARD_RUNNING = 0x4e4e5552,
+    BOARD_FINISHED = 0x454e4f44,
+};
+
+struct board_head {
+    /* Bits 0-31: the seats of the consumers that hold the producer back. Bits 32-63: those of the `latest` ones. */
+    alignas(SHARED_LINE) _Atomic uint64_t members;
+    _Atomic uint32_t stage;
+    alignas(SHARED_LINE) _Atomic uint32_t sleeper; /* a futex: 1 while the producer waits */
+    alignas(SHARED_LINE) _Atomic uint64_t sent;
+    alignas(SHARED_LINE) _Atomic uint64_t joined_at[GPUPOOL_MAX_CONSUMERS]; /* `sent`, when each seat was taken */
+};
+
+/* Metadata travels without its trailing zeros, so up to 32 bytes of it share the state's cache line. */
+struct board_cell {
+    alignas(SHARED_LINE) _Atomic uint64_t state;
+    _Atomic uint64_t size;
+    _Atomic uint64_t meta_words;
+    uint64_t meta[GPUPOOL_CELL_META_SIZE / sizeof(uint64_t)];
+};
+
+/* One process's way to a board. In memory, the head is followed by the cells' headers and then by the log. */
+struct board {
+    struct board_head *head;
+    struct board_cell *cells;
+    _Atomic uint64_t *log; /* a ring with room for every cell */
+    uint32_t log_mask;
+    uint32_t n_cells;
+    bool queue;
+};
+
+/* One consumer's progress through a board. */
+struct board_reader {
+    _Atomic uint64_t next; /* the first sequence number not yet looked at; atomic only so that others may peek */
+    unsigned seat;
+    bool latest;
+    bool owed; /* it has had a cell by broadcast, so every later one is for it too */
+};
+
+enum board_result {
+    BOARD_OK,
+    BOARD_NONE,
+    BOARD_DAMAGED,
+};
+
+/* Between one cell's data and the next. `cell_size` is at most BOARD_MAX_BYTES. */
+static inline uint64_t cell_stride(uint64_t cell_size)
+{
+    return round_up(cell_size, GPUPOOL_CELL_ALIGNMENT);
+}
+
+/* In pieces, which compilers turn into vector stores; for the whole they choose a slower string instruction. */
+static inline void meta_clear(unsigned char *meta)
+{
+    for (size_t at = 0; at < GPUPOOL_CELL_META_SIZE; at += 64) {
+        memset(meta + at, 0, 64);
+        atomic_signal_fence(memory_order_seq_cst);
+    }
+}
+
+/* Whether a producer may have such cells, and they fit in so many bytes. */
+bool cells_fit(uint64_t cell_size, uint64_t n_cells, uint64_t bytes);
+
+size_t board_size(unsigned n_cells);
+
+/* `memory` has board_size() bytes. A new board is all zero but for its stage. */
+struct board board_at(void *memory, unsigned n_cells, bool queue);
+
+static inline uint32_t board_holding_members(uint64_t members)
+{
+    return (uint32_t)members;
+}
+
+static inline uint32_t board_latest_members(uint64_t members)
+{
+    return (uint32_t)(members >> 32);
+}
+
+/* ---- The producer. One thread at a time publishes, and one reclaims. ---- */
+
+/* Writes the size and the metadata of a cell that the producer has to itself. */
+void board_describe(const struct board *board, unsigned index, uint64_t size, const unsigned char *meta);
+
+/* `sequence` is the number of cells published before. Follow it with hub_wake(). */
+void board_publish(const struct board *board, unsigned index, uint64_t sequence);
+
+/* Takes back a published cell, if nobody holds it, is owed it or is still to take it. */
+enum board_result board_reclaim(const struct board *board, unsigned index, uint64_t sequence);
+
+/* ---- A consumer ---- */
+
+void board_reader_init(struct board_reader *reader, const struct board *board, unsigned seat, bool latest);
+
+struct board_taken {
+    unsigned index;
+    uint64_t sequence;
+    uint64_t missed;
+};
+
+/* Takes the reader's next cell. */
+enum board_result board_take(const struct board *board, struct board_reader *reader, struct board_taken *out);
+
+/* Fills in the size and the metadata of a cell that is held. False, and nothing is written, if they make no sense. */
+bool board_read(const struct board *board, unsigned index, uint64_t capacity, gpupool_cell *out);
+
+/* Gives a cell back and wakes the producer; on any thread. False if the board did not show it as held. */
+bool board_release(const struct board *board, unsigned seat, unsigned index, uint64_t sequence);
+
+/* Gives a cell back unseen, if it is the seat's. */
+void board_forgo(const struct board *board, unsigned seat, unsigned index);
+
+/* Whether the log shows what has been sent. It also orders a sleeper's flag before its last look at the log. */
+bool board_is_sound(const struct board *board, const struct board_reader *reader);
+
+/* ---- Joining and leaving. These are wait-free, so that no peer can hold up the daemon. ---- */
+
+void board_admit(const struct board *board, unsigned seat, bool latest);
+
+/* The seat is owed no further cell. It keeps those it has. */
+void board_exclude(const struct board *board, unsigned seat);
+
+/* Excludes a consumer that reads no more, takes its cells from it, and wakes the producer. */
+void board_dismiss(const struct board *board, unsigned seat);
+
+/* Completes the send in which a producer was killed. */
+void board_mend(const struct board *board);
+
+void board_wake_producer(const struct board *board);
+
+/* ---- Looking on ---- */
+
+struct board_census {
+    unsigned in_flight;
+    unsigned waiting; /* in a queue, for a consumer to take them */
+    unsigned held[GPUPOOL_MAX_CONSUMERS];
+};
+
+void board_count(const struct board *board, struct board_census *out);
+
+/* Whether the reader could still take a cell from a producer that has left. */
+bool board_has_more(const struct board *board, const struct board_reader *reader);

@@ -1,0 +1,96 @@
+/*
+ * A hub is the shared memory of a channel as a whole: who produces, who consumes, and who sleeps. With it goes the
+ * *bell*, an eventfd that consumers watch edge-triggered and nobody reads. Any party can write to all of the hub, so
+ * whatever is read from it is checked. docs/channels.md explains the protocol, and tests/model checks it.
+ */
+#pragma once
+
+#include <gpupool/channel.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+
+#include "common/base.h"
+
+enum {
+    SHARED_LINE = 128, /* what different processes write lies this far apart: CPUs fetch cache lines in pairs */
+    HUB_NAME_SIZE = 120,
+};
+
+/* Declares `seat` as the number of each set bit in turn. */
+#define for_each_seat(seat, mask)                                                                                      \
+    for (uint64_t seat##_rest = (mask), seat; seat##_rest && ((seat) = (unsigned)__builtin_ctzll(seat##_rest), true);  \
+         seat##_rest &= seat##_rest - 1)
+
+static inline uint64_t seat_bit(uint64_t seat)
+{
+    return UINT64_C(1) << seat;
+}
+
+/* The producers, as the daemon last saw them. */
+struct roster {
+    uint64_t ids[GPUPOOL_MAX_PRODUCERS]; /* by seat; 0 if it is empty */
+    uint64_t joined;                     /* the seats whose producer has not left */
+    uint64_t superseded; /* those whose producer left unfinished before another joined: `latest` consumers move on */
+    uint64_t finished;   /* how many have finished and left */
+    uint64_t vacancies;  /* how many have left unfinished, and not been replaced */
+};
+
+enum {
+    ROSTER_WORDS = sizeof(struct roster) / sizeof(uint64_t)
+};
+
+struct hub_consumer {
+    alignas(SHARED_LINE) _Atomic uint64_t received; /* these two are written by the consumer */
+    _Atomic uint64_t skipped;
+    alignas(SHARED_LINE) char name[HUB_NAME_SIZE]; /* for messages */
+};
+
+struct hub {
+    /* A bit for each consumer's seat. A consumer sets its own, and whoever has news clears them all. */
+    alignas(SHARED_LINE) _Atomic uint32_t sleepers; /* a futex */
+    _Atomic uint32_t pollers;                       /* who waits for the bell */
+
+    /* The daemon writes the copy that is not in use and then counts, so that its death leaves a whole roster. */
+    alignas(SHARED_LINE) _Atomic uint64_t version;
+    alignas(SHARED_LINE) _Atomic uint64_t rosters[2][ROSTER_WORDS + 1]; /* each ends with a checksum */
+
+    struct hub_consumer consumers[GPUPOOL_MAX_CONSUMERS];
+};
+
+void hub_write_roster(struct hub *hub, const struct roster *roster);
+
+/* One attempt, for the daemon, which no peer may keep busy. False if that version is not there in one piece. */
+bool hub_try_roster(const struct hub *hub, uint64_t version, struct roster *out);
+
+/* The current one. False if the hub is damaged. */
+bool hub_read_roster(const struct hub *hub, struct roster *out, uint64_t *version);
+
+/* Wakes every consumer, whatever the flags say: a party may have died between clearing them and its system call. */
+void hub_wake_all(struct hub *hub, int bell);
+
+void bell_ring(int bell);
+void futex_wake(_Atomic uint32_t *word);
+
+/* Sleeps unless the word has changed. May return early. */
+void futex_sleep(_Atomic uint32_t *word, uint32_t value, uint64_t timeout_ns);
+
+/* Follows the sequentially consistent write that made the news. Costs one load unless somebody sleeps. */
+static inline void wake_sleepers(_Atomic uint32_t *sleepers)
+{
+    if (atomic_load(sleepers) != 0 && atomic_exchange(sleepers, 0) != 0)
+        futex_wake(sleepers);
+}
+
+static inline void hub_wake(struct hub *hub, int bell)
+{
+    if (atomic_load(&hub->pollers) != 0 && atomic_exchange(&hub->pollers, 0) != 0)
+        bell_ring(bell);
+    wake_sleepers(&hub->sleepers);
+}
+
+/* For news that concerns only the consumer in this seat. */
+static inline void hub_wake_seat(struct hub *hub, int bell, unsigned seat)
+{
+    if ((atomic_load(&hub->pollers) | atomic_load(&hub->sleepers)) & seat_bit(seat))
+        hub_wake(hub, bell);
+}
