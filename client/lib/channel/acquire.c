@@ -1,0 +1,196 @@
+/* What a producer waits for: a free cell, and the end of its stream. */
+#include <string.h>
+
+#include "client/lib/channel/producer.h"
+#include "client/lib/channel/waiting.h"
+#include "common/text.h"
+
+static unsigned count_seats(uint64_t mask)
+{
+    return (unsigned)__builtin_popcountll(mask);
+}
+
+static uint64_t members_of(const gpupool_producer *producer)
+{
+    return atomic_load(&producer->cells.board.head->members);
+}
+
+static bool has_started(gpupool_producer *producer)
+{
+    if (producer->min_consumers > 0 && count_seats(members_of(producer)) >= producer->min_consumers)
+        producer->min_consumers = 0;
+    return producer->min_consumers == 0;
+}
+
+static bool has_kept_consumers(const gpupool_producer *producer)
+{
+    return producer->keep_consumers == 0 ||
+           count_seats(board_holding_members(members_of(producer))) >= producer->keep_consumers;
+}
+
+static int check_health(gpupool_producer *producer)
+{
+    if (atomic_load_explicit(&producer->party.failure, memory_order_relaxed))
+        return party_failure(&producer->party);
+    if (atomic_load_explicit(&producer->cells.board.head->stage, memory_order_relaxed) != BOARD_RUNNING)
+        return party_damaged(&producer->party);
+    return 0;
+}
+
+static int wait_for(gpupool_producer *producer, int (*attempt)(struct party *, void *, bool), void *arg, int timeout_ms)
+{
+    struct goal goal = {.attempt = attempt, .arg = arg, .sleepers = &producer->cells.board.head->sleeper, .flag = 1};
+
+    return party_wait(&producer->party, &goal, timeout_ms);
+}
+
+/* ---- Saying why a wait timed out ---- */
+
+static void name_holders(const gpupool_producer *producer, struct error *err)
+{
+    uint64_t pending = producer->n_sent - atomic_load(&producer->n_published);
+    struct board_census census;
+    unsigned on_loan = 0;
+
+    for (unsigned index = 0; index < producer->cells.board.n_cells; index++)
+        on_loan += producer->own[index].receipt != 0;
+    board_count(&producer->cells.board, &census);
+    if (on_loan > 0)
+        error_append(err, "; this producer has acquired %u and not sent them", on_loan);
+    if (pending > 0)
+        error_append(err, "; %u wait for this process's GPU work", (unsigned)pending);
+    if (census.waiting > 0)
+        error_append(err, "; %u wait in the queue for a consumer to receive them", census.waiting);
+    for (unsigned seat = 0; seat < GPUPOOL_MAX_CONSUMERS; seat++) {
+        char name[HUB_NAME_SIZE] = {0}, printable[HUB_NAME_SIZE];
+
+        if (census.held[seat] == 0)
+            continue;
+        memcpy(name, producer->party.hub->consumers[seat].name, sizeof(name) - 1);
+        error_append(err, "; %s holds or has yet to receive %u", text_printable(printable, sizeof(printable), name),
+                     census.held[seat]);
+    }
+}
+
+static int too_few_consumers(const gpupool_producer *producer, const char *option, unsigned wanted, uint64_t seats)
+{
+    return error_set(thread_error(), GPUPOOL_E_TIMEOUT, "channel '%s' has %u of the %u consumers that %s asks for",
+                     producer->party.name, count_seats(seats), wanted, option);
+}
+
+static int explain_timeout(const gpupool_producer *producer, bool finishing)
+{
+    struct error *err = thread_error();
+
+    if (producer->min_consumers > 0)
+        return too_few_consumers(producer, "min_consumers", producer->min_consumers, members_of(producer));
+    if (!finishing && !has_kept_consumers(producer))
+        return too_few_consumers(producer, "keep_consumers", producer->keep_consumers,
+                                 board_holding_members(members_of(producer)));
+    error_format(err,
+                 finishing ? "not all that was sent from the %u cells on channel '%s' can be delivered yet"
+                           : "none of the producer's %u cells on channel '%s' is free",
+                 producer->cells.board.n_cells, producer->party.name);
+    name_holders(producer, err);
+    return error_with_status(err, GPUPOOL_E_TIMEOUT);
+}
+
+/* ---- Acquiring ---- */
+
+static int lend(gpupool_producer *producer, struct own_cell *cell, gpupool_cell *out)
+{
+    list_remove(&cell->link);
+    cell->receipt = ++producer->last_receipt;
+    cells_locate(&producer->cells, (unsigned)(cell - producer->own), out);
+    out->size = producer->cells.size;
+    out->sequence = out->missed = 0;
+    memset(out->reserved, 0, sizeof(out->reserved));
+    out->reserved[CELL_PARTY] = (uintptr_t)producer;
+    out->reserved[CELL_RECEIPT] = cell->receipt;
+    meta_clear(out->meta);
+    return 0;
+}
+
+static int try_acquire(struct party *party, void *out, bool thorough)
+{
+    gpupool_producer *producer = producer_of(party);
+
+    (void)thorough;
+    int rc = check_health(producer);
+    if (rc != 0)
+        return rc;
+    if (!has_started(producer) || !has_kept_consumers(producer))
+        return NOT_YET;
+    if (!list_is_empty(&producer->unused))
+        return lend(producer, list_first(&producer->unused, struct own_cell, link), out);
+
+    uint64_t n_published = atomic_load(&producer->n_published);
+    list_for_each(struct own_cell, cell, &producer->sent, link) {
+        if (cell->sequence >= n_published)
+            break;
+        enum board_result result =
+            board_reclaim(&producer->cells.board, (unsigned)(cell - producer->own), cell->sequence);
+        if (result != BOARD_NONE)
+            return result == BOARD_OK ? lend(producer, cell, out) : party_damaged(party);
+    }
+    return NOT_YET;
+}
+
+gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupool_cell *out)
+{
+    int rc = party_check((struct party *)producer, out, __func__);
+    if (rc != 0)
+        return rc;
+    rc = try_acquire(&producer->party, out, false);
+    if (rc == NOT_YET)
+        rc = wait_for(producer, try_acquire, out, timeout_ms);
+    return rc == NOT_YET ? explain_timeout(producer, false) : rc;
+}
+
+gpupool_status gpupool_discard(gpupool_producer *producer, gpupool_cell *cell)
+{
+    struct own_cell *own;
+
+    int rc = producer_find_loan(producer, cell, __func__, &own);
+    if (rc != 0)
+        return rc;
+    own->receipt = 0;
+    list_append(&producer->unused, &own->link);
+    return GPUPOOL_OK;
+}
+
+/* ---- Finishing ---- */
+
+static int try_finish(struct party *party, void *arg, bool thorough)
+{
+    gpupool_producer *producer = producer_of(party);
+    struct board_census census = {0};
+
+    (void)arg, (void)thorough;
+    int rc = check_health(producer);
+    if (rc != 0)
+        return rc;
+    if (!has_started(producer) || atomic_load(&producer->n_published) != producer->n_sent)
+        return NOT_YET;
+    /* A channel ends with its last party, and what waits in its queue with it. */
+    if (producer->cells.board.queue && members_of(producer) == 0)
+        board_count(&producer->cells.board, &census);
+    return census.waiting > 0 ? NOT_YET : 0;
+}
+
+gpupool_status gpupool_producer_finish(gpupool_producer *producer, int timeout_ms)
+{
+    int rc = party_check((struct party *)producer, producer, __func__);
+    if (rc != 0 || atomic_load(&producer->party.failure) == GPUPOOL_E_CLOSED)
+        return rc;
+    rc = try_finish(&producer->party, NULL, true);
+    if (rc == NOT_YET)
+        rc = wait_for(producer, try_finish, NULL, timeout_ms);
+    if (rc != 0)
+        return rc == NOT_YET ? explain_timeout(producer, true) : rc;
+
+    atomic_store(&producer->party.failure, GPUPOOL_E_CLOSED);
+    atomic_store(&producer->cells.board.head->stage, BOARD_FINISHED);
+    hub_wake(producer->party.hub, producer->party.bell);
+    return GPUPOOL_OK;
+}

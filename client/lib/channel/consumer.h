@@ -1,0 +1,66 @@
+/*
+ * A consumer reads from a *source* for each producer. Three kinds of thread meet here: the one that receives, any that
+ * release, and the keeper, which attaches new sources and retires spent ones even if the user makes no call. Receiving
+ * and releasing take no lock.
+ */
+#pragma once
+
+#include "client/lib/channel/cells.h"
+
+#define RECEIPT_RELEASING UINT64_MAX
+
+struct source {
+    struct cells cells;
+    struct board_reader reader;
+    uint64_t hold;
+    _Atomic uint64_t n_taken, n_returned; /* it stays mapped until they are equal */
+};
+
+struct producer_seat {
+    _Atomic uint64_t producer; /* the last that was attached here, or that turned out to have nothing for us */
+    struct source *source;
+    /* By index: the receipt of a held cell, or 0. It outlasts its sources, so that a stale cell can be refused. */
+    _Atomic(_Atomic uint64_t *) receipts;
+};
+
+struct gpupool_consumer {
+    struct party party;
+    bool latest;
+    unsigned max_held; /* 0: no limit, and the two counts below are not kept */
+    unsigned min_producers;
+    atomic_uint n_held, n_releasing;
+
+    /* The receiving thread's own. */
+    uint64_t version; /* of the roster */
+    struct roster roster;
+    uint64_t present; /* the seats that have a producer */
+    uint8_t departed[GPUPOOL_MAX_PRODUCERS];
+    unsigned n_departed; /* oldest first; they are drained before their successors */
+    unsigned next_seat;  /* of the joined ones, which take turns */
+    uint64_t n_received, n_skipped;
+    int poll_fd;
+
+    _Atomic uint64_t readable; /* the seats whose source may be read, between two steps of `scans` */
+    _Atomic uint64_t scans;    /* odd while the receiving thread is at the boards */
+
+    pthread_mutex_t lock; /* for changing the seats; held across requests to the daemon */
+    bool stopped, closing;
+    struct producer_seat seats[GPUPOOL_MAX_PRODUCERS];
+};
+
+static inline gpupool_consumer *consumer_of(struct party *party)
+{
+    return (gpupool_consumer *)party;
+}
+
+/* Attaches to each producer on the roster that is new. Fails with GPUPOOL_E_NO_DAEMON, at once, while that is away. */
+int sources_attach(gpupool_consumer *consumer, struct error *err);
+
+/* The keeper's work: see party_type. */
+uint64_t sources_tend(struct party *party);
+
+/* With the lock held: gives back what the user does not hold, and takes no more. */
+void sources_stop(gpupool_consumer *consumer);
+
+/* Nobody else uses the consumer any more. */
+void sources_close(gpupool_consumer *consumer, unsigned flags);

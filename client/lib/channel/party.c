@@ -1,0 +1,254 @@
+#include "client/lib/channel/party.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "client/lib/channel/part.h"
+#include "client/lib/fork.h"
+#include "client/lib/name.h"
+
+enum {
+    DEFAULT_SPIN_US = 20
+};
+
+int channel_name_to_wire(const char *given, Wire__ChannelName *out, struct error *err)
+{
+    struct name name;
+
+    int rc = name_parse("channel", given, &name, err);
+    if (rc == 0) {
+        wire__channel_name__init(out);
+        out->name = (char *)name.text;
+        out->has_owner = name.has_owner;
+        out->owner = name.owner;
+    }
+    return rc;
+}
+
+static int check_options(const gpupool_channel_options *options, struct error *err)
+{
+    if ((unsigned)options->delivery > GPUPOOL_DELIVERY_QUEUE)
+        return error_set(err, GPUPOOL_E_INVALID, "%d is no delivery: choose broadcast or queue", options->delivery);
+    if (options->spin_us < -1)
+        return error_set(err, GPUPOOL_E_INVALID, "spin_us is %d; give microseconds, or -1 for none", options->spin_us);
+    if (options->padding != 0)
+        return error_set(err, GPUPOOL_E_INVALID, "the channel options' padding must be zero");
+    return 0;
+}
+
+int terms_read(struct terms *out, gpupool *pool, const char *name, const gpupool_channel_options *options,
+               struct error *err)
+{
+    int rc = context_check(pool, err);
+    if (rc == 0)
+        rc = channel_name_to_wire(name, &out->name, err);
+    if (rc == 0)
+        rc = options_read(&out->options, sizeof(out->options), options, err);
+    if (rc == 0)
+        rc = check_options(&out->options, err);
+    if (rc != 0)
+        return rc;
+
+    wire__channel_terms__init(&out->wire);
+    out->wire.name = &out->name;
+    out->wire.delivery = (Wire__Delivery)out->options.delivery;
+    out->wire.mode = out->options.mode;
+    out->wire.has_group = out->options.group != NULL;
+    return out->options.group ? group_parse(out->options.group, &out->wire.group, err) : 0;
+}
+
+int channel_call(gpupool *pool, struct call *call, Wire__ChannelRequest *request, struct error *err)
+{
+    call->request.body_case = WIRE__REQUEST__BODY_CHANNEL;
+    call->request.channel = request;
+    call->expect = WIRE__REPLY__BODY_CHANNEL;
+    return rpc_call(pool, call, err);
+}
+
+/* ---- Joining and leaving ---- */
+
+void *shared_map(const struct call *call, unsigned fd_index, size_t size, struct error *err)
+{
+    int fd = fd_index < call->n_reply_fds ? call->reply_fds[fd_index] : -1;
+    int seals = fcntl(fd, F_GET_SEALS);
+    struct stat file;
+
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0 || (size_t)file.st_size < size) {
+        error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a channel's queues unsealed, too small, or not at all");
+        return NULL;
+    }
+    fork_defer();
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+    bool mapped = base != MAP_FAILED && madvise(base, size, MADV_DONTFORK) == 0;
+    if (!mapped)
+        error_errno(err, "cannot map a channel's queues");
+    if (!mapped && base != MAP_FAILED)
+        munmap(base, size);
+    fork_allow();
+    return mapped ? base : NULL;
+}
+
+int party_init(struct party *party, const struct party_type *type, gpupool *pool, const struct terms *terms,
+               struct error *err)
+{
+    int spin_us = terms->options.spin_us ? terms->options.spin_us : DEFAULT_SPIN_US;
+
+    party->pool = pool;
+    party->type = type;
+    party->bell = -1;
+    party->polling.ns = spin_us < 0 ? 0 : (uint64_t)spin_us * 1000;
+    party->polling.adaptive = terms->options.spin_us == 0;
+    party->references = 1;
+    party->tend_at = NEVER;
+    snprintf(party->name, sizeof(party->name), "%s", terms->name.name);
+    pthread_mutex_init(&party->callback_lock, NULL);
+    list_init(&party->link);
+
+    if (terms->options.pinned && gpu_current(&party->pinning, err) != 0)
+        return error_append(err, "; `pinned` cells need a GPU");
+    return 0;
+}
+
+static int take_seat(struct party *party, struct call *call, unsigned n_seats, struct error *err)
+{
+    const Wire__ChannelJoined *joined = call->reply->channel->joined;
+
+    if (!joined || joined->seat >= n_seats || joined->bell_fd_index >= call->n_reply_fds)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a channel makes no sense");
+    party->hub = shared_map(call, joined->hub_fd_index, sizeof(*party->hub), err);
+    if (!party->hub)
+        return error_with_status(err, err->status);
+    party->seat = joined->seat;
+    party->bell = call->reply_fds[joined->bell_fd_index];
+    call->reply_fds[joined->bell_fd_index] = -1;
+    return 0;
+}
+
+int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
+               struct error *err)
+{
+    call->lasting = true;
+    int rc = channel_call(party->pool, call, request, err);
+    if (rc != 0)
+        return rc;
+    party->hold = call->request.id;
+    party->run = call->run;
+    rc = take_seat(party, call, n_seats, err);
+    if (rc != 0)
+        call_end(call);
+    else
+        part_add(party);
+    return rc;
+}
+
+unsigned party_quiesce(struct party *party)
+{
+    unsigned flags = 0;
+    struct error ignored;
+    struct gpu *gpu;
+
+    part_remove(party);
+    /* Unmapping does not wait for kernels, and the streams that use the cells are unknown. */
+    for_each_seat(ordinal, atomic_load(&party->gpus))
+        if (gpu_by_ordinal((int)ordinal, &gpu, &ignored) != 0 || gpu->ops->context_sync(gpu, &ignored) != 0)
+            flags = RELEASE_TAINTED;
+    pthread_mutex_lock(&party->callback_lock);
+    party->closed = true;
+    pthread_mutex_unlock(&party->callback_lock);
+    return flags;
+}
+
+void party_leave(struct party *party, unsigned flags)
+{
+    if (party->hub)
+        munmap(party->hub, sizeof(*party->hub));
+    fd_close(party->bell);
+    if (party->hold)
+        rpc_release(party->pool, party->hold, flags);
+    party_unref(party);
+}
+
+void party_unref(struct party *party)
+{
+    if (atomic_fetch_sub(&party->references, 1) == 1)
+        free(party);
+}
+
+/* ---- Streams ---- */
+
+void party_uses_gpu(struct party *party, const struct gpu *gpu)
+{
+    atomic_fetch_or(&party->gpus, seat_bit((unsigned)gpu->ordinal));
+}
+
+int party_stream_gpu(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct gpu **out,
+                     struct error *err)
+{
+    bool capturing = false;
+
+    *out = cell_gpu;
+    if (!cell_gpu && !stream && !party->pinning)
+        return 0;
+    int rc = cell_gpu ? 0 : gpu_current(out, err);
+    if (rc == 0)
+        rc = (*out)->ops->stream_is_capturing(*out, stream, &capturing, err);
+    if (rc == 0 && capturing)
+        return error_set(err, GPUPOOL_E_INVALID,
+                         "a cell cannot be sent or released inside a graph capture; do that after the graph's launch");
+    return rc;
+}
+
+int party_after_stream(struct party *party, struct gpu *gpu, gpupool_stream stream, void (*fn)(void *arg, bool failed),
+                       void *arg, struct error *err)
+{
+    party_uses_gpu(party, gpu);
+    atomic_fetch_add(&party->references, 1);
+    int rc = gpu->ops->stream_callback(gpu, stream, fn, arg, err);
+    if (rc != 0)
+        atomic_fetch_sub(&party->references, 1);
+    return rc;
+}
+
+/* ---- Lasting failures ---- */
+
+void party_fail(struct party *party, gpupool_status status)
+{
+    int none = 0;
+
+    if (atomic_compare_exchange_strong(&party->failure, &none, (int)status))
+        hub_wake_all(party->hub, party->bell);
+}
+
+int party_failure(const struct party *party)
+{
+    struct error *err = thread_error();
+
+    switch (atomic_load(&party->failure)) {
+    case GPUPOOL_E_CLOSED:
+        return error_set(err, GPUPOOL_E_CLOSED, "this party has finished with channel '%s'", party->name);
+    case GPUPOOL_E_NOT_FOUND:
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "channel '%s' did not survive the daemon's restart, as only those of a daemon under systemd "
+                         "do; close it and open it again",
+                         party->name);
+    case GPUPOOL_E_DRIVER:
+        return error_set(err, GPUPOOL_E_DRIVER,
+                         "the GPU work before an asynchronous send on channel '%s' failed, so that cell and all later "
+                         "ones were not delivered; restart this process",
+                         party->name);
+    default:
+        return error_set(err, GPUPOOL_E_PROTOCOL,
+                         "the queues of channel '%s' are damaged: one of its parties wrote where it should not; close "
+                         "the channel and open it again",
+                         party->name);
+    }
+}
+
+int party_damaged(struct party *party)
+{
+    party_fail(party, GPUPOOL_E_PROTOCOL);
+    return party_failure(party);
+}

@@ -1,0 +1,114 @@
+/* What producers and consumers have in common: a seat at a channel's hub, and a place in their context. */
+#pragma once
+
+#include "client/lib/rpc.h"
+#include "proto/channel_hub.h"
+
+struct party;
+
+struct party_type {
+    void (*close)(struct party *party);
+    /* On the keeper, after news from the daemon. Returns when it next wants to be called, or NEVER. May be NULL. */
+    uint64_t (*tend)(struct party *party);
+};
+
+/* How long a wait polls. By default it stops polling while that does not pay, as on a core shared with the peer. */
+struct polling {
+    uint64_t ns;
+    bool adaptive;
+    unsigned failures; /* in a row */
+    unsigned skips;    /* waits that go straight to sleep before the next try */
+};
+
+/* The first member of a producer or a consumer, whose memory goes with the last reference. */
+struct party {
+    gpupool *pool;
+    struct hub *hub;
+    int bell;
+    unsigned seat;
+    _Atomic int failure; /* a status that every further acquire or receive gives: see party_failure() */
+    struct polling polling;
+
+    const struct party_type *type;
+    uint64_t hold; /* 0 until it has joined */
+    uint64_t run;  /* of the connection that made the hold */
+    char name[PROTOCOL_MAX_TEXT + 1];
+    struct gpu *pinning;    /* through which host cells are page-locked, or NULL */
+    _Atomic uint64_t gpus;  /* a bit for each ordinal on which this process may have work that uses the cells */
+    atomic_uint references; /* the user's, the keeper's while it tends, and one for each stream callback */
+
+    pthread_mutex_t callback_lock; /* keeps stream callbacks apart from each other and from closing */
+    bool closed;                   /* under that lock: the shared memory is no longer theirs to touch */
+
+    struct list link; /* these two are under the part's lock */
+    uint64_t tend_at;
+};
+
+/* The fields of gpupool_cell.reserved, by which a cell that comes back is recognised. */
+enum {
+    CELL_PARTY,
+    CELL_RECEIPT,
+    CELL_SEAT,
+};
+
+/* A request's terms, with what they point to. */
+struct terms {
+    Wire__ChannelTerms wire;
+    Wire__ChannelName name;
+    gpupool_channel_options options;
+};
+
+/* Checks the caller's arguments. The result borrows `name`. */
+int terms_read(struct terms *out, gpupool *pool, const char *name, const gpupool_channel_options *options,
+               struct error *err);
+int channel_name_to_wire(const char *given, Wire__ChannelName *out, struct error *err);
+
+#define CHANNEL_REQUEST(which, ...)                                                                                    \
+    ((Wire__ChannelRequest){.base = PROTOBUF_C_MESSAGE_INIT(&wire__channel_request__descriptor),                       \
+                            .body_case = WIRE__CHANNEL_REQUEST__BODY_##which,                                          \
+                            __VA_ARGS__})
+int channel_call(gpupool *pool, struct call *call, Wire__ChannelRequest *request, struct error *err);
+
+/* `party` is zero, and came from calloc(). After a failure of either, close it as usual. */
+int party_init(struct party *party, const struct party_type *type, gpupool *pool, const struct terms *terms,
+               struct error *err);
+/* Sends the request and maps the hub. After a failure there is no call to end. */
+int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
+               struct error *err);
+
+/* The first step of closing: waits for the GPU work, and shuts callbacks out. Returns the flags for rpc_release(). */
+unsigned party_quiesce(struct party *party);
+/* The last step. */
+void party_leave(struct party *party, unsigned flags);
+
+void party_unref(struct party *party);
+
+/* NULL if the descriptor is not such memory, with *err set. A forked child does not inherit it. */
+void *shared_map(const struct call *call, unsigned fd_index, size_t size, struct error *err);
+
+void party_uses_gpu(struct party *party, const struct gpu *gpu);
+
+/* The GPU that `stream` belongs to, for a cell on `cell_gpu` or on the host. NULL if there is nothing to wait for. */
+int party_stream_gpu(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct gpu **out,
+                     struct error *err);
+
+/* Has fn run after the stream's work, with a reference to the party, which fn drops. */
+int party_after_stream(struct party *party, struct gpu *gpu, gpupool_stream stream, void (*fn)(void *arg, bool failed),
+                       void *arg, struct error *err);
+
+/* Makes the status lasting, unless another is, and wakes the party. On any thread, while the hub is mapped. */
+void party_fail(struct party *party, gpupool_status status);
+
+/* Sets this thread's error to that of party->failure. */
+int party_failure(const struct party *party);
+
+/* Both of those, for queues that make no sense. */
+int party_damaged(struct party *party);
+
+/* What every call checks first. `party` may be NULL. */
+static inline int party_check(const struct party *party, const void *argument, const char *call)
+{
+    if (!party || !argument)
+        return error_set(thread_error(), GPUPOOL_E_INVALID, "%s() was given a NULL pointer", call);
+    return party->pool->forked ? context_check(party->pool, thread_error()) : 0;
+}

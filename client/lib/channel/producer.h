@@ -1,0 +1,54 @@
+/* A producer keeps the books of its own cells, out of its peers' reach: which are free, on loan to the user, or sent.
+ */
+#pragma once
+
+#include "client/lib/channel/cells.h"
+
+struct own_cell {
+    gpupool_producer *producer;
+    uint64_t receipt;  /* not 0 while the user has it */
+    uint64_t sequence; /* of its last send */
+    struct list link;  /* in `unused` or `sent` */
+    struct list outbox_link;
+    bool ready; /* under the callback lock: in the outbox, and its stream's work has finished */
+};
+
+struct gpupool_producer {
+    struct party party;
+    struct cells cells;
+    unsigned min_consumers; /* 0 once the stream has started */
+    unsigned keep_consumers;
+
+    struct list unused;
+    struct list sent; /* oldest first, so that the newest stays longest for `latest` consumers */
+    uint64_t last_receipt;
+    uint64_t n_sent;
+
+    /* Sends wait here behind an asynchronous one. While it is empty, only the user's thread publishes. */
+    struct list outbox; /* under the callback lock */
+    _Atomic uint64_t n_published;
+
+    struct own_cell own[];
+};
+
+static inline gpupool_producer *producer_of(struct party *party)
+{
+    return (gpupool_producer *)party;
+}
+
+/* Checks the arguments of a call that is given an acquired cell. */
+static inline int producer_find_loan(gpupool_producer *producer, const gpupool_cell *cell, const char *call,
+                                     struct own_cell **out)
+{
+    int rc = party_check((struct party *)producer, cell, call);
+    if (rc != 0)
+        return rc;
+    if (cell->reserved[CELL_PARTY] != (uintptr_t)producer || cell->index >= producer->cells.board.n_cells ||
+        cell->reserved[CELL_RECEIPT] != producer->own[cell->index].receipt)
+        return error_set(thread_error(), GPUPOOL_E_INVALID,
+                         "%s() was given a cell that was not acquired from this producer, or that has been sent or "
+                         "discarded since",
+                         call);
+    *out = &producer->own[cell->index];
+    return 0;
+}

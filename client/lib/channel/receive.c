@@ -1,0 +1,260 @@
+/* Receiving: from which producer, when the stream has ended, and the descriptor to wait on. */
+#include <string.h>
+#include <sys/epoll.h>
+
+#include "client/lib/channel/consumer.h"
+#include "client/lib/channel/waiting.h"
+#include "client/lib/fork.h"
+
+/* ---- The roster ---- */
+
+static void note_departed(gpupool_consumer *consumer, unsigned seat)
+{
+    const uint64_t *ids = consumer->roster.ids;
+    unsigned at = consumer->n_departed++;
+
+    for (; at > 0 && ids[consumer->departed[at - 1]] > ids[seat]; at--)
+        consumer->departed[at] = consumer->departed[at - 1];
+    consumer->departed[at] = (uint8_t)seat;
+}
+
+static bool knows_every_producer(const gpupool_consumer *consumer)
+{
+    for_each_seat(seat, consumer->present)
+        if (atomic_load(&consumer->seats[seat].producer) != consumer->roster.ids[seat])
+            return false;
+    return true;
+}
+
+/* While the daemon is away the known producers flow on, and the keeper attaches the others when it is back. */
+static int meet_producers(gpupool_consumer *consumer)
+{
+    if (knows_every_producer(consumer) || atomic_load(&consumer->party.failure))
+        return 0;
+    int rc = sources_attach(consumer, thread_error());
+    return rc == GPUPOOL_E_NO_DAEMON ? 0 : rc;
+}
+
+static int read_roster(gpupool_consumer *consumer)
+{
+    const struct roster *roster = &consumer->roster;
+
+    if (!hub_read_roster(consumer->party.hub, &consumer->roster, &consumer->version))
+        return party_damaged(&consumer->party);
+    consumer->present = 0;
+    consumer->n_departed = 0;
+    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS; seat++)
+        consumer->present |= roster->ids[seat] ? seat_bit(seat) : 0;
+    for_each_seat(seat, consumer->present & ~roster->joined & ~(consumer->latest ? roster->superseded : 0))
+        note_departed(consumer, seat);
+    return meet_producers(consumer);
+}
+
+static bool roster_is_current(const gpupool_consumer *consumer)
+{
+    return atomic_load(&consumer->party.hub->version) == consumer->version;
+}
+
+/* ---- The boards. These run within a scan. ---- */
+
+static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *out)
+{
+    struct source *source = consumer->seats[seat].source;
+    struct board_taken taken;
+
+    enum board_result result = board_take(&source->cells.board, &source->reader, &taken);
+    if (result == BOARD_NONE)
+        return NOT_YET;
+    _Atomic uint64_t *receipts = atomic_load_explicit(&consumer->seats[seat].receipts, memory_order_relaxed);
+    if (result == BOARD_DAMAGED || atomic_load_explicit(&receipts[taken.index], memory_order_relaxed) != 0 ||
+        !board_read(&source->cells.board, taken.index, source->cells.size, out))
+        return party_damaged(&consumer->party);
+
+    uint64_t receipt = ++consumer->n_received;
+    atomic_store_explicit(&receipts[taken.index], receipt, memory_order_release);
+    atomic_store_explicit(&source->n_taken, atomic_load_explicit(&source->n_taken, memory_order_relaxed) + 1,
+                          memory_order_relaxed);
+    if (consumer->max_held)
+        atomic_fetch_add(&consumer->n_held, 1);
+
+    struct hub_consumer *counts = &consumer->party.hub->consumers[consumer->party.seat];
+    consumer->n_skipped += taken.missed;
+    atomic_store_explicit(&counts->received, receipt, memory_order_relaxed);
+    atomic_store_explicit(&counts->skipped, consumer->n_skipped, memory_order_relaxed);
+
+    cells_locate(&source->cells, taken.index, out);
+    out->sequence = taken.sequence;
+    out->missed = taken.missed;
+    memset(out->reserved, 0, sizeof(out->reserved));
+    out->reserved[CELL_PARTY] = (uintptr_t)consumer;
+    out->reserved[CELL_RECEIPT] = receipt;
+    out->reserved[CELL_SEAT] = seat;
+    return 0;
+}
+
+static int take_from_any(gpupool_consumer *consumer, uint64_t readable, gpupool_cell *out)
+{
+    int rc = NOT_YET;
+
+    for (unsigned i = 0; i < consumer->n_departed && rc == NOT_YET; i++)
+        if (readable & seat_bit(consumer->departed[i]))
+            rc = take_from(consumer, consumer->departed[i], out);
+
+    for (uint64_t rest = readable & consumer->roster.joined; rest && rc == NOT_YET;) {
+        uint64_t later = rest & ~(seat_bit(consumer->next_seat) - 1);
+        unsigned seat = (unsigned)__builtin_ctzll(later ? later : rest);
+
+        rest &= ~seat_bit(seat);
+        consumer->next_seat = (seat + 1) % GPUPOOL_MAX_PRODUCERS;
+        rc = take_from(consumer, seat, out);
+    }
+    return rc;
+}
+
+static bool boards_are_sound(const gpupool_consumer *consumer, uint64_t readable)
+{
+    for_each_seat(seat, readable)
+        if (!board_is_sound(&consumer->seats[seat].source->cells.board, &consumer->seats[seat].source->reader))
+            return false;
+    return true;
+}
+
+/* A finish shows on the producer's board, so a stream can end while the daemon is away. */
+static bool all_have_finished(const gpupool_consumer *consumer, uint64_t readable)
+{
+    const struct roster *roster = &consumer->roster;
+
+    if (roster->vacancies > 0 || (roster->joined & ~readable) ||
+        roster->finished + (uint64_t)__builtin_popcountll(roster->joined) < consumer->min_producers)
+        return false;
+    for_each_seat(seat, roster->joined)
+        if (atomic_load(&consumer->seats[seat].source->cells.board.head->stage) != BOARD_FINISHED)
+            return false;
+    return true;
+}
+
+/* The end is looked for first: a producer sends its last cell before it finishes. */
+static int scan(gpupool_consumer *consumer, bool thorough, gpupool_cell *out)
+{
+    bool ended = thorough && knows_every_producer(consumer);
+    uint64_t scans = atomic_fetch_add(&consumer->scans, 1);
+    uint64_t readable = atomic_load(&consumer->readable);
+
+    ended = ended && all_have_finished(consumer, readable);
+    int rc = thorough && !boards_are_sound(consumer, readable) ? party_damaged(&consumer->party)
+                                                               : take_from_any(consumer, readable, out);
+    atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
+
+    if (rc == NOT_YET && ended && roster_is_current(consumer))
+        return error_set(thread_error(), GPUPOOL_E_CLOSED, "the stream on channel '%s' has ended",
+                         consumer->party.name);
+    return rc;
+}
+
+/* ---- Receiving ---- */
+
+static int check_room(const gpupool_consumer *consumer)
+{
+    bool releasing = atomic_load(&consumer->n_releasing) > 0;
+
+    if (atomic_load(&consumer->n_held) < consumer->max_held)
+        return 0;
+    if (releasing)
+        return NOT_YET;
+    return error_set(thread_error(), GPUPOOL_E_LIMIT,
+                     "this consumer holds %u cells of channel '%s', which is its max_held; release one first",
+                     consumer->max_held, consumer->party.name);
+}
+
+static int try_receive(struct party *party, void *out, bool thorough)
+{
+    gpupool_consumer *consumer = consumer_of(party);
+    int failure = atomic_load_explicit(&party->failure, memory_order_relaxed);
+
+    /* What was sent on a channel that the daemon has forgotten is still delivered. */
+    if (failure && failure != GPUPOOL_E_NOT_FOUND)
+        return party_failure(party);
+    int rc = roster_is_current(consumer) ? 0 : read_roster(consumer);
+    if (rc == 0 && thorough)
+        rc = meet_producers(consumer);
+    if (rc == 0 && consumer->max_held)
+        rc = check_room(consumer);
+    if (rc == 0)
+        rc = scan(consumer, thorough, out);
+    return rc == NOT_YET && thorough && failure ? party_failure(party) : rc;
+}
+
+static int watch_bell(const gpupool_consumer *consumer, int operation)
+{
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+
+    return epoll_ctl(consumer->poll_fd, operation, consumer->party.bell, &event);
+}
+
+/* Lowers the descriptor, asks for the bell, and looks once more. Watching the bell anew raises the descriptor again. */
+static int try_before_polling(gpupool_consumer *consumer, gpupool_cell *out)
+{
+    struct epoll_event event;
+
+    epoll_wait(consumer->poll_fd, &event, 1, 0);
+    atomic_fetch_or(&consumer->party.hub->pollers, (uint32_t)seat_bit(consumer->party.seat));
+    int rc = try_receive(&consumer->party, out, true);
+    if (rc != NOT_YET)
+        watch_bell(consumer, EPOLL_CTL_MOD);
+    return rc;
+}
+
+static int explain_timeout(const gpupool_consumer *consumer, int timeout_ms)
+{
+    const struct roster *roster = &consumer->roster;
+    struct error *err = thread_error();
+
+    /* Formatting would be most of the cost of a poll. */
+    static const char no_cell[] = "no cell has arrived";
+    memcpy(err->text, no_cell, sizeof(no_cell));
+    if (timeout_ms != 0)
+        error_append(err,
+                     " on channel '%s' in %d ms; producers: %d joined, %u finished and left, %u left unfinished "
+                     "and not replaced",
+                     consumer->party.name, timeout_ms, __builtin_popcountll(roster->joined), (unsigned)roster->finished,
+                     (unsigned)roster->vacancies);
+    return error_with_status(err, GPUPOOL_E_TIMEOUT);
+}
+
+gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupool_cell *out)
+{
+    struct party *party = (struct party *)consumer;
+
+    int rc = party_check(party, out, __func__);
+    if (rc != 0)
+        return rc;
+    rc = try_receive(party, out, false);
+    if (rc != NOT_YET)
+        return rc;
+
+    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)seat_bit(party->seat)};
+    rc = party_wait(party, &goal, timeout_ms);
+    if (rc == NOT_YET && consumer->poll_fd >= 0)
+        rc = try_before_polling(consumer, out);
+    return rc == NOT_YET ? explain_timeout(consumer, timeout_ms) : rc;
+}
+
+gpupool_status gpupool_consumer_fd(gpupool_consumer *consumer, int *out)
+{
+    int rc = party_check((struct party *)consumer, out, __func__);
+    if (rc != 0)
+        return rc;
+    if (consumer->poll_fd < 0) {
+        fork_defer();
+        consumer->poll_fd = fd_track(epoll_create1(EPOLL_CLOEXEC));
+        fork_allow();
+        if (consumer->poll_fd < 0 || watch_bell(consumer, EPOLL_CTL_ADD) < 0) {
+            rc = error_errno(thread_error(), "cannot make a descriptor for channel '%s'", consumer->party.name);
+            fd_close(consumer->poll_fd);
+            consumer->poll_fd = -1;
+            return rc;
+        }
+    }
+    *out = consumer->poll_fd;
+    return GPUPOOL_OK;
+}

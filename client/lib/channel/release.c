@@ -1,0 +1,130 @@
+/* Releasing, on any thread. Whoever takes a cell's receipt has the cell, and so keeps its source mapped. */
+#include <stdlib.h>
+
+#include "client/lib/channel/consumer.h"
+
+struct release {
+    gpupool_consumer *consumer;
+    struct source *source;
+    _Atomic uint64_t *receipt;
+    uint64_t sequence;
+    unsigned index;
+};
+
+static bool take_receipt(gpupool_consumer *consumer, const gpupool_cell *cell, struct release *out)
+{
+    uint64_t receipt = cell->reserved[CELL_RECEIPT];
+
+    if (cell->reserved[CELL_PARTY] != (uintptr_t)consumer || cell->reserved[CELL_SEAT] >= GPUPOOL_MAX_PRODUCERS ||
+        cell->index >= GPUPOOL_MAX_CELLS || receipt == 0)
+        return false;
+    const struct producer_seat *seat = &consumer->seats[cell->reserved[CELL_SEAT]];
+    _Atomic uint64_t *receipts = atomic_load(&seat->receipts);
+    if (!receipts || !atomic_compare_exchange_strong(&receipts[cell->index], &receipt, RECEIPT_RELEASING))
+        return false;
+    *out = (struct release){consumer, seat->source, &receipts[cell->index], cell->sequence, cell->index};
+    return true;
+}
+
+static int begin(gpupool_consumer *consumer, const gpupool_cell *cell, const char *call, struct release *out)
+{
+    int rc = party_check((struct party *)consumer, cell, call);
+    if (rc != 0)
+        return rc;
+    if (!take_receipt(consumer, cell, out))
+        return error_set(thread_error(), GPUPOOL_E_INVALID,
+                         "%s() was given a cell that this consumer did not receive, or has released already", call);
+    if (consumer->max_held)
+        atomic_fetch_add(&consumer->n_releasing, 1);
+    return 0;
+}
+
+/* A receive may be waiting for the outcome. */
+static void end(gpupool_consumer *consumer, unsigned n_released)
+{
+    if (!consumer->max_held)
+        return;
+    bool was_full = atomic_fetch_sub(&consumer->n_held, n_released) == consumer->max_held;
+    atomic_fetch_sub(&consumer->n_releasing, 1);
+    if (was_full)
+        hub_wake_seat(consumer->party.hub, consumer->party.bell, consumer->party.seat);
+}
+
+/* Says whether the board agreed that the cell was held. */
+static bool complete(const struct release *release)
+{
+    atomic_store_explicit(release->receipt, 0, memory_order_relaxed);
+    bool sound =
+        board_release(&release->source->cells.board, release->consumer->party.seat, release->index, release->sequence);
+    atomic_fetch_add(&release->source->n_returned, 1);
+    end(release->consumer, 1);
+    return sound;
+}
+
+static int complete_now(const struct release *release)
+{
+    return complete(release) ? 0 : party_damaged(&release->consumer->party);
+}
+
+/* After a failure the cell stays the user's. */
+static int undo(const struct release *release, const gpupool_cell *cell, int rc)
+{
+    atomic_store(release->receipt, cell->reserved[CELL_RECEIPT]);
+    end(release->consumer, 0);
+    return rc;
+}
+
+gpupool_status gpupool_release(gpupool_consumer *consumer, gpupool_cell *cell)
+{
+    struct release release;
+
+    int rc = begin(consumer, cell, __func__, &release);
+    if (rc != 0)
+        return rc;
+    rc = cells_await_default_stream(&release.source->cells);
+    return rc != 0 ? undo(&release, cell, rc) : complete_now(&release);
+}
+
+/* Work that has failed reads the cell no more than work that has finished. */
+static void stream_reached(void *arg, bool failed)
+{
+    struct release *release = arg;
+    struct party *party = &release->consumer->party;
+
+    (void)failed;
+    pthread_mutex_lock(&party->callback_lock);
+    if (!party->closed && !complete(release))
+        party_fail(party, GPUPOOL_E_PROTOCOL);
+    pthread_mutex_unlock(&party->callback_lock);
+    free(release);
+    party_unref(party);
+}
+
+static int complete_after(const struct release *release, struct gpu *gpu, gpupool_stream stream, struct error *err)
+{
+    struct release *copy = malloc(sizeof(*copy));
+    if (!copy)
+        return error_no_heap(err);
+
+    *copy = *release;
+    int rc = party_after_stream(&release->consumer->party, gpu, stream, stream_reached, copy, err);
+    if (rc != 0)
+        free(copy);
+    return rc;
+}
+
+gpupool_status gpupool_release_async(gpupool_consumer *consumer, gpupool_cell *cell, gpupool_stream stream)
+{
+    struct release release;
+    struct gpu *gpu;
+
+    int rc = begin(consumer, cell, __func__, &release);
+    if (rc != 0)
+        return rc;
+    rc = party_stream_gpu(&consumer->party, release.source->cells.gpu, stream, &gpu, thread_error());
+    if (rc == 0 && !gpu)
+        return complete_now(&release);
+    if (rc == 0)
+        rc = complete_after(&release, gpu, stream, thread_error());
+    return rc != 0 ? undo(&release, cell, rc) : 0;
+}

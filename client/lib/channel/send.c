@@ -1,0 +1,104 @@
+/* Sending: at once, or through the outbox, which keeps the order of the calls whatever streams they name. */
+#include "client/lib/channel/producer.h"
+
+static void publish(gpupool_producer *producer, const struct own_cell *cell)
+{
+    board_publish(&producer->cells.board, (unsigned)(cell - producer->own), cell->sequence);
+    hub_wake(producer->party.hub, producer->party.bell);
+}
+
+/* With the callback lock held. */
+static void flush_outbox(gpupool_producer *producer)
+{
+    while (!list_is_empty(&producer->outbox) && list_first(&producer->outbox, struct own_cell, outbox_link)->ready) {
+        struct own_cell *cell = list_pop(&producer->outbox, struct own_cell, outbox_link);
+
+        cell->ready = false;
+        publish(producer, cell);
+        atomic_store(&producer->n_published, cell->sequence + 1);
+    }
+    wake_sleepers(&producer->cells.board.head->sleeper);
+}
+
+static void enter_outbox(gpupool_producer *producer, struct own_cell *cell, bool ready)
+{
+    pthread_mutex_lock(&producer->party.callback_lock);
+    cell->ready |= ready;
+    list_append(&producer->outbox, &cell->outbox_link);
+    flush_outbox(producer);
+    pthread_mutex_unlock(&producer->party.callback_lock);
+}
+
+/* A cell whose work failed may be half written. It never becomes ready, and so holds back all that follow. */
+static void stream_reached(void *arg, bool failed)
+{
+    struct own_cell *cell = arg;
+    gpupool_producer *producer = cell->producer;
+
+    pthread_mutex_lock(&producer->party.callback_lock);
+    if (!producer->party.closed) {
+        cell->ready = !failed;
+        if (failed)
+            party_fail(&producer->party, GPUPOOL_E_DRIVER);
+        flush_outbox(producer);
+    }
+    pthread_mutex_unlock(&producer->party.callback_lock);
+    party_unref(&producer->party);
+}
+
+static int check_send(gpupool_producer *producer, const gpupool_cell *cell, const char *call, struct own_cell **own)
+{
+    int rc = producer_find_loan(producer, cell, call, own);
+    if (rc != 0)
+        return rc;
+    if (atomic_load_explicit(&producer->party.failure, memory_order_relaxed))
+        return party_failure(&producer->party);
+    if (cell->size > producer->cells.size)
+        return error_set(thread_error(), GPUPOOL_E_INVALID,
+                         "the cell's size is %zu bytes, but it has room for only %zu", cell->size,
+                         (size_t)producer->cells.size);
+    return 0;
+}
+
+/* `ready`: there is no GPU work to wait for. */
+static void send_cell(gpupool_producer *producer, struct own_cell *own, gpupool_cell *cell, bool ready)
+{
+    board_describe(&producer->cells.board, cell->index, cell->size, cell->meta);
+    own->receipt = 0;
+    own->sequence = cell->sequence = producer->n_sent++;
+    list_append(&producer->sent, &own->link);
+    if (ready && atomic_load_explicit(&producer->n_published, memory_order_acquire) == own->sequence) {
+        publish(producer, own);
+        atomic_store_explicit(&producer->n_published, producer->n_sent, memory_order_relaxed);
+    } else {
+        enter_outbox(producer, own, ready);
+    }
+}
+
+gpupool_status gpupool_send(gpupool_producer *producer, gpupool_cell *cell)
+{
+    struct own_cell *own;
+
+    int rc = check_send(producer, cell, __func__, &own);
+    if (rc == 0)
+        rc = cells_await_default_stream(&producer->cells);
+    if (rc == 0)
+        send_cell(producer, own, cell, true);
+    return rc;
+}
+
+gpupool_status gpupool_send_async(gpupool_producer *producer, gpupool_cell *cell, gpupool_stream stream)
+{
+    struct own_cell *own;
+    struct gpu *gpu;
+
+    int rc = check_send(producer, cell, __func__, &own);
+    if (rc == 0)
+        rc = party_stream_gpu(&producer->party, producer->cells.gpu, stream, &gpu, thread_error());
+    /* The callback may run before the cell is in the outbox, and then only marks it. */
+    if (rc == 0 && gpu)
+        rc = party_after_stream(&producer->party, gpu, stream, stream_reached, own, thread_error());
+    if (rc == 0)
+        send_cell(producer, own, cell, !gpu);
+    return rc;
+}

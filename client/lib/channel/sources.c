@@ -1,0 +1,194 @@
+/* Following the producers as they come and go. */
+#include <sched.h>
+#include <stdlib.h>
+
+#include "client/lib/channel/consumer.h"
+#include "client/lib/channel/part.h"
+
+#define RETIRE_INTERVAL_NS (50 * NS_PER_MS)
+
+static void source_free(struct source *source, struct party *party, unsigned flags)
+{
+    cells_unmap(&source->cells, party);
+    rpc_release(party->pool, source->hold, flags);
+    free(source);
+}
+
+/* *out stays NULL if the producer has nothing for this consumer. */
+static int source_new(gpupool_consumer *consumer, uint64_t producer, struct source **out, struct error *err)
+{
+    struct party *party = &consumer->party;
+    Wire__ChannelAttach attach = WIRE__CHANNEL_ATTACH__INIT;
+    struct call call = {CALL_INIT, .lasting = true};
+    struct source *source = calloc(1, sizeof(*source));
+
+    if (!source)
+        return error_no_heap(err);
+    attach.consumer = party->hold;
+    attach.producer = producer;
+    int rc = channel_call(party->pool, &call, &CHANNEL_REQUEST(ATTACH, .attach = &attach), err);
+    if (rc != 0) {
+        free(source);
+        return rc;
+    }
+    source->hold = call.request.id;
+    bool has_cells = call.reply->channel->cells != NULL;
+    if (has_cells)
+        rc = cells_map(&source->cells, party, &call, true, err);
+    call_end(&call);
+    if (rc != 0 || !has_cells) {
+        source_free(source, party, 0);
+        return rc;
+    }
+    board_reader_init(&source->reader, &source->cells.board, party->seat, consumer->latest);
+    *out = source;
+    return 0;
+}
+
+static int attach_seat(gpupool_consumer *consumer, unsigned number, const struct roster *roster, struct error *err)
+{
+    struct producer_seat *seat = &consumer->seats[number];
+
+    /* The daemon gives a seat away only after its last source has gone. */
+    if (seat->source)
+        return party_damaged(&consumer->party);
+    if (rpc_session(consumer->party.pool).run == 0)
+        return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon went away before it had introduced every producer");
+    if (!atomic_load(&seat->receipts))
+        atomic_store(&seat->receipts, calloc(GPUPOOL_MAX_CELLS, sizeof(uint64_t)));
+    if (!atomic_load(&seat->receipts))
+        return error_no_heap(err);
+
+    int rc = source_new(consumer, roster->ids[number], &seat->source, err);
+    if (rc != 0)
+        return rc;
+    if (seat->source)
+        atomic_fetch_or(&consumer->readable, seat_bit(number));
+    atomic_store(&seat->producer, roster->ids[number]);
+    if (seat->source && !(roster->joined & seat_bit(number)))
+        part_schedule(&consumer->party);
+    return 0;
+}
+
+/* One producer that cannot be attached does not keep the others out. */
+static int attach_all(gpupool_consumer *consumer, struct roster *roster, struct error *err)
+{
+    uint64_t version;
+    int rc = 0;
+
+    if (!hub_read_roster(consumer->party.hub, roster, &version))
+        return party_damaged(&consumer->party);
+    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS && !consumer->stopped; seat++) {
+        if (roster->ids[seat] == 0 || roster->ids[seat] == atomic_load(&consumer->seats[seat].producer))
+            continue;
+        int failure = attach_seat(consumer, seat, roster, err);
+        rc = failure != 0 ? failure : rc;
+    }
+    return rc;
+}
+
+int sources_attach(gpupool_consumer *consumer, struct error *err)
+{
+    struct roster roster;
+
+    pthread_mutex_lock(&consumer->lock);
+    int rc = attach_all(consumer, &roster, err);
+    pthread_mutex_unlock(&consumer->lock);
+    return rc;
+}
+
+/* ---- Retiring ---- */
+
+static void stop_reading(gpupool_consumer *consumer, unsigned seat)
+{
+    atomic_fetch_and(&consumer->readable, ~seat_bit(seat));
+    uint64_t scans = atomic_load(&consumer->scans);
+    while (scans % 2 == 1 && atomic_load(&consumer->scans) == scans)
+        sched_yield();
+}
+
+/* Takes the source of a producer that has left out of its seat, once it is drained and all its cells are back. */
+static struct source *take_if_spent(gpupool_consumer *consumer, unsigned seat, const struct roster *roster)
+{
+    struct source *source = consumer->seats[seat].source;
+    bool unwanted = consumer->stopped || (consumer->latest && (roster->superseded & seat_bit(seat)));
+
+    if (!unwanted && board_has_more(&source->cells.board, &source->reader))
+        return NULL;
+    stop_reading(consumer, seat);
+    if (atomic_load(&source->n_taken) != atomic_load(&source->n_returned))
+        return NULL;
+    consumer->seats[seat].source = NULL;
+    return source;
+}
+
+/* Says whether some source is still to be retired. */
+static bool tend_locked(gpupool_consumer *consumer, struct source **spent, size_t *n_spent)
+{
+    uint64_t readable = atomic_load(&consumer->readable);
+    struct roster roster;
+    bool lingering = false;
+
+    /* The next receive meets any failure again, and reports it. */
+    if (attach_all(consumer, &roster, thread_error()) == GPUPOOL_E_PROTOCOL)
+        return false;
+    if (atomic_load(&consumer->readable) != readable)
+        hub_wake(consumer->party.hub, consumer->party.bell);
+
+    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS; seat++) {
+        if (!consumer->seats[seat].source || (!consumer->stopped && (roster.joined & seat_bit(seat))))
+            continue;
+        struct source *source = take_if_spent(consumer, seat, &roster);
+        if (source)
+            spent[(*n_spent)++] = source;
+        lingering |= !source;
+    }
+    return lingering;
+}
+
+uint64_t sources_tend(struct party *party)
+{
+    gpupool_consumer *consumer = consumer_of(party);
+    struct source *spent[GPUPOOL_MAX_PRODUCERS];
+    size_t n_spent = 0;
+
+    pthread_mutex_lock(&consumer->lock);
+    bool lingering = !consumer->closing && tend_locked(consumer, spent, &n_spent);
+    pthread_mutex_unlock(&consumer->lock);
+
+    /* Each release has waited for its GPU work. Closing an IPC handle waits for all other work too: hold no lock. */
+    for (size_t i = 0; i < n_spent; i++)
+        source_free(spent[i], party, 0);
+    return lingering ? now_ns() + RETIRE_INTERVAL_NS : NEVER;
+}
+
+/* ---- Leaving. The daemon does the same to the boards, but it may be away. ---- */
+
+void sources_stop(gpupool_consumer *consumer)
+{
+    consumer->stopped = true;
+    for_each_seat(number, atomic_exchange(&consumer->readable, 0)) {
+        const struct producer_seat *seat = &consumer->seats[number];
+        const struct board *board = &seat->source->cells.board;
+        _Atomic uint64_t *receipts = atomic_load(&seat->receipts);
+
+        board_exclude(board, consumer->party.seat);
+        for (unsigned index = 0; index < board->n_cells; index++)
+            if (atomic_load(&receipts[index]) == 0)
+                board_forgo(board, consumer->party.seat, index);
+        board_wake_producer(board);
+    }
+}
+
+void sources_close(gpupool_consumer *consumer, unsigned flags)
+{
+    for (unsigned number = 0; number < GPUPOOL_MAX_PRODUCERS; number++) {
+        struct producer_seat *seat = &consumer->seats[number];
+
+        if (seat->source && !gpu_process_is_exiting())
+            board_dismiss(&seat->source->cells.board, consumer->party.seat);
+        if (seat->source)
+            source_free(seat->source, &consumer->party, flags);
+        free((void *)atomic_load(&seat->receipts));
+    }
+}

@@ -1,0 +1,102 @@
+#include "client/lib/channel/waiting.h"
+
+enum {
+    LOOKS_PER_CLOCK = 64,
+    FAILURES_FORGIVEN = 4,
+    MAX_DOUBLINGS = 8, /* of the number of waits between tries at polling */
+};
+
+#define POLL_SLICE_NS (100 * UINT64_C(1000)) /* between thorough attempts */
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static bool should_poll(struct polling *polling)
+{
+    if (polling->skips == 0)
+        return polling->ns > 0;
+    polling->skips--;
+    return false;
+}
+
+static void note_polling(struct polling *polling, bool paid)
+{
+    polling->failures = paid ? 0 : (unsigned)min_u64(polling->failures + 1, FAILURES_FORGIVEN + MAX_DOUBLINGS);
+    if (polling->adaptive && polling->failures > FAILURES_FORGIVEN)
+        polling->skips = 1U << (polling->failures - FAILURES_FORGIVEN);
+}
+
+static int poll_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t now, uint64_t end)
+{
+    for (uint64_t thorough_at = now + POLL_SLICE_NS; now < end; now = now_ns()) {
+        bool thorough = now >= thorough_at;
+
+        if (thorough && wait_is_interrupted(wait, thread_error()))
+            return GPUPOOL_E_INTERRUPTED;
+        if (thorough)
+            thorough_at = now + POLL_SLICE_NS;
+        for (int look = 0; look < LOOKS_PER_CLOCK; look++) {
+            int rc = goal->attempt(party, goal->arg, thorough && look == 0);
+            if (rc != NOT_YET)
+                return rc;
+            cpu_relax();
+        }
+    }
+    return NOT_YET;
+}
+
+/* The flag goes up before the last look, and a peer looks at it after its news, so one of the two sees the other. */
+static int sleep_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t deadline)
+{
+    int rc;
+
+    do {
+        uint32_t flags = atomic_fetch_or(goal->sleepers, goal->flag) | goal->flag;
+        rc = goal->attempt(party, goal->arg, true);
+        uint64_t left = excess(deadline, now_ns());
+        if (rc != NOT_YET || left == 0)
+            break;
+        if (wait_is_interrupted(wait, thread_error())) {
+            rc = GPUPOOL_E_INTERRUPTED;
+            break;
+        }
+        futex_sleep(goal->sleepers, flags, min_u64(left, WAIT_SLICE_NS));
+        rc = goal->attempt(party, goal->arg, false);
+    } while (rc == NOT_YET);
+
+    if (atomic_load_explicit(goal->sleepers, memory_order_relaxed) & goal->flag)
+        atomic_fetch_and(goal->sleepers, ~goal->flag);
+    return rc;
+}
+
+int party_wait(struct party *party, const struct goal *goal, int timeout_ms)
+{
+    if (timeout_ms == 0)
+        return goal->attempt(party, goal->arg, true);
+
+    struct wait wait = wait_begin(party->pool);
+    uint64_t now = now_ns();
+    uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * NS_PER_MS;
+
+    /* On a busy channel no wait lasts long enough to sleep. */
+    if (atomic_load(&party->pool->interrupts) != wait.reported) {
+        int rc = goal->attempt(party, goal->arg, true);
+        if (rc != NOT_YET)
+            return rc;
+        if (wait_is_interrupted(&wait, thread_error()))
+            return GPUPOOL_E_INTERRUPTED;
+    }
+    if (should_poll(&party->polling)) {
+        int rc = poll_until(party, goal, &wait, now, min_u64(now + party->polling.ns, deadline));
+        note_polling(&party->polling, rc != NOT_YET);
+        if (rc != NOT_YET)
+            return rc;
+    }
+    return sleep_until(party, goal, &wait, deadline);
+}

@@ -1,0 +1,101 @@
+/* What the tests of channels share. Each cell is filled with one byte, which its metadata repeats. */
+#pragma once
+
+#include <poll.h>
+
+#include "tests/support/harness.h"
+
+#define CHANNEL "frames"
+#define OPTIONS(...) (&(gpupool_channel_options){.struct_size = sizeof(gpupool_channel_options), __VA_ARGS__})
+#define QUEUE OPTIONS(.delivery = GPUPOOL_DELIVERY_QUEUE)
+
+enum {
+    CELL_SIZE = 1000
+};
+
+static inline gpupool_producer *open_producer(gpupool *pool, unsigned cells, const gpupool_channel_options *options)
+{
+    gpupool_producer *producer;
+
+    assert_ok(gpupool_producer_open(pool, CHANNEL, test_device, CELL_SIZE, cells, options, &producer));
+    return producer;
+}
+
+static inline gpupool_consumer *open_consumer(gpupool *pool, const gpupool_channel_options *options)
+{
+    gpupool_consumer *consumer;
+
+    assert_ok(gpupool_consumer_open(pool, CHANNEL, options, &consumer));
+    return consumer;
+}
+
+static inline gpupool_cell acquire(gpupool_producer *producer)
+{
+    gpupool_cell cell;
+
+    assert_ok(gpupool_acquire(producer, PATIENCE_MS, &cell));
+    return cell;
+}
+
+static inline void send_value(gpupool_producer *producer, unsigned char value)
+{
+    gpupool_cell cell = acquire(producer);
+
+    device_fill(cell.device, cell.data, value, cell.size);
+    cell.meta[0] = value;
+    assert_ok(gpupool_send(producer, &cell));
+}
+
+static inline void assert_whole(const gpupool_cell *cell)
+{
+    assert_true(device_is_filled(cell->device, cell->data, cell->meta[0], cell->size));
+}
+
+static inline gpupool_cell receive(gpupool_consumer *consumer)
+{
+    gpupool_cell cell;
+
+    assert_ok(gpupool_receive(consumer, PATIENCE_MS, &cell));
+    assert_whole(&cell);
+    return cell;
+}
+
+/* Receives, checks and releases. */
+static inline gpupool_cell consume_value(gpupool_consumer *consumer, unsigned char value)
+{
+    gpupool_cell cell = receive(consumer);
+
+    assert_int_equal(cell.meta[0], value);
+    assert_ok(gpupool_release(consumer, &cell));
+    return cell;
+}
+
+#define assert_receive(consumer, timeout_ms, status)                                                                   \
+    assert_status(gpupool_receive(consumer, timeout_ms, &(gpupool_cell){0}), status)
+#define assert_acquire(producer, timeout_ms, status)                                                                   \
+    assert_status(gpupool_acquire(producer, timeout_ms, &(gpupool_cell){0}), status)
+
+/* The counts only: its pointers are no longer valid. All zero if there is no such channel. */
+static inline gpupool_channel_info channel_counts(gpupool *pool)
+{
+    gpupool_channel_info *list, counts = {0};
+    size_t n;
+
+    assert_ok(gpupool_channel_list(pool, NULL, &list, &n));
+    if (n > 0)
+        counts = list[0];
+    gpupool_channel_list_free(list);
+    return counts;
+}
+
+static inline bool is_readable(int fd, int timeout_ms)
+{
+    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) == 1;
+}
+
+/* Starts a daemon, and connects to it. */
+static inline gpupool *start_pool(void)
+{
+    daemon_start(NULL);
+    return test_connect(NULL);
+}

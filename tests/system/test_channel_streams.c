@@ -1,0 +1,201 @@
+/* Sends and releases that follow the work on a stream. */
+#include "tests/system/channel.h"
+
+static void *new_stream(void)
+{
+    return device_stream_create(0, DEVICE_STREAM_NON_BLOCKING);
+}
+
+static void send_on(gpupool_producer *producer, unsigned char value, void *stream)
+{
+    gpupool_cell cell = acquire(producer);
+
+    device_fill_async(cell.device, cell.data, value, cell.size, stream);
+    cell.meta[0] = value;
+    assert_ok(gpupool_send_async(producer, &cell, stream));
+}
+
+TEST_ON(ON_HOST, on_the_host_without_a_stream_they_take_effect_at_once)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_cell cell;
+
+    send_on(producer, 1, NULL);
+    assert_ok(gpupool_receive(consumer, 0, &cell));
+    assert_ok(gpupool_release_async(consumer, &cell, NULL));
+    assert_acquire(producer, 0, GPUPOOL_OK);
+    assert_int_equal(process_mappings(getpid(), "libcuda"), 0);
+}
+
+TEST_ON(ON_GPU, a_plain_send_and_release_wait_for_the_default_stream)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    void *copy = test_alloc(pool, CELL_SIZE, 0);
+    gpupool_cell cell = acquire(producer);
+
+    device_fill_async(0, cell.data, cell.meta[0] = 5, cell.size, NULL);
+    assert_ok(gpupool_send(producer, &cell));
+    cell = receive(consumer);
+    device_copy_async(0, copy, cell.data, cell.size, NULL);
+    assert_ok(gpupool_release(consumer, &cell));
+    assert_filled(copy, 5, CELL_SIZE);
+}
+
+TEST_ON(ON_GPU, cells_arrive_after_their_work_and_in_the_order_of_the_calls)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 3, NULL);
+    void *slow = new_stream(), *quick = new_stream();
+    struct device_gate *gate = device_gate_close(0, slow);
+
+    send_on(producer, 1, slow);
+    send_on(producer, 2, quick);
+    send_value(producer, 3);
+    assert_receive(consumer, 20, GPUPOOL_E_TIMEOUT);
+    assert_acquire(producer, 0, GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("3 wait for this process's GPU work");
+    assert_status(gpupool_producer_finish(producer, 1), GPUPOOL_E_TIMEOUT);
+
+    device_gate_open(gate);
+    assert_ok(gpupool_producer_finish(producer, PATIENCE_MS));
+    for (unsigned char value = 1; value <= 3; value++)
+        assert_int_equal(consume_value(consumer, value).sequence, value - 1);
+    assert_receive(consumer, 0, GPUPOOL_E_CLOSED);
+}
+
+TEST_ON(ON_GPU, a_cell_goes_back_only_after_the_work_that_reads_it)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, OPTIONS(.max_held = 1));
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    void *copy = test_alloc(pool, CELL_SIZE, 0), *stream = new_stream();
+    int fd;
+
+    assert_ok(gpupool_consumer_fd(consumer, &fd));
+    send_value(producer, 1);
+    send_value(producer, 2);
+    gpupool_cell cell = receive(consumer);
+    struct device_gate *gate = device_gate_close(0, stream);
+    device_copy_async(0, copy, cell.data, cell.size, stream);
+    assert_ok(gpupool_release_async(consumer, &cell, stream));
+    assert_status(gpupool_release(consumer, &cell), GPUPOOL_E_INVALID);
+    assert_acquire(producer, 20, GPUPOOL_E_TIMEOUT);
+    assert_receive(consumer, 0, GPUPOOL_E_TIMEOUT);
+    assert_false(is_readable(fd, 0));
+
+    device_gate_open(gate);
+    assert_true(is_readable(fd, PATIENCE_MS));
+    send_value(producer, 3);
+    assert_filled(copy, 1, CELL_SIZE);
+    consume_value(consumer, 2);
+}
+
+TEST_ON(ON_GPU, three_frames_are_in_three_stages_at_once)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 3, NULL);
+    void *upload = new_stream(), *compute = new_stream(), *download = new_stream();
+
+    send_value(producer, 1);
+    send_value(producer, 2);
+    gpupool_cell first = receive(consumer), second = receive(consumer);
+    struct device_gate *gates[] = {device_gate_close(0, download), device_gate_close(0, compute),
+                                   device_gate_close(0, upload)};
+    assert_ok(gpupool_release_async(consumer, &first, download));
+    assert_ok(gpupool_release_async(consumer, &second, compute));
+    send_on(producer, 3, upload);
+    assert_acquire(producer, 0, GPUPOOL_E_TIMEOUT);
+
+    device_gate_open(gates[1]);
+    assert_int_equal(acquire(producer).index, second.index);
+    device_gate_open(gates[2]);
+    consume_value(consumer, 3);
+    device_gate_open(gates[0]);
+}
+
+TEST_ON(ON_GPU, closing_delivers_the_sends_under_way)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+
+    send_on(producer, 1, new_stream());
+    send_on(producer, 2, new_stream());
+    gpupool_producer_close(producer);
+    consume_value(consumer, 1);
+    gpupool_cell cell = receive(consumer);
+    assert_ok(gpupool_release_async(consumer, &cell, new_stream()));
+    gpupool_consumer_close(consumer);
+}
+
+TEST_ON(ON_FAKE, after_a_failed_send_or_release_the_cell_is_still_the_callers)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, OPTIONS(.max_held = 1));
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_cell cell = acquire(producer);
+    void *stream = new_stream();
+
+    device_capture_begin(0, stream);
+    assert_status(gpupool_send_async(producer, &cell, stream), GPUPOOL_E_INVALID);
+    assert_non_null(device_capture_end(0, stream));
+    fake_inject((struct fakecuda_fault){.call = "cuStreamAddCallback", .error = 999});
+    assert_status(gpupool_send_async(producer, &cell, stream), GPUPOOL_E_DRIVER);
+    assert_ok(gpupool_send(producer, &cell));
+    cell = receive(consumer);
+    assert_status(gpupool_release_async(consumer, &cell, stream), GPUPOOL_E_DRIVER);
+    assert_receive(consumer, 0, GPUPOOL_E_LIMIT);
+    assert_ok(gpupool_release(consumer, &cell));
+    assert_acquire(producer, 0, GPUPOOL_OK);
+    assert_int_equal(fake_clear_faults(), 2);
+}
+
+TEST_ON(ON_GPU, pinned_host_cells_follow_a_stream_and_may_have_two_consumers_in_a_process)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *first = open_consumer(pool, OPTIONS(.pinned = 1));
+    gpupool_consumer *second = open_consumer(pool, OPTIONS(.pinned = 1));
+    int (*get_address)(uint64_t *, void *, unsigned) = device_driver_symbol("cuMemHostGetDevicePointer_v2");
+    gpupool_producer *producer;
+    void *stream = new_stream();
+    uint64_t address;
+
+    device_make_current(0);
+    assert_ok(gpupool_producer_open(pool, CHANNEL, GPUPOOL_HOST, CELL_SIZE, 1, OPTIONS(.pinned = 1), &producer));
+    gpupool_cell cell = acquire(producer);
+    assert_int_equal(get_address(&address, cell.data, 0), 0);
+    struct device_gate *gate = device_gate_close(0, stream);
+    assert_ok(gpupool_send_async(producer, &cell, stream));
+    assert_receive(first, 20, GPUPOOL_E_TIMEOUT);
+    device_gate_open(gate);
+
+    cell = receive(second);
+    consume_value(first, 0);
+    gpupool_consumer_close(first);
+    assert_int_equal(get_address(&address, cell.data, 0), 0);
+    gpupool_consumer_close(second);
+    assert_int_not_equal(get_address(&address, cell.data, 0), 0);
+}
+
+ROLE(consumer_without_the_gpu)
+{
+    gpupool_consumer *consumer;
+
+    assert_status(gpupool_consumer_open(test_connect(NULL), CHANNEL, NULL, &consumer), GPUPOOL_E_NO_DEVICE);
+    assert_error_mentions("CUDA_VISIBLE_DEVICES");
+}
+
+TEST_ON(ON_FAKE, a_consumer_that_cannot_see_the_gpu_is_told_and_holds_nobody_back)
+{
+    gpupool_producer *producer = open_producer(start_pool(), 1, NULL);
+
+    child_finish(child_start("consumer_without_the_gpu", &(struct process_options){.env = {"CUDA_VISIBLE_DEVICES=1"}}));
+    send_value(producer, 1);
+    send_value(producer, 2);
+}
