@@ -99,3 +99,51 @@ static inline gpupool *start_pool(void)
     daemon_start(NULL);
     return test_connect(NULL);
 }
+
+/* Takes all of a producer's cells, which shows that none is lost, and gives them back. */
+static inline void assert_all_cells_return(gpupool_producer *producer, unsigned n_cells)
+{
+    gpupool_cell *cells = calloc(n_cells, sizeof(*cells));
+
+    for (unsigned i = 0; i < n_cells; i++)
+        cells[i] = acquire(producer);
+    for (unsigned i = 0; i < n_cells; i++)
+        assert_ok(gpupool_discard(producer, &cells[i]));
+    free(cells);
+}
+
+static inline uint64_t next_random(uint64_t *state)
+{
+    *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+    return *state >> 32;
+}
+
+/* Sends the value 1, half fills another cell, and stays. */
+ROLE(stuck_producer)
+{
+    gpupool_producer *producer = open_producer(test_connect(NULL), 2, NULL);
+
+    send_value(producer, 1);
+    device_fill(test_device, acquire(producer).data, 2, CELL_SIZE / 2);
+    child_signal(parent);
+    child_linger();
+}
+
+/* Signals when it has joined, and again when it holds a cell. */
+ROLE(stuck_consumer)
+{
+    gpupool_consumer *consumer = open_consumer(test_connect(NULL), NULL);
+
+    child_signal(parent);
+    receive(consumer);
+    child_signal(parent);
+    child_linger();
+}
+
+static inline struct child *start_stuck(const char *role)
+{
+    struct child *child = child_start(role, NULL);
+
+    child_await(child);
+    return child;
+}

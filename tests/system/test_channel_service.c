@@ -1,0 +1,291 @@
+/* Channels under a daemon that is restarted, that has quotas, and that serves several users. */
+#include "tests/system/channel.h"
+
+#define SURVIVING (ON_HOST | ON_VMM)
+
+static struct daemon *start_managed(void)
+{
+    return daemon_start(&(struct daemon_options){.managed = true});
+}
+
+static void flow_through_a_restart(void (*stop)(struct daemon *))
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    gpupool_consumer *consumer = open_consumer(test_connect(NULL), NULL);
+
+    for (int restart = 0; restart < 2; restart++) {
+        send_value(producer, 1);
+        gpupool_cell held = receive(consumer);
+        stop(daemon);
+        for (unsigned char value = 2; value < 9; value++) {
+            send_value(producer, value);
+            consume_value(consumer, value);
+        }
+        daemon_launch(daemon);
+        assert_int_equal(channel_counts(pool).in_flight, 1);
+        assert_whole(&held);
+        assert_ok(gpupool_release(consumer, &held));
+    }
+    gpupool_consumer *newcomer = open_consumer(pool, NULL);
+    send_value(producer, 9);
+    assert_int_equal(consume_value(newcomer, 9).sequence, 16);
+    consume_value(consumer, 9);
+
+    stop(daemon);
+    assert_ok(gpupool_producer_finish(producer, 0));
+    assert_receive(consumer, 0, GPUPOOL_E_CLOSED);
+    daemon_launch(daemon);
+}
+
+TEST_ON(SURVIVING, cells_flow_through_a_sigkill_of_the_daemon)
+{
+    flow_through_a_restart(daemon_kill);
+}
+
+TEST_ON(SURVIVING, cells_flow_through_an_orderly_restart)
+{
+    flow_through_a_restart(daemon_terminate);
+}
+
+TEST_ON(SURVIVING, deaths_while_the_daemon_is_away_are_noticed)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    struct child *reader = start_stuck("stuck_consumer"), *writer = start_stuck("stuck_producer");
+
+    child_await(reader);
+    consume_value(consumer, 1);
+    send_value(producer, 5);
+    consume_value(consumer, 5);
+    daemon_kill(daemon);
+    child_kill(reader);
+    child_kill(writer);
+    assert_acquire(producer, 0, GPUPOOL_E_TIMEOUT);
+    daemon_launch(daemon);
+
+    assert_all_cells_return(producer, 1);
+    WAIT_UNTIL(channel_counts(pool).n_producers == 1 && channel_counts(pool).n_consumers == 1);
+    assert_ok(gpupool_producer_finish(producer, 0));
+    assert_receive(consumer, 0, GPUPOOL_E_TIMEOUT);
+    assert_ok(gpupool_producer_finish(open_producer(pool, 1, NULL), 0));
+    assert_receive(consumer, 0, GPUPOOL_E_CLOSED);
+}
+
+TEST_ON(SURVIVING, a_consumer_that_closes_while_the_daemon_is_away_holds_nobody_back)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+
+    send_value(producer, 1);
+    daemon_kill(daemon);
+    gpupool_consumer_close(consumer);
+    send_value(producer, 2);
+    send_value(producer, 3);
+    daemon_launch(daemon);
+    WAIT_UNTIL(channel_counts(pool).n_consumers == 0);
+}
+
+TEST_ON(SURVIVING, the_cells_and_the_finish_of_a_producer_that_has_left_survive)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 2, OPTIONS(.delivery = GPUPOOL_DELIVERY_QUEUE, .mode = 0640));
+
+    open_consumer(pool, NULL);
+    send_value(producer, 1);
+    assert_ok(gpupool_producer_finish(producer, 0));
+    gpupool_producer_close(producer);
+    daemon_restart(daemon, SIGKILL);
+
+    gpupool_consumer *consumer = open_consumer(test_connect(NULL), NULL);
+    consume_value(consumer, 1);
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_CLOSED);
+    assert_int_equal(channel_counts(pool).mode, 0640);
+}
+
+ROLE(restless_producer)
+{
+    gpupool *pool = test_connect(NULL);
+
+    child_signal(parent);
+    for (unsigned char value = 0;; value++) {
+        gpupool_producer *producer = open_producer(pool, 2, NULL);
+        bool last = child_has_spoken(parent);
+
+        gpupool_consumer_close(open_consumer(pool, NULL));
+        send_value(producer, value);
+        gpupool_consumer *reader;
+        gpupool_cell done;
+        assert_ok(gpupool_consumer_open(pool, "seen", NULL, &reader));
+        if (last)
+            assert_ok(gpupool_producer_finish(producer, 0));
+        assert_ok(gpupool_receive(reader, PATIENCE_MS, &done));
+        gpupool_consumer_close(reader);
+        gpupool_producer_close(producer);
+        if (last)
+            return;
+    }
+}
+
+TEST_ON(SURVIVING, daemon_kills_amid_joins_and_leaves_lose_no_cell)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *seen;
+    uint64_t random = 11;
+    unsigned char value = 0;
+    gpupool_status status;
+    gpupool_cell cell;
+
+    assert_ok(gpupool_producer_open(pool, "seen", test_device, 1, 1, QUEUE, &seen));
+    struct child *child = start_stuck("restless_producer");
+    for (unsigned kills = test_rounds(30); kills > 0; kills--) {
+        consume_value(consumer, value++);
+        send_value(seen, 0);
+        usleep((unsigned)(next_random(&random) % 2000));
+        daemon_restart(daemon, SIGKILL);
+    }
+    child_signal(child);
+    while ((status = gpupool_receive(consumer, PATIENCE_MS, &cell)) == GPUPOOL_OK) {
+        assert_int_equal(cell.meta[0], value++);
+        assert_ok(gpupool_release(consumer, &cell));
+        send_value(seen, 0);
+    }
+    assert_status(status, GPUPOOL_E_CLOSED);
+    child_finish(child);
+}
+
+TEST_ON(SURVIVING, a_daemon_started_by_hand_forgets_a_channel_and_its_parties_are_told)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+
+    daemon_kill(daemon);
+    send_value(producer, 1);
+    daemon_launch(daemon);
+    assert_acquire(producer, PATIENCE_MS, GPUPOOL_E_NOT_FOUND);
+    consume_value(consumer, 1);
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_NOT_FOUND);
+    assert_error_mentions("open it again");
+
+    consumer = open_consumer(pool, NULL);
+    send_value(open_producer(pool, 1, NULL), 2);
+    consume_value(consumer, 2);
+}
+
+TEST_ON(ON_IPC, cells_shared_by_ipc_handle_cannot_be_joined_after_a_restart)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_consumer *consumer;
+
+    open_producer(pool, 1, NULL);
+    daemon_restart(daemon, SIGKILL);
+    assert_status(gpupool_consumer_open(pool, CHANNEL, NULL, &consumer), GPUPOOL_E_NOT_FOUND);
+    assert_error_mentions("sharing = auto or vmm");
+}
+
+TEST_ON(SURVIVING, a_full_store_refuses_the_join)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.managed = true, .store_capacity = 16});
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer;
+    gpupool_status status;
+
+    while ((status = gpupool_producer_open(pool, CHANNEL, test_device, 1, 1, NULL, &producer)) == GPUPOOL_OK)
+        continue;
+    assert_status(status, GPUPOOL_E_LIMIT);
+    assert_error_mentions("FileDescriptorStoreMax");
+    assert_int_equal(manager_overflows(daemon->manager), 0);
+}
+
+TEST(cells_count_against_the_cap_until_their_last_reader_is_done)
+{
+    daemon_start(&(struct daemon_options){.max_size = "2M"});
+    gpupool *pool = test_connect(NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+
+    send_value(producer, 1);
+    gpupool_producer_close(producer);
+    assert_status(gpupool_producer_open(pool, CHANNEL, test_device, 1, 1, NULL, &producer), GPUPOOL_E_NO_MEMORY);
+    consume_value(consumer, 1);
+    open_producer(test_connect(&(gpupool_options){.alloc_timeout_ms = PATIENCE_MS}), 1, NULL);
+}
+
+/* ---- Other users ---- */
+
+ROLE(owner)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 1, OPTIONS(.group = "61100", .mode = 0640, .min_consumers = 1));
+
+    child_signal(parent);
+    send_value(producer, 1);
+    assert_ok(gpupool_producer_finish(producer, 0));
+}
+
+ROLE(outsider)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_consumer *consumer;
+
+    assert_status(gpupool_consumer_open(pool, "~61001/" CHANNEL, NULL, &consumer), GPUPOOL_E_DENIED);
+    assert_status(gpupool_consumer_open(pool, "~61001/other", NULL, &consumer), GPUPOOL_E_NOT_FOUND);
+    assert_int_equal(channel_counts(pool).n_producers, 0);
+    assert_receive(open_consumer(pool, NULL), 0, GPUPOOL_E_TIMEOUT);
+}
+
+ROLE(team_member)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer;
+    gpupool_consumer *consumer;
+
+    assert_status(gpupool_producer_open(pool, "~61001/" CHANNEL, test_device, 1, 1, NULL, &producer), GPUPOOL_E_DENIED);
+    assert_ok(gpupool_consumer_open(pool, "~61001/" CHANNEL, OPTIONS(.mode = 0666), &consumer));
+    consume_value(consumer, 1);
+    assert_int_equal(channel_counts(pool).mode, 0640);
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_CLOSED);
+}
+
+TEST_ON(SURVIVING | NEEDS_ROOT, group_and_mode_decide_who_may_join_also_from_a_container)
+{
+    daemon_start(NULL);
+    struct child *owner = child_start("owner", &(struct process_options){.uid = UID_ALICE, .group = GID_TEAM});
+
+    child_await(owner);
+    child_finish(child_start("outsider", &(struct process_options){.uid = UID_BOB}));
+    child_finish(child_start("team_member",
+                             &(struct process_options){.uid = UID_BOB, .group = GID_TEAM, .namespaces = CONTAINER}));
+    child_finish(owner);
+}
+
+ROLE(user_with_a_quota)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer;
+
+    assert_status(gpupool_producer_open(pool, CHANNEL, test_device, 3 * MIB, 2, NULL, &producer), GPUPOOL_E_QUOTA);
+    open_producer(pool, 1, NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL), *refused;
+    assert_status(gpupool_consumer_open(pool, CHANNEL, NULL, &refused), GPUPOOL_E_QUOTA);
+    assert_error_mentions("objects");
+    gpupool_consumer_close(consumer);
+    open_consumer(pool, NULL);
+}
+
+TEST_ON(SURVIVING | NEEDS_ROOT, cells_channels_and_parties_count_against_quotas)
+{
+    daemon_start(&(struct daemon_options){.config = "[user 61001]\nmax_size = 4M\nmax_objects = 3\n"});
+    child_finish(child_start("user_with_a_quota", &(struct process_options){.uid = UID_ALICE}));
+}
