@@ -58,6 +58,8 @@ static int lease_once(gpupool *pool, struct device *device, const struct lease_w
     lease.ipc_refusal = refusal;
     call.request.body_case = WIRE__REQUEST__BODY_LEASE;
     call.request.lease = &lease;
+    call.is_moot = wish->is_moot;
+    call.arg = wish->arg;
 
     int rc = rpc_call(pool, &call, err);
     if (rc != 0)

@@ -15,7 +15,9 @@ struct lease_wish {
     uint64_t size;      /* preferred; the daemon may give anything from min_size to twice this */
     uint64_t *replaces; /* leases already unmapped; they end whether or not the call succeeds */
     size_t n_replaces;
-    bool no_wait; /* ignore alloc_timeout_ms */
+    bool no_wait;               /* ignore alloc_timeout_ms */
+    bool (*is_moot)(void *arg); /* see struct call */
+    void *arg;
 };
 
 /* These block, so hold no lock. A lease falls back from IPC to VMM if the driver refuses its first handle. */

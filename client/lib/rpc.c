@@ -113,6 +113,8 @@ static int await_reply(gpupool *pool, struct call *call, struct wait *wait, uint
             patient_until = now + WAIT_SLICE_NS / 2;
         if (now >= patient_until && wait_is_interrupted(wait, err))
             return GPUPOOL_E_INTERRUPTED;
+        if (call->is_moot && call->is_moot(call->arg))
+            return error_set(err, GPUPOOL_E_INTERRUPTED, "the request is no longer needed");
         if (now >= deadline)
             return error_set(err, GPUPOOL_E_TIMEOUT, "the daemon at %s does not answer", pool->options.socket_path);
     }
@@ -203,7 +205,9 @@ bool rpc_post(gpupool *pool, Wire__Request *request, uint64_t run)
 
     pthread_mutex_lock(&connection->lock);
     request->id = ++connection->last_id;
-    bool sent = connection->run == run && connection_send(pool, request, NULL, 0);
+    /* The daemon stops reading a client while a reply to it is held up, and only a call under way can have one. */
+    bool sent =
+        connection->run == run && connection_send(pool, request, NULL, 0) && list_is_empty(&connection->pending);
     pthread_mutex_unlock(&connection->lock);
     return sent;
 }

@@ -14,6 +14,8 @@ struct call {
     bool slow;                    /* the daemon may wait for memory, a driver or another client before it answers */
     bool once;                    /* it means nothing to another run of the daemon, or must not happen twice */
     Wire__Reply__BodyCase expect; /* any other body is a protocol error */
+    bool (*is_moot)(void *arg);   /* may cancel a wait; asked at least once a slice, with the connection locked */
+    void *arg;
 
     Wire__Reply *reply;              /* on success, until call_end() */
     int reply_fds[PROTOCOL_MAX_FDS]; /* closed by call_end(); to keep one, set its slot to -1 and see fork.h */
@@ -28,8 +30,8 @@ int rpc_call(gpupool *pool, struct call *call, struct error *err);
 void call_end(struct call *call);
 
 /*
- * Sends a request that has no reply, setting its id. Never blocks, and never reconnects. Says whether it is now in the
- * socket of connection `run`; if not, it was dropped, or is queued behind a full socket and goes before any later call.
+ * Sends a request that has no reply, setting its id. Never blocks, and never reconnects. Says whether the daemon of
+ * connection `run` can read it now; if not, it was dropped, or may be held up, and goes before any later call.
  */
 bool rpc_post(gpupool *pool, Wire__Request *request, uint64_t run);
 
