@@ -24,6 +24,7 @@ struct allocator {
     /* Whether the keeper has these on its timers. Whoever sets one wakes it. */
     atomic_bool sweeping; /* for idle leases and attachments */
     atomic_bool polling;  /* for the fences of parked references */
+    atomic_uint ticks;    /* the keeper's rounds */
 
     _Atomic(struct shelf *) shelves[MAX_SHELVES]; /* by device, the host first */
     struct directory directory;
@@ -41,6 +42,9 @@ static inline struct allocator *allocator_of(const gpupool *pool)
 
 /* Finds or makes the shelf. */
 int allocator_shelf(struct allocator *allocator, int device, struct shelf **out, struct error *err);
+
+/* Lets the keeper handle the events that have arrived. Gives up on one that is held up, by the GPU or a callback. */
+void allocator_await_keeper(struct allocator *allocator);
 
 /* Makes a system call only if the keeper had nothing to wait for. */
 static inline void allocator_remind(struct allocator *allocator, atomic_bool *duty)

@@ -151,7 +151,7 @@ gpupool_status gpupool_trim(gpupool *pool)
         if (shelf && shelf->parking.n_references > 0)
             shelf_sync(shelf, &epoch, &ignored);
     }
-    shares_collect(allocator);
+    shares_collect_all(allocator);
     for (size_t i = 0; i < MAX_SHELVES; i++) {
         struct shelf *shelf = allocator->shelves[i];
         int failure = shelf ? shelf_hand_back(shelf, NEVER, rc == 0 ? err : &ignored) : 0;

@@ -5,6 +5,7 @@
 #include "client/lib/pool/allocator.h"
 
 #define SHORTEST_SWEEP_NS (5 * NS_PER_MS)
+#define KEEPER_PATIENCE_NS (200 * NS_PER_MS)
 #define FIRST_POLL_NS NS_PER_MS
 #define LAST_POLL_NS (64 * NS_PER_MS)
 
@@ -226,9 +227,23 @@ static uint64_t tick(void *state, uint64_t now)
     uint64_t sweep_interval = max_u64(allocator->pool->idle_timeout_ns / 2, SHORTEST_SWEEP_NS);
 
     (void)now;
+    allocator->ticks++;
     uint64_t poll_at = run_duty(allocator, &allocator->polling, &allocator->poll_at,
                                 allocator->poll_interval + FIRST_POLL_NS, poll_references);
     return min_u64(poll_at, run_duty(allocator, &allocator->sweeping, &allocator->sweep_at, sweep_interval, sweep));
+}
+
+void allocator_await_keeper(struct allocator *allocator)
+{
+    uint64_t deadline = now_ns() + KEEPER_PATIENCE_NS;
+    unsigned before = allocator->ticks;
+    bool stopping;
+
+    /* The first round may have looked for events already. */
+    while (allocator->ticks - before < 2 && now_ns() < deadline && !keeper_is_caller(allocator->pool, &stopping)) {
+        keeper_wake(allocator->pool);
+        nap();
+    }
 }
 
 static void lost(void *state, uint64_t run)

@@ -6,8 +6,9 @@
 
 enum {
     MAX_LOANS = 64, /* a loan is slow, so an arena that keeps needing them gets a lease of its own */
+    MAX_ATTEMPTS = 8,
     SETTLE_LOOKS = 100,
-    SETTLE_NAP_NS = 200000,
+    TRANSIT_LOOKS = 10000, /* mapping a node can take as long as making a CUDA context */
 };
 
 struct need {
@@ -15,6 +16,7 @@ struct need {
     uint64_t stream;
     uint64_t size;
     uint64_t address; /* once it has been met */
+    bool unsafe;      /* another stream may still be working there */
 };
 
 /* Locks the arena that this thread allocates from on the stream. NULL if malloc fails. */
@@ -96,10 +98,16 @@ static bool adopt_from_others(struct need *need, const struct arena *own)
         uint64_t epoch = need->stream == ORDER_DEFAULT ? safe_epoch(arena, ORDER_DEFAULT) : arena->settled_epoch;
         struct lease *lease = arena_find_empty(arena, need->size, epoch);
         bool unsettled = lease && need->shelf->gpu && lease->emptied_in > arena->settled_epoch;
-        if (lease)
+        if (lease) {
+            need->shelf->in_transit++;
             arena_remove(arena, lease);
+        }
         spin_unlock(&arena->lock);
-        if (lease && adopt(need, lease, unsettled, &ignored) == 0 && need->address)
+        if (!lease)
+            continue;
+        adopt(need, lease, unsettled, &ignored);
+        need->shelf->in_transit--;
+        if (need->address)
             return true;
     }
     return false;
@@ -135,32 +143,35 @@ static bool find_room(struct need *need)
     return own && (adopt_from_others(need, own) || (own->loans++ < MAX_LOANS && borrow_from_others(need, own)));
 }
 
-/* Carves from any arena, and then waits until no stream can be using the range any more. */
-static int take_and_wait(struct need *need, struct error *err)
+/* Carves from any arena, whoever may still be working there. Makes no driver call. */
+static bool seize(void *arg)
 {
-    struct shelf *shelf = need->shelf;
+    struct need *need = arg;
+
+    shelf_for_each_arena(arena, need->shelf) {
+        if (need->address)
+            break;
+        spin_lock(&arena->lock);
+        need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
+        need->unsafe = need->address && arena->freed_in > safe_epoch(arena, need->stream);
+        spin_unlock(&arena->lock);
+    }
+    return need->address != 0;
+}
+
+/* Waits until no stream can be using what was seized, or else gives it back. */
+static int make_safe(struct need *need, struct error *err)
+{
     struct place place;
     uint64_t epoch;
 
-    shelf_for_each_arena(arena, shelf) {
-        spin_lock(&arena->lock);
-        uint64_t address = heap_alloc_thoroughly(&arena->heap, need->size).address;
-        bool safe = arena->freed_in <= safe_epoch(arena, need->stream);
-        spin_unlock(&arena->lock);
-        if (!address)
-            continue;
-
-        int rc = safe ? 0 : shelf_sync(shelf, &epoch, err);
-        if (rc == 0)
-            need->address = address;
-        else if (place_lock(&shelf->allocator->directory, address, &place))
-            place_free(&place);
-        return rc;
-    }
-    return 0;
+    int rc = need->unsafe ? shelf_sync(need->shelf, &epoch, err) : 0;
+    if (rc != 0 && place_lock(&need->shelf->allocator->directory, need->address, &place))
+        place_free(&place);
+    return rc;
 }
 
-/* Whether the streams that we know of come to rest in a moment, so that a wait for the context should be short. */
+/* Whether the streams that we know of get past their frees in a moment. */
 static bool settles_soon(struct shelf *shelf)
 {
     int looks = 0;
@@ -169,22 +180,19 @@ static bool settles_soon(struct shelf *shelf)
         while (!arena_settle(arena)) {
             if (++looks == SETTLE_LOOKS)
                 return false;
-            nanosleep(&(struct timespec){.tv_nsec = SETTLE_NAP_NS}, NULL);
+            nap();
         }
     }
     return true;
 }
 
-/* Unmaps the empty leases, and lists them in the wish. Returns their bytes. */
-static uint64_t trade_in(struct shelf *shelf, struct lease_wish *wish)
+/* Unmaps the leases that were empty by the epoch, and lists them in the wish. Returns their bytes. */
+static uint64_t trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, struct lease_wish *wish)
 {
-    struct error ignored;
     struct list leases;
-    uint64_t epoch, bytes = 0;
+    uint64_t bytes = 0;
     size_t count = 0;
 
-    if (shelf_sync(shelf, &epoch, &ignored) != 0)
-        return 0;
     shelf_detach(shelf, lease_was_empty_by, epoch, &leases);
     list_for_each(struct lease, lease, &leases, link)
         count++;
@@ -192,37 +200,29 @@ static uint64_t trade_in(struct shelf *shelf, struct lease_wish *wish)
 
     while (!list_is_empty(&leases)) {
         struct lease *lease = list_pop(&leases, struct lease, link);
-        unsigned flags = lease->tainted ? RELEASE_TAINTED : 0;
+        unsigned taint = flags | (lease->tainted ? RELEASE_TAINTED : 0);
 
         bytes += lease->span.closed ? 0 : lease->span.size;
         struct grant grant = lease_free(&shelf->allocator->directory, lease);
-        flags |= mapping_put(grant.mapping);
-        if (flags || !wish->replaces)
-            rpc_release(shelf->allocator->pool, grant.id, flags);
-        else
+        taint |= mapping_put(grant.mapping);
+        if (taint || !wish->replaces)
+            rpc_release(shelf->allocator->pool, grant.id, taint);
+        /* One that has ended already still makes the daemon finish its frees before it grows. */
+        if (wish->replaces)
             wish->replaces[wish->n_replaces++] = grant.id;
     }
     return bytes;
 }
 
-/* A `pressed` request has been refused once: it asks for no more than it needs, and may wait its turn. */
-static int grow(struct need *need, bool pressed, struct error *err)
+static int take_lease(struct need *need, struct lease_wish *wish, struct error *err)
 {
     struct shelf *shelf = need->shelf;
     struct allocator *allocator = shelf->allocator;
-    struct shelf_usage usage = shelf_measure(shelf, NEVER);
-    struct lease_wish wish = {.min_size = need->size, .size = need->size, .no_wait = !pressed};
     struct lease *lease;
     struct grant grant;
-    uint64_t traded = 0;
 
-    if (pressed ? usage.empty_bytes > 0
-                : policy_should_trade(usage.leased_bytes, usage.empty_bytes) && settles_soon(shelf))
-        traded = trade_in(shelf, &wish);
-    if (!pressed)
-        wish.size = policy_lease_size(need->size, excess(usage.leased_bytes, traded), traded);
-    int rc = grant_lease(allocator->pool, shelf->device, &wish, &grant, err);
-    free(wish.replaces);
+    int rc = grant_lease(allocator->pool, shelf->device, wish, &grant, err);
+    free(wish->replaces);
     if (rc != 0)
         return rc;
 
@@ -235,30 +235,70 @@ static int grow(struct need *need, bool pressed, struct error *err)
     return adopt(need, lease, false, err);
 }
 
+static int grow(struct need *need, struct error *err)
+{
+    struct shelf *shelf = need->shelf;
+    struct shelf_usage usage = shelf_measure(shelf, NEVER);
+    struct lease_wish wish = {.min_size = need->size, .no_wait = true};
+    uint64_t traded = 0;
+
+    /*
+     * A wait for the whole context would spoil a graph capture that we cannot see, and is too much for a mere saving.
+     * Without one, a GPU's node may not be lent again.
+     */
+    if (policy_should_trade(usage.leased_bytes, usage.empty_bytes)) {
+        uint64_t epoch = shelf_end_epoch(shelf);
+
+        if (settles_soon(shelf))
+            traded = trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
+    }
+    wish.size = policy_lease_size(need->size, excess(usage.leased_bytes, traded), traded);
+    shelf->in_transit++;
+    int rc = take_lease(need, &wish, err);
+    shelf->in_transit--;
+    return rc;
+}
+
 static bool is_refusal(int rc)
 {
     return rc == GPUPOOL_E_NO_MEMORY || rc == GPUPOOL_E_QUOTA || rc == GPUPOOL_E_TIMEOUT || rc == GPUPOOL_E_LIMIT;
 }
 
-/* The daemon has refused, with *err. What is left is the memory that this process's own GPU work still holds up. */
+/* The last node may have gone to another thread, and have room for this one too. */
+static bool lease_has_arrived(struct shelf *shelf, unsigned arrivals)
+{
+    for (int looks = 0; shelf->in_transit > 0 && shelf->arrivals == arrivals && looks < TRANSIT_LOOKS; looks++)
+        nap();
+    return shelf->arrivals != arrivals;
+}
+
+/*
+ * The daemon has refused, with *err. What is left is the memory that this process's own GPU work still holds up, and
+ * then to ask for no more than is needed, and to wait.
+ */
 static int insist(struct need *need, int refusal, struct error *err)
 {
     struct shelf *shelf = need->shelf;
+    struct arena *own = shelf_arena(shelf, need->stream);
+    /* Room may also come back inside a lease, which the daemon cannot know. */
+    struct lease_wish wish = {.min_size = need->size, .size = need->size, .is_moot = seize, .arg = need};
     struct error ignored;
     uint64_t epoch;
 
-    shares_collect(shelf->allocator);
+    if (own)
+        own->loans = 0;
+    shares_collect_all(shelf->allocator);
     if (shelf->parking.n_parked > 0)
         shelf_sync(shelf, &epoch, &ignored);
-    int rc = take_and_wait(need, err);
-    if (rc != 0 || need->address)
-        return rc;
-    if (shelf->allocator->pool->options.alloc_timeout_ms == 0 && shelf_measure(shelf, NEVER).empty_bytes == 0)
-        return refusal;
+    if (seize(need))
+        return make_safe(need, err);
 
-    rc = grow(need, true, err);
-    /* Another thread may have freed enough meanwhile. */
-    return is_refusal(rc) && find_room(need) ? 0 : rc;
+    if (shelf_measure(shelf, NEVER).empty_bytes > 0 && shelf_sync(shelf, &epoch, &ignored) == 0)
+        trade_in(shelf, epoch, 0, &wish);
+    else if (shelf->allocator->pool->options.alloc_timeout_ms == 0)
+        return refusal;
+    int rc = take_lease(need, &wish, err);
+    return need->address || (is_refusal(rc) && seize(need)) ? make_safe(need, err) : rc;
 }
 
 int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err)
@@ -268,11 +308,15 @@ int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, s
     uint64_t epoch;
 
     shelf_notice_reset(shelf);
-    while (!need.address && !find_room(&need)) {
-        if (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) && shelf_sync(shelf, &epoch, &ignored) == 0 &&
-            find_room(&need))
+    for (int attempt = 1; !need.address; attempt++) {
+        unsigned arrivals = shelf->arrivals;
+
+        if (find_room(&need) || (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) &&
+                                 shelf_sync(shelf, &epoch, &ignored) == 0 && find_room(&need)))
             break;
-        int rc = grow(&need, false, err);
+        int rc = grow(&need, err);
+        if (is_refusal(rc) && attempt < MAX_ATTEMPTS && lease_has_arrived(shelf, arrivals))
+            continue;
         if (is_refusal(rc))
             rc = insist(&need, rc, err);
         if (rc != 0)

@@ -246,6 +246,17 @@ bool shares_collect(struct allocator *allocator)
     return any_came;
 }
 
+void shares_collect_all(struct allocator *allocator)
+{
+    while (shares_collect(allocator))
+        continue;
+    pthread_mutex_lock(&allocator->shares.lock);
+    bool any_out = allocator->shares.by_id.count > 0;
+    pthread_mutex_unlock(&allocator->shares.lock);
+    if (any_out)
+        allocator_await_keeper(allocator);
+}
+
 void shares_lose_run(struct allocator *allocator, uint64_t run)
 {
     struct shares *shares = &allocator->shares;

@@ -34,6 +34,9 @@ void shares_unshared(struct allocator *allocator, const Wire__Unshared *unshared
 /* Asks the daemon for them now, if any are out. Says whether some came. */
 bool shares_collect(struct allocator *allocator);
 
+/* Also waits for those that are on their way to the keeper. */
+void shares_collect_all(struct allocator *allocator);
+
 /* No answer will come for these runs. Their leases are closed already, so their ranges will not be used again. */
 void shares_lose_run(struct allocator *allocator, uint64_t run);
 

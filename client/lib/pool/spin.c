@@ -5,14 +5,19 @@
 enum {
     LOOKS = 2000,
     YIELDS = 20,
-    NAP_NS = 50000,
+    NAP_NS = 100000,
 };
+
+void nap(void)
+{
+    nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+}
 
 void spin_wait(struct spin *spin)
 {
     for (uint64_t looks = 0; atomic_load_explicit(&spin->held, memory_order_relaxed) || !spin_try(spin); looks++) {
         if (looks >= LOOKS + YIELDS)
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+            nap();
         else if (looks >= LOOKS)
             sched_yield();
     }
