@@ -82,6 +82,9 @@ double bench_percentile(double *samples, size_t n, double fraction);
 /* The median over several runs, after one to warm up, of the nanoseconds that work() takes, divided by `operations`. */
 double bench_time(void (*work)(void *arg), void *arg, double operations);
 
+/* The median of the nanoseconds that one call takes, for work of some microseconds. It shrugs off a busy machine. */
+double bench_time_each(void (*work)(void *arg), void *arg, size_t calls);
+
 /* Keeps this thread, and whatever it starts from now on, on the nth core that the benchmark may use; -1 undoes it. */
 void bench_pin(int nth);
 

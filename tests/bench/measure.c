@@ -10,7 +10,8 @@
 
 enum {
     RUNS = 9,
-    ROUND_TRIPS = 5000,
+    QUICK_CALLS = 20,
+    ROUND_TRIPS = 20000,
 };
 
 static int compare_doubles(const void *a, const void *b)
@@ -42,6 +43,23 @@ double bench_time(void (*work)(void *arg), void *arg, double operations)
     return bench_percentile(samples, runs, 0.5);
 }
 
+double bench_time_each(void (*work)(void *arg), void *arg, size_t calls)
+{
+    size_t n = report_settings.args.quick ? min_u64(calls, QUICK_CALLS) : calls;
+    double *samples = calloc(n, sizeof(*samples));
+
+    MUST(samples);
+    for (size_t i = 0; i < n; i++) {
+        uint64_t start = now_ns();
+
+        work(arg);
+        samples[i] = (double)(now_ns() - start);
+    }
+    double ns = bench_percentile(samples, n, 0.5);
+    free(samples);
+    return ns;
+}
+
 static cpu_set_t allowed_cores;
 
 __attribute__((constructor)) static void read_allowed_cores(void)
@@ -70,9 +88,8 @@ static void bounce(void *arg)
     int fd = *(int *)arg;
     char byte = 0;
 
-    for (int i = 0; i < ROUND_TRIPS; i++)
-        if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
-            bench_fail("the echoing process went away");
+    if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
+        bench_fail("the echoing process went away");
 }
 
 double bench_socket_round_trip(void)
@@ -93,7 +110,7 @@ double bench_socket_round_trip(void)
         _exit(0);
     }
     close(fds[1]);
-    double ns = bench_time(bounce, &fds[0], ROUND_TRIPS);
+    double ns = bench_time_each(bounce, &fds[0], ROUND_TRIPS);
     close(fds[0]);
     waitpid(echo, NULL, 0);
     return ns;

@@ -7,10 +7,11 @@
 #include "tests/bench/workload.h"
 
 #define NODE_SIZE (2 * MIB)
+#define HANDED_SIZE MIB
 
 enum {
-    REPEATS = 2000,
-    QUICK_REPEATS = 20,
+    CALLS = 20000,
+    DRIVER_CALLS = 200,
     SAMPLES = 201,
     QUICK_SAMPLES = 5,
     NS_PER_US = 1000,
@@ -20,7 +21,7 @@ enum {
 struct loop {
     struct contender contender;
     struct child *receiver;
-    unsigned repeats;
+    void *memory;
 };
 
 static void report_us(const char *work, double ns, const char *peer, double peer_ns, enum goal goal, double target)
@@ -35,24 +36,21 @@ static void report_us(const char *work, double ns, const char *peer, double peer
 }
 
 /* With nothing to hand back, a trim is one request and its reply. */
-static void ask(void *arg)
+static void ask(void *pool)
 {
-    struct loop *loop = arg;
-
-    for (unsigned i = 0; i < loop->repeats; i++)
-        BENCH_OK(gpupool_trim(loop->contender.pool));
+    BENCH_OK(gpupool_trim(pool));
 }
 
 static void request(const struct bench_args *args)
 {
     bench_pin(0);
-    patient_daemon(GPUPOOL_HOST);
+    patient_daemon(args->device);
     double floor_ns = bench_socket_round_trip();
-    struct loop loop = {contender_gpupool(GPUPOOL_HOST, NULL), .repeats = args->quick ? QUICK_REPEATS : REPEATS};
+    gpupool *pool = contender_gpupool(args->device, NULL).pool;
 
-    report_us("a request and its reply, on one core", bench_time(ask, &loop, loop.repeats), "bare round trip", floor_ns,
+    report_us("a request and its reply, on one core", bench_time_each(ask, pool, CALLS), "bare round trip", floor_ns,
               GOAL_AT_MOST, 2);
-    gpupool_disconnect(loop.contender.pool);
+    gpupool_disconnect(pool);
 }
 BENCHMARK(request, "request", BENCH_HOST, "one request and its reply")
 
@@ -85,19 +83,16 @@ ROLE(ticket_receiver)
     gpupool_disconnect(pool);
 }
 
-static void hand_tickets(void *arg)
+static void hand_ticket(void *arg)
 {
     struct loop *loop = arg;
     const struct contender *ours = &loop->contender;
+    void *memory = ours->alloc(ours, HANDED_SIZE);
     gpupool_ticket ticket;
 
-    for (unsigned i = 0; i < loop->repeats; i++) {
-        void *memory = ours->alloc(ours, MIB);
-
-        BENCH_OK(gpupool_share(ours->pool, memory, NULL, &ticket));
-        pass_and_wait(loop->receiver, &ticket, sizeof(ticket));
-        ours->free(ours, memory);
-    }
+    BENCH_OK(gpupool_share(ours->pool, memory, NULL, &ticket));
+    pass_and_wait(loop->receiver, &ticket, sizeof(ticket));
+    ours->free(ours, memory);
 }
 
 ROLE(handle_receiver)
@@ -116,23 +111,19 @@ ROLE(handle_receiver)
 }
 
 /* One allocation serves every turn, as it would under a caching allocator. */
-static void hand_handles(void *arg)
+static void hand_handle(void *arg)
 {
     struct loop *loop = arg;
-    void *memory = loop->contender.alloc(&loop->contender, NODE_SIZE);
     struct ipc_handle handle;
 
-    for (unsigned i = 0; i < loop->repeats; i++) {
-        DRIVER(cuIpcGetMemHandle, (struct ipc_handle *, void *), &handle, memory);
-        pass_and_wait(loop->receiver, &handle, sizeof(handle));
-    }
-    loop->contender.free(&loop->contender, memory);
+    DRIVER(cuIpcGetMemHandle, (struct ipc_handle *, void *), &handle, loop->memory);
+    pass_and_wait(loop->receiver, &handle, sizeof(handle));
 }
 
 /* A message of any other size ends the receiver. */
-static double time_hand_off(void (*work)(void *arg), struct loop *loop)
+static double time_hand_off(void (*work)(void *arg), struct loop *loop, size_t calls)
 {
-    double ns = bench_time(work, loop, loop->repeats);
+    double ns = bench_time_each(work, loop, calls);
 
     child_signal(loop->receiver);
     child_finish(loop->receiver);
@@ -148,18 +139,20 @@ static void handoff(const struct bench_args *args)
         bench_pin(0);
     patient_daemon(args->device);
     double floor_ns = on_host ? bench_socket_round_trip() : 0;
-    struct loop loop = {contender_gpupool(args->device, NULL), child_start("ticket_receiver", NULL),
-                        args->quick ? QUICK_REPEATS : REPEATS};
-    double ns = time_hand_off(hand_tickets, &loop);
+    struct loop loop = {contender_gpupool(args->device, NULL), child_start("ticket_receiver", NULL)};
+    double ns = time_hand_off(hand_ticket, &loop, CALLS);
     gpupool_disconnect(loop.contender.pool);
     if (on_host) {
         report_us(work, ns, "bare round trip", floor_ns, GOAL_AT_MOST, 4);
         return;
     }
 
-    loop = (struct loop){contender_cuda_malloc(args->device), child_start("handle_receiver", NULL), loop.repeats / 20};
+    loop = (struct loop){contender_cuda_malloc(args->device), child_start("handle_receiver", NULL)};
+    loop.memory = loop.contender.alloc(&loop.contender, NODE_SIZE);
     SEND(loop.receiver, args->device);
-    report_us(work, ns, "opening an IPC handle each time", time_hand_off(hand_handles, &loop), GOAL_TIMES_FASTER, 20);
+    report_us(work, ns, "opening an IPC handle each time", time_hand_off(hand_handle, &loop, DRIVER_CALLS),
+              GOAL_TIMES_FASTER, 20);
+    loop.contender.free(&loop.contender, loop.memory);
 }
 BENCHMARK(handoff, "handoff", BENCH_HOST | BENCH_GPU, "handing an allocation to another process")
 

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tests/bench/report.h"
-
 enum {
-    POOL_RELEASE_THRESHOLD = 4 /* a CUmemPool_attribute */
+    TIMED_RUNS = 5,
+    SLICE_PAIRS = 2048,         /* short enough that most slices run without losing their core */
+    POOL_RELEASE_THRESHOLD = 4, /* a CUmemPool_attribute */
 };
 
 struct step {
@@ -63,25 +63,33 @@ struct script *script_new(const struct workload *workload, const struct contende
     return script;
 }
 
-void script_run(void *script)
+static void run_steps(const struct script *script, const struct step *step, size_t count)
 {
-    const struct script own = *(struct script *)script;
-    const struct contender contender = *own.contender;
-    const struct step *end = own.steps + own.workload.pairs;
+    const struct contender contender = *script->contender;
+    const struct step *end = step + count;
+    const size_t batch = script->workload.live;
+    void **live = script->live;
 
-    if (own.workload.pattern == PATTERN_CHURN) {
-        for (const struct step *step = own.steps; step < end; step++) {
-            contender.free(&contender, own.live[step->slot]);
-            own.live[step->slot] = contender.alloc(&contender, step->size);
+    if (script->workload.pattern == PATTERN_CHURN) {
+        for (; step < end; step++) {
+            contender.free(&contender, live[step->slot]);
+            live[step->slot] = contender.alloc(&contender, step->size);
         }
         return;
     }
-    for (const struct step *batch = own.steps; batch < end; batch += own.workload.live) {
-        for (size_t i = 0; i < own.workload.live; i++)
-            own.live[i] = contender.alloc(&contender, batch[i].size);
-        for (size_t i = 0; i < own.workload.live; i++)
-            contender.free(&contender, own.live[batch[i].slot]);
+    for (; step < end; step += batch) {
+        for (size_t i = 0; i < batch; i++)
+            live[i] = contender.alloc(&contender, step[i].size);
+        for (size_t i = 0; i < batch; i++)
+            contender.free(&contender, live[step[i].slot]);
     }
+}
+
+void script_run(void *arg)
+{
+    const struct script *script = arg;
+
+    run_steps(script, script->steps, script->workload.pairs);
 }
 
 void script_free(struct script *script)
@@ -96,8 +104,19 @@ void script_free(struct script *script)
 double workload_time(const struct workload *workload, const struct contender *contender)
 {
     struct script *script = script_new(workload, contender);
-    double ns = bench_time(script_run, script, (double)workload->pairs);
+    size_t slice = min_u64(workload->pairs, SLICE_PAIRS), n_slices = workload->pairs / slice;
+    double *samples = calloc(TIMED_RUNS * n_slices, sizeof(double));
 
+    MUST(samples);
+    script_run(script);
+    for (size_t i = 0; i < TIMED_RUNS * n_slices; i++) {
+        uint64_t start = now_ns();
+
+        run_steps(script, script->steps + i % n_slices * slice, slice);
+        samples[i] = (double)(now_ns() - start) / (double)slice;
+    }
+    double ns = bench_percentile(samples, TIMED_RUNS * n_slices, 0.5);
+    free(samples);
     script_free(script);
     return ns;
 }
@@ -207,7 +226,6 @@ static const struct other_malloc {
 struct malloc_job {
     struct workload workload;
     size_t which;
-    bool quick;
 };
 
 static void *libc_alloc(const struct contender *contender, size_t size)
@@ -232,7 +250,6 @@ ROLE(other_malloc)
     double ns = 0;
 
     RECEIVE(parent, job);
-    report_settings.args.quick = job.quick;
     if (dlsym(RTLD_DEFAULT, other_mallocs[job.which].own_symbol))
         ns = workload_time(&job.workload, &(struct contender){.alloc = libc_alloc, .free = libc_free});
     SEND(parent, ns);
@@ -240,7 +257,7 @@ ROLE(other_malloc)
 
 double workload_time_malloc(const struct workload *workload, const char *name)
 {
-    struct malloc_job job = {.workload = *workload, .quick = report_settings.args.quick};
+    struct malloc_job job = {.workload = *workload};
     double ns;
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)

@@ -36,7 +36,7 @@ struct script *script_new(const struct workload *workload, const struct contende
 void script_run(void *script);
 void script_free(struct script *script);
 
-/* Nanoseconds per pair, warm. */
+/* Nanoseconds per pair, warm: the median over many short slices. */
 double workload_time(const struct workload *workload, const struct contender *contender);
 
 /* The same for a malloc, preloaded into a process of its own. Skips the benchmark if it is not installed. */
