@@ -25,7 +25,7 @@ static void *read_plainly(void *arg)
     struct plain_reader *reader = arg;
 
     for (uint64_t at = reader->offset; at < reader->end;) {
-        ssize_t n = pread(reader->fd, reader->memory + at, reader->end - at, (off_t)at);
+        ssize_t n = pread(reader->fd, reader->memory + at, reader->end - at, (off_t)(MODEL_HEADER_SIZE + at));
 
         MUST(n > 0);
         at += (uint64_t)n;

@@ -34,15 +34,15 @@ struct model *model_new(uint64_t size)
     MUST(model->fd >= 0 && unlink(path.chars) == 0);
     write_random_bytes(model->fd, size);
     model->size = size;
-    model->block_size = size / MODEL_BLOCKS / GPUPOOL_BLOCK_ALIGNMENT * GPUPOOL_BLOCK_ALIGNMENT;
-
-    uint64_t header = size - MODEL_BLOCKS * model->block_size;
+    model->block_size = (size - MODEL_HEADER_SIZE) / MODEL_BLOCKS / GPUPOOL_BLOCK_ALIGNMENT * GPUPOOL_BLOCK_ALIGNMENT;
     for (size_t i = 0; i < MODEL_BLOCKS; i++) {
         (void)snprintf(model->tags[i], sizeof(model->tags[i]), "model.layers.%zu.mlp.up_proj.weight", i);
         model->specs[i] = (gpupool_block_spec){
             .tag = model->tags[i], .dtype = GPUPOOL_DTYPE_BF16, .ndim = 1, .shape = {model->block_size / 2}};
-        model->fills[i] = (gpupool_fill){
-            .block = i, .size = model->block_size, .fd = model->fd, .file_offset = header - 8 + i * model->block_size};
+        model->fills[i] = (gpupool_fill){.block = i,
+                                         .size = model->block_size,
+                                         .fd = model->fd,
+                                         .file_offset = MODEL_HEADER_SIZE + i * model->block_size};
     }
     return model;
 }

@@ -6,7 +6,8 @@
 #define MODEL_NAME "model"
 enum {
     MODEL_BLOCKS = 1000,
-    MODEL_RUNS = 5, /* of whatever moves all its bytes */
+    MODEL_HEADER_SIZE = 14296, /* about GPT-2's; the speed of a copy depends on the alignment */
+    MODEL_RUNS = 5,            /* of whatever moves all its bytes */
 };
 
 struct model {
@@ -17,7 +18,7 @@ struct model {
     gpupool_fill fills[MODEL_BLOCKS];
 };
 
-/* The file has `size` bytes, a multiple of 1 MiB. As in a safetensors file, the blocks start on no page boundary. */
+/* The file has `size` bytes, a multiple of 1 MiB. The blocks follow its header. */
 struct model *model_new(uint64_t size);
 void model_free(struct model *model);
 
