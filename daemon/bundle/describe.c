@@ -32,7 +32,7 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     info.n_blocks = bundle->n_blocks;
     info.device = uuid_to_wire(&settings->device->uuid);
     info.device_name = settings->device->name;
-    info.survives = bundle == bundle->title->current && bundle->node->kind != NODE_IPC &&
+    info.survives = bundle == bundle->title->current && bundle->node && bundle->node->kind != NODE_IPC &&
                     ledger_capacity(bundle_registry(bundle)->core->ledger) > 0;
     info.source_key = settings->source_key;
     info.ttl_ms = settings->ttl_ms;

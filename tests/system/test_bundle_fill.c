@@ -1,6 +1,7 @@
 /* Filling a draft from memory and from files. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include "tests/support/bundles.h"
 
@@ -139,6 +140,25 @@ TEST(a_file_that_cannot_be_read_is_named)
     assert_ok(sample_create(pool, "model", SOURCE_SIZE, NULL, &draft));
     assert_status(gpupool_bundle_fill(draft, &fill, 1, NULL), GPUPOOL_E_SYSTEM);
     assert_error_mentions("cannot read weights.bin");
+}
+
+TEST_ON(ON_HOST, a_limit_on_file_sizes_does_not_kill_the_loader)
+{
+    gpupool *pool = start();
+    gpupool_fill fill = from_file(0, 0, MIB);
+    gpupool_bundle *draft;
+    static char long_value[64 * KIB];
+
+    MUST(setrlimit(RLIMIT_FSIZE, &(struct rlimit){sizeof(long_value), sizeof(long_value)}) == 0);
+    assert_ok(sample_create(pool, "model", 2 * MIB, NULL, &draft));
+    assert_ok(gpupool_bundle_write(draft, 0, MIB, source + MIB, MIB));
+    assert_ok(gpupool_bundle_fill(draft, &fill, 1, NULL));
+    assert_block_is_source(draft, 0, 0, 2 * MIB);
+
+    memset(long_value, 'v', sizeof(long_value) - 1);
+    assert_ok(gpupool_bundle_set_metadata(draft, "key", long_value));
+    assert_status(gpupool_bundle_commit(draft, NULL), GPUPOOL_E_LIMIT);
+    assert_error_mentions("ulimit -f");
 }
 
 struct progress {

@@ -280,3 +280,25 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_daemon_killed_during_a_spill_finishes_it_after_th
     assert_named_sample(spiller.pool, "model", 0x11);
     assert_ok(gpupool_bundle_remove(spiller.pool, "model"));
 }
+
+ROLE(opener)
+{
+    sample_open(test_connect(NULL), "model");
+    child_linger();
+}
+
+TEST_ON(ON_FAKE, a_load_ends_with_its_last_opener)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+
+    sample_publish(pool, "model", 64 * MIB, 0x11, BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_COMMIT_READY));
+    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = "cuMemcpyHtoDAsync", .delay_ms = 300});
+    struct child *opener = child_start("opener", NULL);
+    WAIT_UNTIL(fake_calls(daemon->pid, "cuMemcpyHtoDAsync") > 0);
+    child_kill(opener);
+    await_reserved(daemon, 0, 64 * MIB);
+    fake_clear_faults();
+    assert_named_sample(pool, "model", 0x11);
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+}

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "client/lib/bundle/file_limit.h"
 #include "client/lib/fork.h"
 #include "common/text.h"
 #include "proto/bundle_limits.h"
@@ -196,6 +197,13 @@ int catalog_set_metadata(struct catalog *catalog, const char *key, const char *v
 int catalog_save(const struct catalog *catalog, int *out, struct error *err)
 {
     struct catalog_header header = {.magic = CATALOG_MAGIC, .format = CATALOG_FORMAT, .size = catalog->size};
+    uint64_t size =
+        sizeof(header) + dictionary_stored_size(&catalog->blocks) + dictionary_stored_size(&catalog->metadata);
+
+    if (size > file_size_limit())
+        return error_set(err, GPUPOOL_E_LIMIT,
+                         "the bundle's catalog takes %s, more than this process may write to a file; raise `ulimit -f`",
+                         size_text(size).chars);
 
     fork_defer();
     int fd = fd_track(memfd_create("gpupool-catalog", MFD_CLOEXEC | MFD_ALLOW_SEALING));

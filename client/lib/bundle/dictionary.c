@@ -176,17 +176,21 @@ static uint64_t unpadded_size(const struct dictionary_header *header)
            (uint64_t)header->n_slots * sizeof(uint32_t) + header->blob_size;
 }
 
+uint64_t dictionary_stored_size(const struct dictionary *dictionary)
+{
+    return round_up(unpadded_size(&dictionary->header), STORED_ALIGNMENT);
+}
+
 bool dictionary_write(const struct dictionary *dictionary, int fd)
 {
     static const char zeros[STORED_ALIGNMENT];
     const struct dictionary_header *header = &dictionary->header;
-    uint64_t size = unpadded_size(header);
 
     return write_all(fd, header, sizeof(*header)) &&
            write_all(fd, dictionary->entries, header->count * sizeof(*dictionary->entries)) &&
            write_all(fd, dictionary->slots, header->n_slots * sizeof(*dictionary->slots)) &&
            write_all(fd, dictionary->blob, header->blob_size) &&
-           write_all(fd, zeros, round_up(size, STORED_ALIGNMENT) - size);
+           write_all(fd, zeros, dictionary_stored_size(dictionary) - unpadded_size(header));
 }
 
 bool dictionary_view(struct dictionary *out, const char **at, const char *end)

@@ -52,7 +52,9 @@ uint32_t dictionary_find(const struct dictionary *dictionary, const char *key);
 const char *dictionary_key(const struct dictionary *dictionary, uint32_t index);
 const char *dictionary_value(const struct dictionary *dictionary, uint32_t index, size_t *size);
 
-/* Appends it to the file, a multiple of 8 bytes. Sets errno on failure. */
+uint64_t dictionary_stored_size(const struct dictionary *dictionary); /* a multiple of 8 */
+
+/* Appends it to the file. Sets errno on failure. */
 bool dictionary_write(const struct dictionary *dictionary, int fd);
 
 /* Uses what dictionary_write() wrote at *at, and moves *at past it. Fails if that does not end by `end`. */

@@ -9,6 +9,7 @@
 #include <sys/sendfile.h>
 #include <unistd.h>
 
+#include "client/lib/bundle/file_limit.h"
 #include "client/lib/bundle/plan.h"
 #include "client/lib/keeper.h"
 #include "common/cpus.h"
@@ -51,11 +52,13 @@ static void fail(struct filling *filling, const struct error *err)
     pthread_cond_broadcast(&filling->stage_returned);
 }
 
-/* Says whether all the bytes went. If not, reading them through the mapping finds the cause. */
+/* Says whether all the bytes went. If not, reading them through the mapping works, or finds the cause. */
 static bool write_to_node(int node, uint64_t offset, const struct span *span)
 {
     off_t file_offset = (off_t)span->file_offset;
 
+    if (offset + span->size > file_size_limit())
+        return false;
     if (span->memory)
         return pwrite(node, span->memory, span->size, (off_t)offset) == (ssize_t)span->size;
     return lseek(node, (off_t)offset, SEEK_SET) >= 0 &&

@@ -31,6 +31,13 @@ static digest mix(digest hash, const void *bytes, size_t size)
     return hash;
 }
 
+static digest mix_number(digest hash, uint64_t number)
+{
+    for (unsigned shift = 0; shift < 64; shift += 8)
+        hash = mix(hash, &(unsigned char){(unsigned char)(number >> shift)}, 1);
+    return hash;
+}
+
 static int cannot_read(const char *path, int cause, struct error *err)
 {
     char printable[512];
@@ -60,8 +67,10 @@ static int add_file(struct digests *digests, const FTSENT *entry, const char *pl
     /* Not the device, whose number differs between the containers that share a file. */
     int64_t identity[] = {(int64_t)file->st_ino, file->st_size,        file->st_mtim.tv_sec,
                           file->st_mtim.tv_nsec, file->st_ctim.tv_sec, file->st_ctim.tv_nsec};
-    digest hash = mix(mix(FNV_BASIS, place, strlen(place) + 1), identity, sizeof(identity));
+    digest hash = mix(FNV_BASIS, place, strlen(place) + 1);
 
+    for (size_t i = 0; i < ARRAY_SIZE(identity); i++)
+        hash = mix_number(hash, (uint64_t)identity[i]);
     if (digests->n == digests->capacity) {
         digest *items = reallocarray(digests->items, 2 * digests->n + 16, sizeof(digest));
         if (!items)
