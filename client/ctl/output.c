@@ -182,6 +182,24 @@ void json_print(json_t *value)
     json_decref(value);
 }
 
+void json_print_with_array(json_t *object, const char *key, size_t count, json_t *(*item)(void *arg, size_t index),
+                           void *arg)
+{
+    char *text = must(json_dumps(object, JSON_INDENT(2) | JSON_ENSURE_ASCII));
+
+    *strrchr(text, '\n') = '\0'; /* before the closing brace */
+    printf("%s,\n  \"%s\": [", text, key);
+    free(text);
+    json_decref(object);
+    for (size_t i = 0; i < count; i++) {
+        json_t *value = item(arg, i);
+        fputs(i ? ",\n    " : "\n    ", stdout);
+        json_dumpf(value, stdout, JSON_ENSURE_ASCII);
+        json_decref(value);
+    }
+    puts("\n  ]\n}");
+}
+
 void json_set_text(json_t *object, const char *key, const char *text)
 {
     json_set(object, key, json_text(text));

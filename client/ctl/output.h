@@ -53,6 +53,10 @@ void json_set(json_t *object, const char *key, json_t *value);
 void json_push(json_t *array, json_t *value);
 void json_print(json_t *value); /* to standard output, in ASCII */
 
+/* The same for an object with members, and then one more: an array so long that it is made as it is printed. */
+void json_print_with_array(json_t *object, const char *key, size_t count, json_t *(*item)(void *arg, size_t index),
+                           void *arg);
+
 void json_set_text(json_t *object, const char *key, const char *text);
 void json_set_number(json_t *object, const char *key, uint64_t number);
 

@@ -143,30 +143,20 @@ void contents_print(gpupool_bundle *bundle)
     table_print(&table, stdout, 0);
 }
 
-static json_t *block_json(const gpupool_block *block)
+json_t *block_json(void *bundle, size_t index)
 {
+    gpupool_block block = export_block_at(bundle, index);
     json_t *object = must(json_object());
 
-    json_set_text(object, "tag", block->tag);
-    json_set_text(object, "dtype", gpupool_dtype_name(block->dtype));
+    json_set_text(object, "tag", block.tag);
+    json_set_text(object, "dtype", gpupool_dtype_name(block.dtype));
     json_t *shape = json_set_array(object, "shape");
-    for (uint32_t i = 0; i < block->ndim; i++)
-        json_push(shape, json_integer((json_int_t)block->shape[i]));
-    json_set_number(object, "size_bytes", block->size);
-    json_set_number(object, "element_bytes", block->element_size);
-    json_set_text(object, "alias_of", block->alias_of);
+    for (uint32_t i = 0; i < block.ndim; i++)
+        json_push(shape, json_integer((json_int_t)block.shape[i]));
+    json_set_number(object, "size_bytes", block.size);
+    json_set_number(object, "element_bytes", block.element_size);
+    json_set_text(object, "alias_of", block.alias_of);
     return object;
-}
-
-json_t *blocks_json(gpupool_bundle *bundle)
-{
-    json_t *blocks = must(json_array());
-
-    for (size_t i = 0; i < gpupool_bundle_block_count(bundle); i++) {
-        gpupool_block block = export_block_at(bundle, i);
-        json_push(blocks, block_json(&block));
-    }
-    return blocks;
 }
 
 json_t *metadata_json(gpupool_bundle *bundle)

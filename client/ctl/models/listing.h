@@ -12,7 +12,7 @@ json_t *bundle_json(const gpupool_bundle_info *info);
 char *holders_text(const gpupool_bundle_info *info);
 
 void contents_print(gpupool_bundle *bundle); /* its blocks and metadata */
-json_t *blocks_json(gpupool_bundle *bundle);
+json_t *block_json(void *bundle, size_t index);
 json_t *metadata_json(gpupool_bundle *bundle);
 
 void channels_print(const gpupool_channel_info *channels, size_t count); /* and their parties */

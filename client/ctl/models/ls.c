@@ -34,8 +34,10 @@ static int find(struct invocation *ctl, const char *name, struct found *found, s
     if (name && found->bundles->count + found->n_channels == 0)
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "there is no bundle or channel \"%s\" that you may read; another user's is ~USER/NAME", name);
-    /* After the listing, so that this program is not among the holders. */
-    return name && has_current_version(found->bundles) ? export_open(ctl, name, &found->opened, err) : 0;
+    if (!name || !has_current_version(found->bundles))
+        return 0;
+    gpupool_bundle_options options = {.struct_size = sizeof(options), .flags = GPUPOOL_BUNDLE_CATALOG_ONLY};
+    return library_result(gpupool_bundle_open(ctl->pool, name, &options, &found->opened), err);
 }
 
 static void print_json(const struct found *found)
@@ -48,12 +50,13 @@ static void print_json(const struct found *found)
     json_t *channels = json_set_array(all, "channels");
     for (size_t i = 0; i < found->n_channels; i++)
         json_push(channels, channel_json(&found->channels[i]));
-    if (found->opened) {
-        json_set_number(all, "version", gpupool_bundle_describe(found->opened)->version);
-        json_set(all, "metadata", metadata_json(found->opened));
-        json_set(all, "blocks", blocks_json(found->opened));
+    if (!found->opened) {
+        json_print(all);
+        return;
     }
-    json_print(all);
+    json_set_number(all, "version", gpupool_bundle_describe(found->opened)->version);
+    json_set(all, "metadata", metadata_json(found->opened));
+    json_print_with_array(all, "blocks", gpupool_bundle_block_count(found->opened), block_json, found->opened);
 }
 
 static void print_tables(const struct found *found)
