@@ -8,7 +8,7 @@ if(NOT PYTEST)
     return()
 endif()
 
-set(pytest ${PYTEST} -q -rs -p no:cacheprovider -k "not channel and not promtool" ${CMAKE_CURRENT_SOURCE_DIR})
+set(pytest ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
 gpupool_add_test(cli/host "${pytest};-m;not gpu" "cli;host" ${environment})
 if(TARGET fakecuda)

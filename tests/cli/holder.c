@@ -10,12 +10,6 @@
 
 #include "common/base.h"
 
-/* Until the library has channels. */
-#pragma weak gpupool_consumer_open
-#pragma weak gpupool_producer_open
-#pragma weak gpupool_acquire
-#pragma weak gpupool_send
-
 enum {
     CELL_SIZE = 4096,
     CELLS = 4,

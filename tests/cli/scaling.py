@@ -45,9 +45,7 @@ def is_linear(unit: str, sizes: list[int], make: Callable[[int], bytes]) -> bool
         time, memory = (
             b / larger / (a / smaller) for a, b in zip(costs[name, smaller], costs[name, larger], strict=True)
         )
-        print(
-            f"{name}: per unit, {larger:,} {unit} take {time:.2f} times the time of {smaller:,}, {memory:.2f} the memory"
-        )
+        print(f"{name}, per unit, from {smaller:,} to {larger:,} {unit}: time x{time:.2f}, memory x{memory:.2f}")
         linear &= max(time, memory) <= 2
     return linear
 

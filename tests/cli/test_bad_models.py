@@ -4,11 +4,12 @@ import json
 import os
 import pickle
 import struct
+import subprocess
 import zipfile
 
 import pytest
 from model_files import encode, framed, tensor, write, write_shards
-from private_daemon import MIB, private_daemon, wait_until
+from private_daemon import CTL, MIB, private_daemon, wait_until
 
 TWO = {"a": tensor(seed="a"), "b": tensor(seed="b")}
 GOOD = encode(TWO)
@@ -152,3 +153,28 @@ def test_a_failed_upload_publishes_nothing(gpu, tmp_path):
     gpu.error(*words, env={"FAKECUDA_FAULTS": "cuMemcpyHtoDAsync:error=999"})
     wait_until(lambda: gpu.figures()["reserved_bytes"] == 0)
     assert gpu.json("ls")["bundles"] == []
+
+
+def start_slow_load(gpu, path):
+    """Returns while the loader is uploading."""
+    command = [CTL, "load", path, "--name", "model", "--device", "0"]
+    slow = {"FAKECUDA_FAULTS": "cuMemcpyHtoDAsync:nth=1:delay_ms=1500"}
+    loader = subprocess.Popen(command, env=gpu.env | slow, stderr=subprocess.PIPE, text=True)
+    wait_until(lambda: [each["state"] for each in gpu.json("ls")["bundles"]] == ["EMPTY"])
+    return loader
+
+
+def test_an_interrupted_load_keeps_nothing(gpu, tmp_path):
+    loader = start_slow_load(gpu, write(tmp_path / "m.safetensors", TWO))
+    loader.terminate()
+    loader.communicate()
+    wait_until(lambda: gpu.figures()["reserved_bytes"] == 0 and not gpu.json("ls")["bundles"])
+
+
+def test_a_file_that_changes_while_it_is_read(gpu, tmp_path):
+    path = write(tmp_path / "m.safetensors", TWO)
+    loader = start_slow_load(gpu, path)
+    with path.open("ab") as file:
+        file.write(b"more")
+    assert f"{path}: changed while being loaded" in loader.communicate()[1]
+    wait_until(lambda: not gpu.json("ls")["bundles"])

@@ -33,6 +33,13 @@ def test_ls_shows_owner_state_size_last_use_and_holders(daemon, tmp_path):
     ]
 
 
+def test_listing_blocks_needs_no_gpu_and_is_no_use(gpu, tmp_path):
+    load(gpu, tmp_path)
+    wait_until(lambda: gpu.json("ls")["bundles"][0]["idle_ms"] >= 100)
+    assert gpu.text("ls", "model", "--names", env={"CUDA_VISIBLE_DEVICES": ""}).split() == list(TENSORS)
+    assert gpu.json("ls")["bundles"][0]["idle_ms"] >= 100
+
+
 def test_ls_shows_a_channels_parties_and_counts(daemon):
     recorder = daemon.hold("consume", "frames", label="recorder")
     camera = daemon.hold("produce", "frames", label="camera")

@@ -1,5 +1,6 @@
 """doctor: each failure comes with its remedy."""
 
+import resource
 import socket
 
 import pytest
@@ -72,3 +73,9 @@ def test_gpus_that_this_process_cannot_see(gpu):
 def test_refused_ipc_handles(start):
     checks = examine(start("ipc"), status=1, env={"FAKECUDA_REFUSE_IPC": "1"})
     assert "sharing = vmm" in checks["round trip", "cuda:0"]["remedy"]
+
+
+def test_a_low_descriptor_limit(host):
+    checks = examine(host, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+    assert "this process may use 64" in checks["descriptors", None]["message"]
+    assert checks["descriptors", None]["result"] == "warning"

@@ -7,7 +7,17 @@ import resource
 import subprocess
 
 import pytest
-from model_files import Tensor, decode, every_type_and_shape, framed, many_tensors, tensor, write, write_shards
+from model_files import (
+    Tensor,
+    decode,
+    every_type_and_shape,
+    framed,
+    long_header,
+    many_tensors,
+    tensor,
+    write,
+    write_shards,
+)
 from private_daemon import CTL, wait_until
 
 TWO = {"a.weight": tensor(seed="a"), "b.weight": tensor("BF16", (5,))}
@@ -39,6 +49,7 @@ def test_every_type_and_shape_loads_byte_for_byte(daemon, tmp_path):
 def test_a_file_without_tensors_loads(daemon, tmp_path):
     daemon.load(write(tmp_path / "m.safetensors", framed(b'{"__metadata__": null}')))
     assert saved(daemon) == ({}, {})
+    assert daemon.json("ls", "model")["blocks"] == []
 
 
 @pytest.mark.parametrize("name", ["MODEL.SafeTensors", "blob-without-suffix", "with space.safetensors"])
@@ -178,3 +189,9 @@ def test_a_hundred_thousand_blocks_load(host, tmp_path):
     tensors = many_tensors(100_000)
     assert "100000 blocks" in host.load(write(tmp_path / "m.safetensors", tensors))
     assert host.run("cat", "model", "layers.99999.w").stdout == tensors["layers.99999.w"].data
+
+
+def test_a_header_of_the_formats_full_size_loads(host, tmp_path):
+    path = write(tmp_path / "m.safetensors", long_header(100_000_000))
+    assert "0 blocks" in host.load(path)
+    path.unlink()
