@@ -53,6 +53,16 @@ static int64_t log_read(const struct board *board, uint64_t sequence, unsigned *
     return (int64_t)((entry & ~ENTRY_INDEX) - entry_for(sequence)) / (1 << ENTRY_POSITION_SHIFT);
 }
 
+/* Without the instruction's name, compilers for x86 fetch the line for reading, and the write then misses again. */
+static void prefetch_to_write(const void *address)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 static uint32_t log_length(unsigned n_cells)
 {
     uint32_t length = 1;
@@ -130,6 +140,13 @@ void board_publish(const struct board *board, unsigned index, uint64_t sequence)
     log_append(board, index, sequence);
 }
 
+void board_prepare(const struct board *board, unsigned index)
+{
+    prefetch_to_write(&board->cells[index]);
+    if (board->data)
+        prefetch_to_write(board->data + index * board->stride);
+}
+
 enum board_result board_reclaim(const struct board *board, unsigned index, uint64_t sequence)
 {
     _Atomic uint64_t *word = &board->cells[index].state;
@@ -149,6 +166,7 @@ void board_reader_init(struct board_reader *reader, const struct board *board, u
     reader->seat = seat;
     reader->latest = latest;
     reader->owed = false;
+    reader->first_known = reader->n_known = 0;
 }
 
 /* Adds the seat to the holders of a cell that still belongs to this send, and in a queue is still waiting. */
@@ -168,11 +186,37 @@ static bool is_held(uint64_t state, unsigned seat, uint64_t sequence)
     return state_is_of(state, sequence) && (state & seat_bit(seat));
 }
 
+/* Like log_read(), and fetches the cells that are there all at once. In a queue, the later ones may be others'. */
+static int64_t log_read_ahead(const struct board *board, struct board_reader *reader, uint64_t sequence,
+                              unsigned *index)
+{
+    if (sequence - reader->first_known < reader->n_known) {
+        *index = reader->known[sequence - reader->first_known];
+        return 0;
+    }
+    int64_t ahead = log_read(board, sequence, index);
+    if (ahead != 0)
+        return ahead;
+
+    reader->first_known = sequence;
+    reader->n_known = 0;
+    for (unsigned next = *index; next < board->n_cells;) {
+        prefetch_to_write(&board->cells[next]);
+        if (board->data)
+            __builtin_prefetch(board->data + next * board->stride);
+        reader->known[reader->n_known++] = (uint16_t)next;
+        if (board->queue || reader->n_known == BOARD_LOOKAHEAD ||
+            log_read(board, sequence + reader->n_known, &next) != 0)
+            break;
+    }
+    return 0;
+}
+
 static enum board_result take_in_order(const struct board *board, struct board_reader *reader, uint64_t *sequence,
                                        unsigned *index)
 {
     for (;; ++*sequence) {
-        int64_t ahead = log_read(board, *sequence, index);
+        int64_t ahead = log_read_ahead(board, reader, *sequence, index);
 
         if (ahead < 0)
             return BOARD_NONE;

@@ -52,6 +52,13 @@ struct board {
     uint32_t log_mask;
     uint32_t n_cells;
     bool queue;
+
+    const char *data; /* the cells themselves, if the CPU can reach them: only ever prefetched */
+    uint64_t stride;
+};
+
+enum {
+    BOARD_LOOKAHEAD = 16
 };
 
 /* One consumer's progress through a board. */
@@ -60,6 +67,11 @@ struct board_reader {
     unsigned seat;
     bool latest;
     bool owed; /* it has had a cell by broadcast, so every later one is for it too */
+
+    /* A copy of the log from `first_known` on, so that a reader that is behind leaves its cache lines to the writer. */
+    uint64_t first_known;
+    unsigned n_known;
+    uint16_t known[BOARD_LOOKAHEAD];
 };
 
 enum board_result {
@@ -108,6 +120,9 @@ void board_describe(const struct board *board, unsigned index, uint64_t size, co
 
 /* `sequence` is the number of cells published before. Follow it with hub_wake(). */
 void board_publish(const struct board *board, unsigned index, uint64_t sequence);
+
+/* Starts to fetch the cache lines that reclaiming and filling the cell will write. */
+void board_prepare(const struct board *board, unsigned index);
 
 /* Takes back a published cell, if nobody holds it, is owed it or is still to take it. */
 enum board_result board_reclaim(const struct board *board, unsigned index, uint64_t sequence);

@@ -5,6 +5,10 @@
 #include "client/lib/channel/waiting.h"
 #include "common/text.h"
 
+enum {
+    MAX_PAUSES = 32
+};
+
 static unsigned count_seats(uint64_t mask)
 {
     return (unsigned)__builtin_popcountll(mask);
@@ -40,6 +44,9 @@ static int check_health(gpupool_producer *producer)
 static int wait_for(gpupool_producer *producer, int (*attempt)(struct party *, void *, bool), void *arg, int timeout_ms)
 {
     struct goal goal = {.attempt = attempt, .arg = arg, .sleepers = &producer->cells.board.head->sleeper, .flag = 1};
+
+    /* With all its cells out, a producer loses nothing by letting a few come back before it looks again. */
+    goal.pauses = (unsigned)min_u64(2 * producer->cells.board.n_cells, MAX_PAUSES);
 
     return party_wait(&producer->party, &goal, timeout_ms);
 }
@@ -101,7 +108,7 @@ static int lend(gpupool_producer *producer, struct own_cell *cell, gpupool_cell 
 {
     list_remove(&cell->link);
     cell->receipt = ++producer->last_receipt;
-    cells_locate(&producer->cells, (unsigned)(cell - producer->own), out);
+    cells_locate(&producer->cells, own_index(cell), out);
     out->size = producer->cells.size;
     out->sequence = out->missed = 0;
     memset(out->reserved, 0, sizeof(out->reserved));
@@ -111,11 +118,31 @@ static int lend(gpupool_producer *producer, struct own_cell *cell, gpupool_cell 
     return 0;
 }
 
+/* Cells mostly come back in order, and a look at one that has not takes its cache line from a consumer. */
+static int reclaim(gpupool_producer *producer, bool thorough, gpupool_cell *out)
+{
+    uint64_t n_published = atomic_load(&producer->n_published);
+
+    list_for_each(struct own_cell, cell, &producer->sent, link) {
+        if (cell->sequence >= n_published)
+            break;
+        enum board_result result = board_reclaim(&producer->cells.board, own_index(cell), cell->sequence);
+        if (result == BOARD_DAMAGED)
+            return party_damaged(&producer->party);
+        if (result == BOARD_OK) {
+            producer->last_reclaimed = max_u64(producer->last_reclaimed, cell->sequence);
+            return lend(producer, cell, out);
+        }
+        if (!thorough && cell->sequence >= producer->last_reclaimed)
+            break;
+    }
+    return NOT_YET;
+}
+
 static int try_acquire(struct party *party, void *out, bool thorough)
 {
     gpupool_producer *producer = producer_of(party);
 
-    (void)thorough;
     int rc = check_health(producer);
     if (rc != 0)
         return rc;
@@ -124,16 +151,7 @@ static int try_acquire(struct party *party, void *out, bool thorough)
     if (!list_is_empty(&producer->unused))
         return lend(producer, list_first(&producer->unused, struct own_cell, link), out);
 
-    uint64_t n_published = atomic_load(&producer->n_published);
-    list_for_each(struct own_cell, cell, &producer->sent, link) {
-        if (cell->sequence >= n_published)
-            break;
-        enum board_result result =
-            board_reclaim(&producer->cells.board, (unsigned)(cell - producer->own), cell->sequence);
-        if (result != BOARD_NONE)
-            return result == BOARD_OK ? lend(producer, cell, out) : party_damaged(party);
-    }
-    return NOT_YET;
+    return reclaim(producer, thorough, out);
 }
 
 gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupool_cell *out)

@@ -45,6 +45,8 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
         return error_with_status(err, err->status);
 
     cells->board = board_at(board, wire->cells, wire->queue);
+    cells->board.data = cells->gpu ? NULL : cells->base;
+    cells->board.stride = cells->stride;
     if (cells->gpu || cells->pinned)
         party_uses_gpu(party, cells->gpu ? cells->gpu : party->pinning);
     part_add_cells(party->pool, cells);

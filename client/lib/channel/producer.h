@@ -23,6 +23,7 @@ struct gpupool_producer {
     struct list sent; /* oldest first, so that the newest stays longest for `latest` consumers */
     uint64_t last_receipt;
     uint64_t n_sent;
+    uint64_t last_reclaimed; /* the highest sequence number; cells sent before it are being held for longer */
 
     /* Sends wait here behind an asynchronous one. While it is empty, only the user's thread publishes. */
     struct list outbox; /* under the callback lock */
@@ -34,6 +35,11 @@ struct gpupool_producer {
 static inline gpupool_producer *producer_of(struct party *party)
 {
     return (gpupool_producer *)party;
+}
+
+static inline unsigned own_index(const struct own_cell *cell)
+{
+    return (unsigned)(cell - cell->producer->own);
 }
 
 /* Checks the arguments of a call that is given an acquired cell. */

@@ -232,7 +232,7 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
     if (rc != NOT_YET)
         return rc;
 
-    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)seat_bit(party->seat)};
+    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)seat_bit(party->seat), .pauses = 1};
     rc = party_wait(party, &goal, timeout_ms);
     if (rc == NOT_YET && consumer->poll_fd >= 0)
         rc = try_before_polling(consumer, out);

@@ -1,9 +1,13 @@
 /* Sending: at once, or through the outbox, which keeps the order of the calls whatever streams they name. */
 #include "client/lib/channel/producer.h"
 
+enum {
+    MAX_PREPARED = 3
+};
+
 static void publish(gpupool_producer *producer, const struct own_cell *cell)
 {
-    board_publish(&producer->cells.board, (unsigned)(cell - producer->own), cell->sequence);
+    board_publish(&producer->cells.board, own_index(cell), cell->sequence);
     hub_wake(producer->party.hub, producer->party.bell);
 }
 
@@ -60,6 +64,18 @@ static int check_send(gpupool_producer *producer, const gpupool_cell *cell, cons
     return 0;
 }
 
+/* Has the cells that are next to be acquired on their way to this core meanwhile. */
+static void prepare_next(gpupool_producer *producer)
+{
+    unsigned left = (unsigned)min_u64(producer->cells.board.n_cells / 4, MAX_PREPARED);
+
+    list_for_each(struct own_cell, cell, &producer->sent, link) {
+        if (left-- == 0 || cell->sequence + 1 == producer->n_sent)
+            break;
+        board_prepare(&producer->cells.board, own_index(cell));
+    }
+}
+
 /* `ready`: there is no GPU work to wait for. */
 static void send_cell(gpupool_producer *producer, struct own_cell *own, gpupool_cell *cell, bool ready)
 {
@@ -73,6 +89,7 @@ static void send_cell(gpupool_producer *producer, struct own_cell *own, gpupool_
     } else {
         enter_outbox(producer, own, ready);
     }
+    prepare_next(producer);
 }
 
 gpupool_status gpupool_send(gpupool_producer *producer, gpupool_cell *cell)

@@ -1,12 +1,10 @@
 #include "client/lib/channel/waiting.h"
 
 enum {
-    LOOKS_PER_CLOCK = 64,
+    PAUSES_PER_ROUND = 64, /* of polling, which ends with a thorough attempt and a look at the clock */
     FAILURES_FORGIVEN = 4,
     MAX_DOUBLINGS = 8, /* of the number of waits between tries at polling */
 };
-
-#define POLL_SLICE_NS (100 * UINT64_C(1000)) /* between thorough attempts */
 
 static inline void cpu_relax(void)
 {
@@ -32,22 +30,19 @@ static void note_polling(struct polling *polling, bool paid)
         polling->skips = 1U << (polling->failures - FAILURES_FORGIVEN);
 }
 
-static int poll_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t now, uint64_t end)
+static int poll_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t end)
 {
-    for (uint64_t thorough_at = now + POLL_SLICE_NS; now < end; now = now_ns()) {
-        bool thorough = now >= thorough_at;
-
-        if (thorough && wait_is_interrupted(wait, thread_error()))
-            return GPUPOOL_E_INTERRUPTED;
-        if (thorough)
-            thorough_at = now + POLL_SLICE_NS;
-        for (int look = 0; look < LOOKS_PER_CLOCK; look++) {
-            int rc = goal->attempt(party, goal->arg, thorough && look == 0);
+    do {
+        for (unsigned paused = 0; paused < PAUSES_PER_ROUND;) {
+            for (unsigned i = 0; i < goal->pauses; i++, paused++)
+                cpu_relax();
+            int rc = goal->attempt(party, goal->arg, paused >= PAUSES_PER_ROUND);
             if (rc != NOT_YET)
                 return rc;
-            cpu_relax();
         }
-    }
+        if (wait_is_interrupted(wait, thread_error()))
+            return GPUPOOL_E_INTERRUPTED;
+    } while (now_ns() < end);
     return NOT_YET;
 }
 
@@ -93,7 +88,7 @@ int party_wait(struct party *party, const struct goal *goal, int timeout_ms)
             return GPUPOOL_E_INTERRUPTED;
     }
     if (should_poll(&party->polling)) {
-        int rc = poll_until(party, goal, &wait, now, min_u64(now + party->polling.ns, deadline));
+        int rc = poll_until(party, goal, &wait, min_u64(now + party->polling.ns, deadline));
         note_polling(&party->polling, rc != NOT_YET);
         if (rc != NOT_YET)
             return rc;

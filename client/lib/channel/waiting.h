@@ -13,6 +13,7 @@ struct goal {
     void *arg;
     _Atomic uint32_t *sleepers;
     uint32_t flag;
+    unsigned pauses; /* of the CPU, before each look while polling; from 1 to 64 */
 };
 
 /* Returns what an attempt did, GPUPOOL_E_INTERRUPTED, or NOT_YET once the time is up and a thorough one has failed. */
