@@ -1,0 +1,10 @@
+# The peer of the channel benchmarks, which leave it out if it is not installed.
+file(GLOB iceoryx_versions /usr/include/iceoryx/v2.* /usr/local/include/iceoryx/v2.*)
+find_path(ICEORYX_INCLUDE_DIR iceoryx_binding_c/api.h HINTS ${iceoryx_versions})
+find_library(ICEORYX_LIBRARY iceoryx_binding_c)
+find_program(ICEORYX_ROUDI iox-roudi)
+if(ICEORYX_INCLUDE_DIR AND ICEORYX_LIBRARY AND ICEORYX_ROUDI)
+    target_include_directories(gpupool-bench SYSTEM PRIVATE ${ICEORYX_INCLUDE_DIR})
+    target_link_libraries(gpupool-bench PRIVATE ${ICEORYX_LIBRARY})
+    set_source_files_properties(iceoryx.c PROPERTIES COMPILE_DEFINITIONS ICEORYX_ROUDI="${ICEORYX_ROUDI}")
+endif()
