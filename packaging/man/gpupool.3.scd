@@ -1,0 +1,45 @@
+gpupool(3)
+
+# NAME
+
+gpupool - allocate and share GPU memory through gpupoold
+
+# SYNOPSIS
+
+*#include <gpupool/gpupool.h>*
+
+*cc* _FILE_ *$(pkg-config --cflags --libs gpupool-client)*
+
+# DESCRIPTION
+
+A program calls *gpupool_connect*() for a context, which any number of threads
+may use. Calls return *GPUPOOL_OK* or an error code, and *gpupool_last_error*()
+then gives the cause and the remedy in a sentence. A device is a CUDA ordinal,
+or *GPUPOOL_HOST* for shared host memory.
+
+Each function is described where it is declared:
+
+_gpupool/context.h_
+	Contexts, options, devices, events, errors, threads and fork.
+
+_gpupool/memory.h_
+	Allocation, and stand-ins for cudaMalloc and cudaFree.
+
+_gpupool/ticket.h_
+	Handing an allocation to another process.
+
+_gpupool/bundle.h_
+	Named groups of blocks, such as a model's weights, that outlive their
+	creator.
+
+_gpupool/channel.h_
+	Streams of fixed-size cells, such as frames.
+
+# ENVIRONMENT
+
+*GPUPOOL_SOCKET*
+	The daemon's socket. By default _/run/gpupool/gpupool.sock_.
+
+# SEE ALSO
+
+*gpupoolctl*(1), *gpupoold*(8)

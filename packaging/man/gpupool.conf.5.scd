@@ -1,0 +1,96 @@
+gpupool.conf(5)
+
+# NAME
+
+gpupool.conf - the settings of gpupoold
+
+# DESCRIPTION
+
+_/etc/gpupool/gpupool.conf_ is UTF-8 text with *[sections]* and _key_ *=* _value_
+lines. A comment starts with *#* or *;*. Letter case, spaces, quotes around a
+value, CRLF and a byte order mark make no difference. A mistake is reported with
+its line. A setting may have 190 bytes, and a line 4096.
+
+A _SIZE_ is written like 4096, 512M, 1.5GiB or 2 gb, all powers of 1024, or as a
+share of the device, like 80%. A _TIME_ is written like 500ms, 30s, 5min or 2h.
+A limit may be *unlimited*.
+
+A _DEVICE_ is *host*, *gpus* for every GPU, *cuda:*_N_ as the daemon numbers
+them, or a UUID, of which the first 8 digits are enough. Where several sections
+apply, the most specific counts, and naming the user is more specific than
+naming the device.
+
+# [daemon]
+
+*idle_timeout* = _TIME_
+	How long unused memory stays in the pool, and how long a client keeps an
+	empty lease. By default 30s.
+
+*sharing* = auto|ipc|vmm
+	With *auto*, the default, allocations travel as CUDA IPC handles, or as VMM
+	descriptors to a client whose driver refuses those. Bundles and channels use
+	VMM where the GPU has it. GPU bundles and channels survive a restart only
+	with VMM.
+
+*gpus* = all|none|_DEVICE_, ...
+	The GPUs to serve. By default all. Takes effect at the next restart.
+
+*max_size* = _SIZE_
+	The cap on every device that has none of its own.
+
+*socket* = _PATH_, *socket_mode* = _MODE_, *socket_group* = _GROUP_
+	The socket of a daemon that is started by hand. By default
+	_/run/gpupool/gpupool.sock_, 0660 and the daemon's group. Under systemd,
+	*gpupoold.socket* decides.
+
+# [device DEVICE]
+
+*max_size* = _SIZE_
+	The most that the pool holds there. By default all of a GPU, and half of the
+	host's memory or of the daemon's cgroup limit. Lowering it takes nothing
+	from a client.
+
+*keep_free* = _SIZE_
+	When less than this is free on the device, the daemon frees idle memory,
+	recalls empty leases, and spills bundles that allow it. It looks four times
+	a second while it holds memory there. By default 0, which turns it off.
+
+# [users], [user NAME], [users on DEVICE], [user NAME on DEVICE]
+
+The quota of each user, or of one, by login name or uid. With *on*, only
+*max_size* may be set.
+
+*max_size* = _SIZE_
+	The most that the user holds on one device. By default unlimited.
+
+*max_sessions* = _COUNT_
+	Contexts. By default 2048.
+
+*max_descriptors* = _COUNT_
+	The daemon's descriptors: three for a context, and one for a node. By
+	default 16384.
+
+*max_objects* = _COUNT_
+	Bundles, channel parties, tickets and references to them. The first 64
+	tickets of a context do not count. By default 1048576.
+
+Caps and quotas cover gpupool's memory only, and rely on clients to unmap what
+they hand back.
+
+# EXAMPLE
+
+```
+[device gpus]
+max_size = 90%
+keep_free = 2GiB
+
+[users on gpus]
+max_size = 25%
+
+[user alice on cuda:0]
+max_size = unlimited
+```
+
+# SEE ALSO
+
+*gpupoold*(8), *gpupoolctl*(1)
