@@ -11,5 +11,5 @@ add_library(gpupool-daemon-internal STATIC ${sources})
 target_link_libraries(gpupool-daemon-internal PUBLIC gpupool-config PkgConfig::LIBEVENT PkgConfig::LIBSYSTEMD Threads::Threads)
 
 add_executable(gpupoold main.c)
-target_link_libraries(gpupoold PRIVATE -Wl,--whole-archive gpupool-daemon-internal -Wl,--no-whole-archive)
+target_link_libraries(gpupoold PRIVATE gpupool-daemon-internal)
 install(TARGETS gpupoold)

@@ -9,6 +9,5 @@ add_library(gpupool-ctl-internal STATIC ${sources})
 target_link_libraries(gpupool-ctl-internal PUBLIC gpupool-client-internal PkgConfig::JANSSON PkgConfig::SMARTCOLS)
 
 add_executable(gpupoolctl main.c)
-target_link_libraries(gpupoolctl PRIVATE
-    -Wl,--whole-archive gpupool-ctl-internal gpupool-client-internal -Wl,--no-whole-archive)
+target_link_libraries(gpupoolctl PRIVATE gpupool-ctl-internal)
 install(TARGETS gpupoolctl)

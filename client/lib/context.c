@@ -64,8 +64,7 @@ static int context_start(gpupool *pool, const gpupool_options *options, struct e
     for (size_t i = 0; rc == 0 && i < pool->options.n_devices; i++)
         rc = device_by_ordinal(pool, pool->options.devices[i], &device, err);
     for (int i = 0; rc == 0 && i < PART_COUNT; i++)
-        if (parts[i])
-            rc = parts[i]->start(pool, &pool->parts[i], err);
+        rc = parts[i]->start(pool, &pool->parts[i], err);
     return rc == 0 ? keeper_start(pool, err) : rc;
 }
 

@@ -38,9 +38,9 @@ struct part {
     void (*reconnected)(void *state, bool resumed);
 };
 
-extern const struct part pool_part __attribute__((weak));
-extern const struct part bundle_part __attribute__((weak));
-extern const struct part channel_part __attribute__((weak));
+extern const struct part pool_part;
+extern const struct part bundle_part;
+extern const struct part channel_part;
 
 extern const struct part *const parts[PART_COUNT];
 

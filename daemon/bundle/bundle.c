@@ -81,7 +81,7 @@ static void drop_catalog(struct bundle *bundle)
     struct closing *closing = bundle->catalog_size >= CATALOG_UNIT ? malloc(sizeof(*closing)) : NULL;
     if (closing) {
         *closing = (struct closing){.job = {.step = closing_step, .done = closing_done}, .fd = bundle->catalog};
-        worker_submit(core->devices[0]->worker, &closing->job);
+        worker_submit(core->devices[0]->reaper, &closing->job);
     } else {
         close(bundle->catalog);
     }

@@ -122,8 +122,10 @@ void core_drain(struct core *core)
 {
     for (bool busy = true; busy;) {
         busy = false;
-        for (size_t i = 0; i < core->n_devices; i++)
+        for (size_t i = 0; i < core->n_devices; i++) {
             busy |= worker_drain(core->devices[i]->worker);
+            busy |= worker_drain(core->devices[i]->reaper);
+        }
     }
 }
 

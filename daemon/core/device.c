@@ -31,6 +31,10 @@ int device_new(struct core *core, struct gpu *gpu, struct device **out, struct e
     list_init(&device->claims);
 
     int rc = worker_new(core->loop, device->name, &device->worker, err);
+    if (gpu)
+        device->reaper = device->worker;
+    else if (rc == 0)
+        rc = worker_new(core->loop, "host-frees", &device->reaper, err);
     if (rc == 0)
         rc = claims_init(device, err);
     if (rc == 0)
@@ -53,6 +57,8 @@ void device_free(struct device *device)
     prober_free(device->prober);
     timer_free(device->advance);
     timer_free(device->retry);
+    if (device->reaper != device->worker)
+        worker_free(device->reaper);
     worker_free(device->worker);
     free(device);
 }

@@ -27,6 +27,8 @@ struct device {
     uint64_t limit;
     uint64_t keep_free;
     struct worker *worker;
+    /* Frees. On the host it is a second thread: closing a sealed or tainted memfd is one long step. */
+    struct worker *reaper;
 
     uint64_t bytes[NODE_USE_COUNT];
     uint64_t reserved; /* their sum */

@@ -141,7 +141,7 @@ void node_retire(struct node *node)
     count_as(node, NODE_FREEING);
     device->frees_started++;
     node->job = (struct job){.step = destroy_slice, .done = on_destroyed, .background = true};
-    worker_submit(device->worker, &node->job);
+    worker_submit(device->reaper, &node->job);
 }
 
 uint64_t nodes_retire_idle(struct device *device, uint64_t bytes)

@@ -35,8 +35,6 @@ static int handle_release(struct request *request)
 
 static int handle_in_feature(struct request *request, enum feature_index index, struct error *err)
 {
-    if (!features[index])
-        return error_set(err, GPUPOOL_E_PROTOCOL, "not built in");
     return features[index]->handle(request->server->features[index], request, err);
 }
 

@@ -93,7 +93,7 @@ static bool restore_session(struct core *core, const Wire__Record *record, ledge
 static bool restore_in_feature(struct server *server, enum feature_index index, const Wire__Record *record,
                                ledger_slot slot, struct session *session)
 {
-    return features[index] && features[index]->restore(server->features[index], record, slot, session);
+    return features[index]->restore(server->features[index], record, slot, session);
 }
 
 static bool restore(struct server *server, const Wire__Record *record, ledger_slot slot)
@@ -186,7 +186,7 @@ static void restore_all(struct server *server, Wire__Record **records, ledger_sl
         }
     }
     for (size_t i = 0; i < FEATURE_COUNT; i++)
-        if (features[i] && features[i]->restored)
+        if (features[i]->restored)
             features[i]->restored(server->features[i]);
     ledger_drop_untaken(core->ledger);
     if (restored + dropped > 0)

@@ -81,8 +81,7 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
     if (rc == 0 && !(server->resolve = evtimer_new(loop, on_resolve, server)))
         rc = error_no_heap(err);
     for (size_t i = 0; rc == 0 && i < FEATURE_COUNT; i++)
-        if (features[i])
-            rc = features[i]->start(server, &server->features[i], err);
+        rc = features[i]->start(server, &server->features[i], err);
     if (rc == 0)
         rc = records_restore(server, err);
     if (rc != 0) {

@@ -52,8 +52,8 @@ struct feature {
     void (*make_room)(void *state, struct device *device, struct tenant *tenant, uint64_t bytes);
 };
 
-extern const struct feature bundle_feature __attribute__((weak));
-extern const struct feature channel_feature __attribute__((weak));
+extern const struct feature bundle_feature;
+extern const struct feature channel_feature;
 extern const struct feature *const features[FEATURE_COUNT];
 
 /* Takes the ledger, and restores what it holds. */

@@ -2,14 +2,10 @@
 #ifndef GPUPOOL_GPUPOOL_H
 #define GPUPOOL_GPUPOOL_H
 
+#include <gpupool/bundle.h>
+#include <gpupool/channel.h>
 #include <gpupool/context.h>
 #include <gpupool/memory.h>
 #include <gpupool/ticket.h>
-#if __has_include(<gpupool/bundle.h>)
-#include <gpupool/bundle.h>
-#endif
-#if __has_include(<gpupool/channel.h>)
-#include <gpupool/channel.h>
-#endif
 
 #endif
