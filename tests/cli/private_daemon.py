@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -66,6 +67,8 @@ class Daemon:
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         done = subprocess.run([CTL, *words], env=env, timeout=PATIENCE_S, check=False, **options)
         assert done.returncode == status, (words, done.returncode, done.stdout, done.stderr)
+        # A sanitizer exits with 1 too, which would pass for the failure that a test expects.
+        assert not re.search(rb"Sanitizer|runtime error", done.stderr or b""), done.stderr.decode()
         return done
 
     def text(self, *words: Word, **options: Any) -> str:

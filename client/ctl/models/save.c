@@ -49,6 +49,7 @@ static void choose_order(struct save *save)
 static json_t *describe_block(const gpupool_block *block, uint64_t offset)
 {
     json_t *entry = must(json_object());
+    uint64_t end = offset + block->size;
 
     json_set_text(entry, "dtype", gpupool_dtype_name(saved_dtype(block)));
     json_t *shape = json_set_array(entry, "shape");
@@ -56,7 +57,7 @@ static json_t *describe_block(const gpupool_block *block, uint64_t offset)
         json_push(shape, json_integer((json_int_t)block->shape[i]));
     if (block->element_size > saved_element_bytes(block))
         json_push(shape, json_integer((json_int_t)(block->element_size / saved_element_bytes(block))));
-    json_set(entry, "data_offsets", json_pack("[II]", (json_int_t)offset, (json_int_t)(offset + block->size)));
+    json_set(entry, "data_offsets", json_pack("[II]", (json_int_t)offset, (json_int_t)end));
     return entry;
 }
 
