@@ -40,12 +40,11 @@ typedef struct gpupool_channel_options {
     unsigned mode;             /* as for a file: read to consume, write to produce; default 0600 */
     gpupool_delivery delivery; /* a join that contradicts the channel's is refused */
     int pinned;                /* page-lock host cells in this process, for asynchronous copies; needs a GPU */
-    int spin_us;               /* how long a wait polls before it sleeps; default 20; -1: not at all */
+    int spin_us;               /* how long a wait polls before it sleeps; -1: never; default: 20, while that pays */
 
     /* Producers. */
-    unsigned min_consumers; /* the stream starts, and the first acquire returns, once this many have joined */
-    unsigned
-        keep_consumers; /* at any time, acquire waits while fewer than this many are joined that are not `latest` */
+    unsigned min_consumers;  /* the stream starts, and the first acquire returns, once this many have joined */
+    unsigned keep_consumers; /* every acquire waits until this many are joined, not counting `latest` ones */
 
     /* Consumers. */
     int latest;             /* skip to each producer's newest cell, and never hold a producer back */
@@ -54,7 +53,7 @@ typedef struct gpupool_channel_options {
     uint32_t padding;       /* zero */
 } gpupool_channel_options;
 
-/* A plain value, which may be copied. Change only `size` and `meta`, and only between acquire and send. */
+/* A plain value, which may be copied whole. Change only `size` and `meta`, and only between acquire and send. */
 typedef struct gpupool_cell {
     void *data;           /* read-only to consumers; the same for this index as long as its producer is joined */
     size_t size;          /* bytes in use; acquire sets it to the capacity */

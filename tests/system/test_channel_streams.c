@@ -199,3 +199,53 @@ TEST_ON(ON_FAKE, a_consumer_that_cannot_see_the_gpu_is_told_and_holds_nobody_bac
     send_value(producer, 1);
     send_value(producer, 2);
 }
+
+static __typeof__(fakecuda_kernel_memory) *kernel_memory;
+
+static void write_through_null(void **parameters)
+{
+    (void)parameters;
+    kernel_memory(0, 1, 1);
+}
+
+static void launch_faulting_kernel(void *stream)
+{
+    __typeof__(fakecuda_register_kernel) *define = device_driver_symbol("fakecuda_register_kernel");
+    int (*load)(void **, const void *) = device_driver_symbol("cuModuleLoadData");
+    int (*find)(void **, void *, const char *) = device_driver_symbol("cuModuleGetFunction");
+    int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
+                  void **) = device_driver_symbol("cuLaunchKernel");
+    static const size_t no_parameters[] = {0};
+    void *module, *function;
+
+    kernel_memory = device_driver_symbol("fakecuda_kernel_memory");
+    define("fault", write_through_null, no_parameters);
+    device_make_current(0);
+    assert_int_equal(load(&module, "any image"), 0);
+    assert_int_equal(find(&function, module, "fault"), 0);
+    assert_int_equal(launch(function, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL), 0);
+}
+
+ROLE(producer_whose_gpu_work_faults)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    void *stream = new_stream();
+
+    send_value(producer, 1);
+    gpupool_cell cell = acquire(producer);
+    launch_faulting_kernel(stream);
+    assert_ok(gpupool_send_async(producer, &cell, stream));
+    assert_acquire(producer, PATIENCE_MS, GPUPOOL_E_DRIVER);
+    assert_status(gpupool_producer_finish(producer, 0), GPUPOOL_E_DRIVER);
+    gpupool_disconnect(pool);
+}
+
+TEST_ON(ON_FAKE, a_cell_whose_gpu_work_failed_is_never_delivered)
+{
+    gpupool_consumer *consumer = open_consumer(start_pool(), NULL);
+
+    child_finish(child_start("producer_whose_gpu_work_faults", NULL));
+    consume_value(consumer, 1);
+    assert_receive(consumer, 20, GPUPOOL_E_TIMEOUT);
+}

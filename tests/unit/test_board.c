@@ -1,0 +1,188 @@
+/*
+ * The queue protocol between threads that share one mapping. ThreadSanitizer can follow that, as it cannot between
+ * processes: the payloads are plain memory, so it reports any that the protocol's atomics leave unordered.
+ */
+#include <pthread.h>
+#include <sched.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+#include "proto/channel_board.h"
+
+enum {
+    CELLS = 4,
+    SENDS = 20000,
+    READERS = 3,
+};
+
+_Static_assert(BOARD_FIRST_POSITION + SENDS < BOARD_FIRST_POSITION, "a run crosses the wrap-around");
+
+struct run {
+    struct board board;
+    uint64_t payloads[CELLS];
+    unsigned char deliveries[SENDS]; /* in a queue */
+    atomic_bool finished;
+    atomic_uint faults;
+};
+
+struct reading {
+    struct run *run;
+    unsigned seat;
+    bool latest;
+    bool restless; /* it leaves while it holds a cell, and joins again */
+    uint64_t received, missed;
+};
+
+static struct run *run_new(bool queue)
+{
+    struct run *run = calloc(1, sizeof(*run));
+    size_t size = round_up(board_size(CELLS), SHARED_LINE);
+
+    run->board = board_at(memset(aligned_alloc(SHARED_LINE, size), 0, size), CELLS, queue);
+    return run;
+}
+
+static void run_free(struct run *run)
+{
+    free(run->board.head);
+    free(run);
+}
+
+static void check_cell(const struct reading *reading, const struct board_taken *taken)
+{
+    struct run *run = reading->run;
+    gpupool_cell cell;
+
+    if (!board_read(&run->board, taken->index, SENDS, &cell) || cell.size != taken->sequence ||
+        cell.meta[taken->sequence % sizeof(cell.meta)] != 1 || run->payloads[taken->index] != taken->sequence)
+        run->faults++;
+    if (run->board.queue)
+        run->deliveries[taken->sequence]++;
+}
+
+static void *read_all(void *arg)
+{
+    struct reading *reading = arg;
+    const struct board *board = &reading->run->board;
+    struct board_reader reader;
+    struct board_taken taken;
+
+    board_reader_init(&reader, board, reading->seat, reading->latest);
+    for (;;) {
+        bool finished = atomic_load(&reading->run->finished);
+        enum board_result result = board_take(board, &reader, &taken);
+
+        if (result != BOARD_OK) {
+            reading->run->faults += result == BOARD_DAMAGED;
+            if (finished)
+                return NULL;
+            sched_yield();
+            continue;
+        }
+        check_cell(reading, &taken);
+        reading->missed += taken.missed;
+        if (++reading->received % 7 == 0 && reading->restless) {
+            board_dismiss(board, reading->seat);
+            board_admit(board, reading->seat, false);
+            board_reader_init(&reader, board, reading->seat, false);
+        } else if (!board_release(board, reading->seat, taken.index, taken.sequence)) {
+            reading->run->faults++;
+        }
+    }
+}
+
+static void send_all(struct run *run)
+{
+    uint64_t sequences[CELLS];
+    unsigned index = 0;
+
+    for (uint64_t sequence = 0; sequence < SENDS; sequence++, index = (index + 1) % CELLS) {
+        unsigned char meta[GPUPOOL_CELL_META_SIZE] = {0};
+
+        while (sequence >= CELLS && board_reclaim(&run->board, index, sequences[index]) != BOARD_OK)
+            if ((index = (index + 1) % CELLS) == 0)
+                sched_yield();
+        run->payloads[index] = sequences[index] = sequence;
+        meta[sequence % sizeof(meta)] = 1;
+        board_describe(&run->board, index, sequence, meta);
+        board_publish(&run->board, index, sequence);
+    }
+    atomic_store(&run->finished, true);
+}
+
+static void play(struct run *run, struct reading readings[READERS])
+{
+    pthread_t threads[READERS];
+    struct board_census census;
+
+    for (unsigned seat = 0; seat < READERS; seat++) {
+        readings[seat].run = run;
+        readings[seat].seat = seat;
+        board_admit(&run->board, seat, readings[seat].latest);
+        assert_int_equal(pthread_create(&threads[seat], NULL, read_all, &readings[seat]), 0);
+    }
+    send_all(run);
+    for (unsigned seat = 0; seat < READERS; seat++)
+        pthread_join(threads[seat], NULL);
+    board_count(&run->board, &census);
+    assert_int_equal(census.in_flight, 0);
+    assert_int_equal(run->faults, 0);
+}
+
+static void test_broadcast_with_a_steady_a_latest_and_a_restless_reader(void **state)
+{
+    struct reading readings[READERS] = {[1].latest = true, [2].restless = true};
+    struct run *run = run_new(false);
+
+    (void)state;
+    play(run, readings);
+    assert_int_equal(readings[0].received, SENDS);
+    assert_int_equal(readings[1].received + readings[1].missed, SENDS);
+    assert_in_range(readings[2].received, 7, SENDS);
+    run_free(run);
+}
+
+static void test_a_queue_delivers_each_cell_once(void **state)
+{
+    struct reading readings[READERS] = {[2].restless = true};
+    struct run *run = run_new(true);
+
+    (void)state;
+    play(run, readings);
+    for (size_t sequence = 0; sequence < SENDS; sequence++)
+        assert_int_equal(run->deliveries[sequence], 1);
+    run_free(run);
+}
+
+static void test_mending_completes_a_send_that_never_reached_the_log(void **state)
+{
+    struct run *run = run_new(true);
+    struct board_reader reader;
+    struct board_taken taken;
+
+    (void)state;
+    board_reader_init(&reader, &run->board, 0, false);
+    board_publish(&run->board, 2, 0);
+    run->board.log[0] = run->board.head->sent = 0;
+    assert_int_equal(board_take(&run->board, &reader, &taken), BOARD_NONE);
+    for (int times = 0; times < 2; times++)
+        board_mend(&run->board);
+    assert_int_equal(board_take(&run->board, &reader, &taken), BOARD_OK);
+    assert_int_equal(taken.index, 2);
+    assert_int_equal(run->board.head->sent, 1);
+    run_free(run);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_broadcast_with_a_steady_a_latest_and_a_restless_reader),
+        cmocka_unit_test(test_a_queue_delivers_each_cell_once),
+        cmocka_unit_test(test_mending_completes_a_send_that_never_reached_the_log),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
