@@ -38,11 +38,11 @@ static void add_span(struct heap *heap, struct span *span)
 /* The spans adjoin, which must not make their blocks merge. */
 static struct model *model_new(unsigned short seed)
 {
-    struct model *model = calloc(1, sizeof(*model));
+    struct model *model = aligned_alloc(_Alignof(struct model), sizeof(*model));
     uint64_t base = BASE;
 
     MUST(model);
-    model->seed[1] = seed;
+    *model = (struct model){.seed[1] = seed};
     heap_init(&model->heap);
     for (size_t i = 0; i < SPANS; i++) {
         assert_true(span_init(&model->spans[i], base, 2 * MIB << i));
@@ -77,8 +77,9 @@ static size_t check_tiling(const struct heap *heap, const struct span *span)
         n_free += block->kind == BLOCK_FREE;
         if (block->kind == BLOCK_WHOLE)
             taken += block->size;
-        if (block->kind == BLOCK_SLAB)
-            taken += block->size / block->slots * (block->slots - (unsigned)__builtin_popcountll(block->vacant));
+        if (block->kind == BLOCK_CUT)
+            taken +=
+                block->size - block->size / block->next->slots * (unsigned)__builtin_popcountll(block->next->vacant);
     }
     assert_int_equal(address, span->base + span->size);
     assert_int_equal(taken, span->taken_bytes);
@@ -121,7 +122,8 @@ static void check_found(const struct taken *taken, uint64_t offset)
 
 static void take(struct model *model)
 {
-    uint64_t size = 1 + pick(model, UINT64_C(64) << pick(model, 17));
+    bool repeats = model->n_live > 0 && pick(model, 2);
+    uint64_t size = repeats ? model->live[model->n_live - 1].size : 1 + pick(model, UINT64_C(64) << pick(model, 17));
     struct carving carving = heap_alloc(&model->heap, size);
 
     if (!carving.address)

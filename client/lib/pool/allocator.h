@@ -60,7 +60,8 @@ static inline void arena_unlock_after_free(struct arena *arena, struct lease *le
 
     arena->freed_in = lease->emptied_in = shelf->epoch;
     spin_unlock(&arena->lock);
-    if (emptied)
+    /* The flag comes first, as it is the easier of the two to predict. */
+    if (!atomic_load(&shelf->allocator->sweeping) && emptied)
         allocator_remind(shelf->allocator, &shelf->allocator->sweeping);
 }
 

@@ -12,7 +12,9 @@ enum {
     QUICK_LOOKS = 4, /* at blocks in the request's own bin, where some may be too small */
     SLAB_MAX_SLOTS = 64,
     SLAB_MAX_SIZE = 256 << 10,
-    CHUNK_RECORDS = 170,
+    MAX_RESTING = 128, /* bounds the work of merging them */
+    CHUNK_RECORDS = 255,
+    PAGE_UNITS = HEAP_PAGE / HEAP_ALIGNMENT,
 };
 
 struct record_chunk {
@@ -53,10 +55,10 @@ STEP struct block *record_get(struct heap *heap)
 
 bool heap_reserve(struct heap *heap)
 {
-    if (heap->spare_records && heap->spare_records->next)
+    if (heap->spare_records && heap->spare_records->next && heap->spare_records->next->next)
         return true;
 
-    struct record_chunk *chunk = malloc(sizeof(*chunk));
+    struct record_chunk *chunk = aligned_alloc(_Alignof(struct record_chunk), sizeof(*chunk));
     if (!chunk)
         return false;
     chunk->next = heap->chunks;
@@ -139,6 +141,27 @@ STEP uint64_t page_of(const struct span *span, uint64_t address)
     return (address - span->base) / HEAP_PAGE;
 }
 
+STEP uint64_t unit_of(const struct span *span, uint64_t address)
+{
+    return (address - span->base) / HEAP_ALIGNMENT % PAGE_UNITS;
+}
+
+/* A record's alignment leaves room for its place in the page, so that a search reads no record but the right one. */
+STEP void block_enter(struct block *block)
+{
+    uint64_t page = page_of(block->span, block->address);
+
+    block->span->starts[page] = (uintptr_t)block + unit_of(block->span, block->address);
+    block->span->start_bits[page / 64] |= bit(page);
+}
+
+STEP void block_leave(struct block *block)
+{
+    uint64_t page = page_of(block->span, block->address);
+
+    block->span->start_bits[page / 64] &= ~bit(page);
+}
+
 /* The size is rounded, and at least a page. The caller sets the kind. */
 STEP struct block *block_take(struct heap *heap, uint64_t size, unsigned looks)
 {
@@ -160,11 +183,6 @@ STEP struct block *block_take(struct heap *heap, uint64_t size, unsigned looks)
         block->size = size;
         bin_insert(heap, rest);
     }
-
-    uint64_t page = page_of(block->span, block->address);
-    block->span->starts[page] = block;
-    block->span->start_bits[page / 64] |= bit(page);
-    block->marked = 0;
     return block;
 }
 
@@ -179,16 +197,8 @@ STEP void block_absorb_above(struct heap *heap, struct block *block)
     record_put(heap, above);
 }
 
-STEP void block_give_back(struct heap *heap, struct block *block)
+STEP void block_merge(struct heap *heap, struct block *block)
 {
-    struct span *span = block->span;
-    uint64_t page = page_of(span, block->address);
-
-    span->start_bits[page / 64] &= ~bit(page);
-    if (span->closed) {
-        block->kind = BLOCK_DEAD;
-        return;
-    }
     if (block->above->kind == BLOCK_FREE) {
         bin_remove(heap, block->above);
         block_absorb_above(heap, block);
@@ -201,24 +211,54 @@ STEP void block_give_back(struct heap *heap, struct block *block)
     bin_insert(heap, block);
 }
 
-/* The last taken block that starts at or below the address, which is in the span. */
+STEP void block_give_back(struct heap *heap, struct block *block)
+{
+    block_leave(block);
+    if (block->span->closed) {
+        block->kind = BLOCK_DEAD;
+    } else if (block->size == heap->run_size && heap->n_resting < MAX_RESTING) {
+        block->kind = BLOCK_DEAD;
+        block->next = heap->resting;
+        heap->resting = block;
+        heap->n_resting++;
+    } else {
+        block_merge(heap, block);
+    }
+}
+
+STEP struct block *block_wake(struct heap *heap)
+{
+    struct block *block = heap->resting;
+
+    heap->resting = block->next;
+    heap->n_resting--;
+    return block;
+}
+
+STEP void merge_resting(struct heap *heap)
+{
+    while (heap->resting)
+        block_merge(heap, block_wake(heap));
+}
+
+/* The last whole block or slab that starts at or below the address. NULL if there is none in the span. */
 STEP struct block *block_at_or_below(const struct span *span, uint64_t address)
 {
+    if (address - span->base >= span->size)
+        return NULL;
+
     uint64_t page = page_of(span, address);
     uint64_t word = page / 64;
-    uint64_t bits = span->start_bits[word] & (bit(page) | (bit(page) - 1));
+    uint64_t own = span->starts[page];
+    uint64_t own_counts = own % PAGE_UNITS <= unit_of(span, address);
+    uint64_t bits = span->start_bits[word] & ((bit(page) - 1) | own_counts << page % 64);
 
-    for (;;) {
-        while (!bits) {
-            if (word == 0)
-                return NULL;
-            bits = span->start_bits[--word];
-        }
-        struct block *block = span->starts[word * 64 + highest_bit(bits)];
-        if (block->address <= address)
-            return block;
-        bits ^= bit(highest_bit(bits));
+    while (!bits) {
+        if (word == 0)
+            return NULL;
+        bits = span->start_bits[--word];
     }
+    return (struct block *)(span->starts[word * 64 + highest_bit(bits)] & -(uintptr_t)PAGE_UNITS);
 }
 
 /* ---- Slabs ---- */
@@ -239,34 +279,49 @@ static struct block *slab_new(struct heap *heap, unsigned units, unsigned looks)
     uint64_t size = (uint64_t)units * HEAP_ALIGNMENT;
     uint64_t fewest = round_up(HEAP_PAGE, size) / size;
     uint64_t slots = min_u64(fewest << min_u64(heap->n_slabs[units], 4), min_u64(SLAB_MAX_SLOTS, SLAB_MAX_SIZE / size));
-    struct block *slab = block_take(heap, slots * size, looks);
+    struct slab_annex *annex = heap_reserve(heap) ? malloc(sizeof(*annex) + slots) : NULL;
 
-    if (!slab) {
+    if (!annex)
+        return NULL;
+    struct block *cut = block_take(heap, slots * size, looks);
+    if (!cut) {
         slots = fewest;
-        slab = block_take(heap, slots * size, looks);
+        cut = block_take(heap, slots * size, looks);
     }
-    if (!slab)
-        return NULL;
-    slab->slot_slack = malloc(slots);
-    if (!slab->slot_slack) {
-        block_give_back(heap, slab);
+    if (!cut) {
+        free(annex);
         return NULL;
     }
-    slab->kind = BLOCK_SLAB;
-    slab->bin = (uint16_t)units;
-    slab->slots = (uint8_t)slots;
-    slab->vacant = UINT64_MAX >> (64 - slots);
+
+    struct block *slab = record_get(heap);
+    *annex = (struct slab_annex){.cut = cut};
+    *slab = (struct block){.address = cut->address,
+                           .span = cut->span,
+                           .kind = BLOCK_SLAB,
+                           .slots = (uint8_t)slots,
+                           .bin = (uint16_t)units,
+                           .vacant = UINT64_MAX >> (64 - slots),
+                           .annex = annex};
+    cut->kind = BLOCK_CUT;
+    cut->next = slab;
+    block_enter(slab);
     heap->n_slabs[units]++;
     chain_push(&heap->slabs[units], slab);
     return slab;
 }
 
-static void slab_dissolve(struct heap *heap, struct block *slab)
+static void slab_free(struct heap *heap, struct block *slab)
+{
+    free(slab->annex);
+    record_put(heap, slab);
+}
+
+__attribute__((noinline)) static void slab_dissolve(struct heap *heap, struct block *slab)
 {
     chain_remove(slab);
     heap->n_slabs[slab->bin]--;
-    free(slab->slot_slack);
-    block_give_back(heap, slab);
+    block_give_back(heap, slab->annex->cut);
+    slab_free(heap, slab);
 }
 
 STEP void slab_give_back(struct heap *heap, struct block *slab, unsigned slot)
@@ -274,6 +329,8 @@ STEP void slab_give_back(struct heap *heap, struct block *slab, unsigned slot)
     bool was_full = !slab->vacant;
 
     slab->vacant |= bit(slot);
+    /* The class's next range is likely to go here. */
+    __builtin_prefetch(&slab->annex->slack[slot], 1);
     if (slab->span->closed)
         return;
     if (was_full)
@@ -285,39 +342,54 @@ STEP void slab_give_back(struct heap *heap, struct block *slab, unsigned slot)
 
 /* ---- Ranges ---- */
 
-STEP struct carving carve(struct heap *heap, uint64_t size, unsigned looks)
+STEP struct carving carve_slot(struct block *slab, uint64_t size)
+{
+    unsigned slot = lowest_bit(slab->vacant);
+
+    slab->vacant &= slab->vacant - 1;
+    if (!slab->vacant)
+        chain_remove(slab);
+    slab->annex->slack[slot] = (uint8_t)(slot_size(slab) - size);
+    slab->span->taken_bytes += slot_size(slab);
+    return (struct carving){.address = slab->address + slot * slot_size(slab), .span = slab->span};
+}
+
+STEP struct carving carve_whole(struct block *block, uint64_t size)
+{
+    block->kind = BLOCK_WHOLE;
+    block->state = RANGE_PLAIN;
+    block->slack = (uint8_t)(block->size - size);
+    block->span->taken_bytes += block->size;
+    block_enter(block);
+    return (struct carving){.address = block->address, .span = block->span};
+}
+
+/* Out of line, so that the quick cases of heap_alloc() save no registers. */
+__attribute__((noinline)) static struct carving carve(struct heap *heap, uint64_t size, unsigned looks)
 {
     uint64_t rounded = heap_rounded(size);
-    struct block *block;
-    uint64_t address;
 
     if (rounded < HEAP_PAGE) {
-        block = heap->slabs[rounded / HEAP_ALIGNMENT];
-        if (block == &heap->edge)
-            block = slab_new(heap, (unsigned)(rounded / HEAP_ALIGNMENT), looks);
-        if (!block)
-            return (struct carving){0};
+        struct block *slab = heap->slabs[rounded / HEAP_ALIGNMENT];
 
-        unsigned slot = lowest_bit(block->vacant);
-        block->vacant &= block->vacant - 1;
-        if (!block->vacant)
-            chain_remove(block);
-        block->slot_slack[slot] = (uint8_t)(rounded - size);
-        address = block->address + slot * rounded;
-    } else {
-        block = block_take(heap, rounded, looks);
-        if (!block)
-            return (struct carving){0};
-        block->kind = BLOCK_WHOLE;
-        block->slack = (uint8_t)(rounded - size);
-        address = block->address;
+        if (slab == &heap->edge)
+            slab = slab_new(heap, (unsigned)(rounded / HEAP_ALIGNMENT), looks);
+        return slab ? carve_slot(slab, size) : (struct carving){0};
     }
-    block->span->taken_bytes += rounded;
-    return (struct carving){.address = address, .span = block->span};
+    merge_resting(heap);
+    heap->run_size = rounded;
+    struct block *block = block_take(heap, rounded, looks);
+    return block ? carve_whole(block, size) : (struct carving){0};
 }
 
 struct carving heap_alloc(struct heap *heap, uint64_t size)
 {
+    uint64_t rounded = heap_rounded(size);
+
+    if (rounded == heap->run_size && heap->resting)
+        return carve_whole(block_wake(heap), size);
+    if (rounded < HEAP_PAGE && heap->slabs[rounded / HEAP_ALIGNMENT] != &heap->edge)
+        return carve_slot(heap->slabs[rounded / HEAP_ALIGNMENT], size);
     return carve(heap, size, QUICK_LOOKS);
 }
 
@@ -330,6 +402,7 @@ struct carving heap_alloc_thoroughly(struct heap *heap, uint64_t size)
                 slab_dissolve(heap, slab);
         }
     }
+    merge_resting(heap);
     return carve(heap, size, UINT_MAX);
 }
 
@@ -346,20 +419,21 @@ STEP void give_back(struct heap *heap, struct block *block, unsigned slot)
 
 void heap_free(struct heap *heap, const struct range *range)
 {
-    range->block->marked &= ~bit(range->slot);
+    if (range->block->kind == BLOCK_SLAB)
+        range->block->marked &= ~bit(range->slot);
     give_back(heap, range->block, range->slot);
 }
 
 bool heap_free_plain(struct heap *heap, struct span *span, uint64_t address)
 {
-    struct block *block = address - span->base < span->size ? block_at_or_below(span, address) : NULL;
+    struct block *block = block_at_or_below(span, address);
 
     if (!block)
         return false;
 
     uint64_t offset = address - block->address;
     if (block->kind == BLOCK_WHOLE) {
-        if (offset != 0 || block->marked)
+        if (offset != 0 || block->state != RANGE_PLAIN)
             return false;
         give_back(heap, block, 0);
         return true;
@@ -374,25 +448,28 @@ bool heap_free_plain(struct heap *heap, struct span *span, uint64_t address)
 
 bool span_find(const struct span *span, uint64_t address, struct range *out)
 {
-    struct block *block = address - span->base < span->size ? block_at_or_below(span, address) : NULL;
+    struct block *block = block_at_or_below(span, address);
 
-    if (!block || address - block->address >= block->size)
+    if (!block)
         return false;
 
     struct range range = {.address = block->address, .block = block};
     if (block->kind == BLOCK_SLAB) {
-        range.slot = (unsigned)((address - block->address) / slot_size(block));
-        if (block->vacant & bit(range.slot))
+        uint64_t slot = (address - block->address) / slot_size(block);
+
+        if (slot >= block->slots || block->vacant & bit(slot))
             return false;
-        range.address += range.slot * slot_size(block);
-        range.size = slot_size(block) - block->slot_slack[range.slot];
+        range.slot = (unsigned)slot;
+        range.address += slot * slot_size(block);
+        range.size = slot_size(block) - block->annex->slack[slot];
+        if (block->marked & bit(slot))
+            range.state = block->annex->parked & bit(slot) ? RANGE_PARKED : RANGE_SHARED;
     } else {
         range.size = block->size - block->slack;
+        range.state = block->state;
     }
     if (address - range.address >= range.size)
         return false;
-    if (block->marked & bit(range.slot))
-        range.state = block->parked & bit(range.slot) ? RANGE_PARKED : RANGE_SHARED;
     *out = range;
     return true;
 }
@@ -402,12 +479,12 @@ void range_set_state(struct range *range, enum range_state state)
     struct block *block = range->block;
     uint64_t slot = bit(range->slot);
 
-    block->parked &= block->marked & ~slot;
-    block->marked &= ~slot;
-    if (state != RANGE_PLAIN)
-        block->marked |= slot;
-    if (state == RANGE_PARKED)
-        block->parked |= slot;
+    if (block->kind == BLOCK_SLAB) {
+        block->marked = state != RANGE_PLAIN ? block->marked | slot : block->marked & ~slot;
+        block->annex->parked = state == RANGE_PARKED ? block->annex->parked | slot : block->annex->parked & ~slot;
+    } else {
+        block->state = (uint8_t)state;
+    }
     range->state = state;
 }
 
@@ -417,7 +494,7 @@ void range_resize(struct range *range, uint64_t size)
 
     assert(heap_rounded(size) == heap_rounded(range->size));
     if (range->block->kind == BLOCK_SLAB)
-        range->block->slot_slack[range->slot] = slack;
+        range->block->annex->slack[range->slot] = slack;
     else
         range->block->slack = slack;
     range->size = size;
@@ -430,7 +507,7 @@ bool span_init(struct span *span, uint64_t base, uint64_t size)
     uint64_t pages = size / HEAP_PAGE;
 
     *span = (struct span){.base = base, .size = size};
-    span->starts = malloc(pages * sizeof(struct block *));
+    span->starts = calloc(pages, sizeof(*span->starts));
     span->start_bits = calloc(pages / 64 + 1, sizeof(uint64_t));
     if (span->starts && span->start_bits)
         return true;
@@ -466,15 +543,16 @@ void heap_close(struct heap *heap, struct span *span)
 {
     if (span->closed)
         return;
+    merge_resting(heap);
     span->closed = true;
     for (struct block *block = span->first; block != &heap->edge; block = block->above) {
         if (block->kind == BLOCK_FREE) {
             bin_remove(heap, block);
             block->kind = BLOCK_DEAD;
-        } else if (block->kind == BLOCK_SLAB) {
-            heap->n_slabs[block->bin]--;
-            if (block->vacant)
-                chain_remove(block);
+        } else if (block->kind == BLOCK_CUT) {
+            heap->n_slabs[block->next->bin]--;
+            if (block->next->vacant)
+                chain_remove(block->next);
         }
     }
 }
@@ -483,8 +561,8 @@ void heap_remove(struct heap *heap, struct span *span)
 {
     heap_close(heap, span);
     for (struct block *block = span->first; block != &heap->edge; block = block->above) {
-        if (block->kind == BLOCK_SLAB)
-            free(block->slot_slack);
+        if (block->kind == BLOCK_CUT)
+            slab_free(heap, block->next);
         span->start_bits[page_of(span, block->address) / 64] = 0;
         record_put(heap, block);
     }

@@ -6,6 +6,9 @@
  * are found through bitmaps (two-level segregated fit: Masmano, Ripoll, Crespo and Real, 2004). A range smaller than a
  * page is a slot in a slab, which is a block cut into equal parts; so at most one taken block starts in any page, and a
  * table with an entry per page leads from an address to its block.
+ *
+ * Programs allocate in runs of one size. A freed block of the size that was last asked for *rests*, unmerged, until
+ * that size is wanted again or another is.
  */
 #pragma once
 
@@ -30,31 +33,46 @@ enum range_state {
 enum block_kind {
     BLOCK_FREE,
     BLOCK_WHOLE, /* one range */
-    BLOCK_SLAB,
-    BLOCK_DEAD, /* neither taken nor on offer: it is in a closed span, or is the heap's edge */
+    BLOCK_CUT,   /* into slots; `next` is its slab */
+    BLOCK_SLAB,  /* describes a cut block, and is no part of the tiling */
+    BLOCK_DEAD,  /* neither taken nor on offer: it rests, is in a closed span, or is the heap's edge */
 };
 
+/* What a slab seldom needs. */
+struct slab_annex {
+    struct block *cut;
+    uint64_t parked; /* the marked slots that are RANGE_PARKED */
+    uint8_t slack[]; /* by slot */
+};
+
+/* One cache line. */
 struct block {
-    uint64_t address;
-    uint64_t vacant; /* a slab's free slots */
-    uint64_t marked; /* the slots whose state is not RANGE_PLAIN; a whole block is slot 0 */
-    uint8_t kind;
-    uint8_t slack; /* a whole block's size, less what was asked for */
-    uint8_t slots;
-    uint16_t bin;                   /* or a slab's class: its slot size in units of HEAP_ALIGNMENT */
+    _Alignas(HEAP_PAGE / HEAP_ALIGNMENT) uint64_t address;
     struct block *next, **previous; /* in its bin, or among its class's slabs that have room */
     struct span *span;
-    uint8_t *slot_slack;
-
-    uint64_t size;
-    struct block *below, *above;
-    uint64_t parked; /* the marked slots that are RANGE_PARKED */
+    uint8_t kind;
+    uint8_t state; /* of a whole block */
+    uint8_t slack; /* its size, less what was asked for */
+    uint8_t slots;
+    uint16_t bin; /* or a slab's class: its slot size in units of HEAP_ALIGNMENT */
+    union {
+        struct {
+            uint64_t size;
+            struct block *below, *above;
+        };
+        struct {
+            uint64_t vacant; /* a slab's free slots */
+            uint64_t marked; /* those whose state is not RANGE_PLAIN */
+            struct slab_annex *annex;
+        };
+    };
 };
 
 struct span {
     uint64_t base;
     uint64_t size;
-    struct block **starts; /* by page: the taken block that starts there; valid only where start_bits is set */
+    /* By page, and valid only where start_bits is set: the whole block or slab that starts there, plus where. */
+    uintptr_t *starts;
     uint64_t *start_bits;
     uint64_t taken_bytes;
     bool closed;
@@ -62,6 +80,9 @@ struct span {
 };
 
 struct heap {
+    uint64_t run_size;
+    struct block *resting;
+    unsigned n_resting;
     struct block *spare_records;
     uint64_t words_in_use;
     uint64_t bins_in_use[HEAP_BIN_WORDS];
