@@ -7,6 +7,7 @@
 #include <string.h>
 
 enum {
+    PREFETCH_STEPS = 8,
     TIMED_RUNS = 5,
     SLICE_PAIRS = 2048,         /* short enough that most slices run without losing their core */
     POOL_RELEASE_THRESHOLD = 4, /* a CUmemPool_attribute */
@@ -51,7 +52,7 @@ struct script *script_new(const struct workload *workload, const struct contende
     *script = (struct script){.workload = *workload,
                               .contender = contender,
                               .live = calloc(workload->live, sizeof(void *)),
-                              .steps = calloc(n_steps, sizeof(struct step))};
+                              .steps = calloc(n_steps + PREFETCH_STEPS, sizeof(struct step))};
     MUST(script->live && script->steps);
     for (size_t i = 0; i < n_steps; i++)
         script->steps[i] = (struct step){.slot = (uint32_t)(bench_random(&seed) % workload->live),
@@ -72,6 +73,8 @@ static void run_steps(const struct script *script, const struct step *step, size
 
     if (script->workload.pattern == PATTERN_CHURN) {
         for (; step < end; step++) {
+            /* A miss in this list of pointers is no cost of the allocator's. */
+            __builtin_prefetch(&live[step[PREFETCH_STEPS].slot], 1, 0);
             contender.free(&contender, live[step->slot]);
             live[step->slot] = contender.alloc(&contender, step->size);
         }
