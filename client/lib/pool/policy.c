@@ -2,21 +2,39 @@
 
 #include "client/lib/pool/heap.h"
 
-/* What a lease adds ahead of need is at most this part of the whole, and the count of leases grows with its logarithm.
- */
 enum {
-    GROWTH_DIVISOR = 32
+    GROWTH_DIVISOR = 64, /* a lease adds about this part of the whole, so their count grows with its logarithm */
+    STRETCH_DIVISOR = 8, /* or up to this part, and MAX_STRETCH, if that leaves a shorter tail */
 };
 
-uint64_t policy_lease_size(uint64_t size, uint64_t kept_bytes, uint64_t traded_bytes)
+#define MAX_STRETCH (64 * MIB)
+
+static uint64_t lease_for(uint64_t count, uint64_t each)
+{
+    return round_up(count * each, SMALLEST_LEASE);
+}
+
+/* Sizes come in runs, so a lease is made for a whole number of this one: the number that is likely to waste least. */
+uint64_t policy_lease_size(uint64_t size, uint64_t leased_bytes)
 {
     uint64_t each = heap_rounded(size);
-    /* Most of what is traded in comes back as one lease. Otherwise two phases of a loop trade back and forth for good.
-     */
-    uint64_t wanted = max_u64((kept_bytes + traded_bytes) / GROWTH_DIVISOR, traded_bytes / 4 * 3);
+    uint64_t usual = max_u64(leased_bytes / GROWTH_DIVISOR / each, 1);
+    uint64_t stretch = min_u64(max_u64(leased_bytes / STRETCH_DIVISOR, SMALLEST_LEASE), MAX_STRETCH);
+    uint64_t best = lease_for(usual, each);
+    double least = 1;
 
-    /* Sizes come in runs, so a whole number of this one leaves the shortest tail. */
-    return round_up(max_u64(wanted / each, 1) * each, SMALLEST_LEASE);
+    for (uint64_t count = (usual + 1) / 2; count <= max_u64(usual, stretch / each); count += max_u64(MIB / each, 1)) {
+        uint64_t lease = lease_for(count, each);
+        /* Every lease of the run has the tail. Only its last has room ahead of need, half unused on average. */
+        double waste = (double)(lease % each) / (double)lease +
+                       (double)(excess(count, usual) * each) / (double)(2 * (leased_bytes + lease));
+
+        if (waste <= least) {
+            least = waste;
+            best = lease;
+        }
+    }
+    return best;
 }
 
 bool policy_should_trade(uint64_t leased_bytes, uint64_t empty_bytes)

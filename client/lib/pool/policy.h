@@ -5,8 +5,8 @@
 
 #define SMALLEST_LEASE (2 * MIB)
 
-/* For an allocation of `size` that fits nowhere, given the bytes that stay leased and those that are traded in. */
-uint64_t policy_lease_size(uint64_t size, uint64_t kept_bytes, uint64_t traded_bytes);
+/* For an allocation of `size` that fits nowhere, when the context has leased this much on the device. */
+uint64_t policy_lease_size(uint64_t size, uint64_t leased_bytes);
 
 /* Whether empty leases that are all too small are worth the wait and the driver calls of handing them back. */
 bool policy_should_trade(uint64_t leased_bytes, uint64_t empty_bytes);

@@ -186,11 +186,10 @@ static bool settles_soon(struct shelf *shelf)
     return true;
 }
 
-/* Unmaps the leases that were empty by the epoch, and lists them in the wish. Returns their bytes. */
-static uint64_t trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, struct lease_wish *wish)
+/* Unmaps the leases that were empty by the epoch, and lists them in the wish. */
+static void trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, struct lease_wish *wish)
 {
     struct list leases;
-    uint64_t bytes = 0;
     size_t count = 0;
 
     shelf_detach(shelf, lease_was_empty_by, epoch, &leases);
@@ -202,7 +201,6 @@ static uint64_t trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, st
         struct lease *lease = list_pop(&leases, struct lease, link);
         unsigned taint = flags | (lease->tainted ? RELEASE_TAINTED : 0);
 
-        bytes += lease->span.closed ? 0 : lease->span.size;
         struct grant grant = lease_free(&shelf->allocator->directory, lease);
         taint |= mapping_put(grant.mapping);
         if (taint || !wish->replaces)
@@ -211,7 +209,6 @@ static uint64_t trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, st
         if (wish->replaces)
             wish->replaces[wish->n_replaces++] = grant.id;
     }
-    return bytes;
 }
 
 static int take_lease(struct need *need, struct lease_wish *wish, struct error *err)
@@ -240,7 +237,6 @@ static int grow(struct need *need, struct error *err)
     struct shelf *shelf = need->shelf;
     struct shelf_usage usage = shelf_measure(shelf, NEVER);
     struct lease_wish wish = {.min_size = need->size, .no_wait = true};
-    uint64_t traded = 0;
 
     /*
      * A wait for the whole context would spoil a graph capture that we cannot see, and is too much for a mere saving.
@@ -250,9 +246,9 @@ static int grow(struct need *need, struct error *err)
         uint64_t epoch = shelf_end_epoch(shelf);
 
         if (settles_soon(shelf))
-            traded = trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
+            trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
     }
-    wish.size = policy_lease_size(need->size, excess(usage.leased_bytes, traded), traded);
+    wish.size = policy_lease_size(need->size, usage.leased_bytes);
     shelf->in_transit++;
     int rc = take_lease(need, &wish, err);
     shelf->in_transit--;
