@@ -59,8 +59,8 @@ static struct outcome play(const struct trace *trace, int device)
     return outcome;
 }
 
-/* The targets are for the whole set of traces. */
-static void report(const char *name, struct outcome outcome, enum goal goal)
+/* The targets are for a whole set of traces: that of time on the host, and those of memory on a GPU. */
+static void report(const char *name, struct outcome outcome, bool is_set, int device)
 {
     const struct figure figures[] = {
         {.work = "time per operation", .value = outcome.ns, .unit = "ns", .target = 200},
@@ -74,7 +74,7 @@ static void report(const char *name, struct outcome outcome, enum goal goal)
 
         snprintf(work, sizeof(work), "%s: %s", text_printable(printable, sizeof(printable), name), figure.work);
         figure.work = work;
-        figure.goal = goal;
+        figure.goal = is_set && figure.not_speed == (device != GPUPOOL_HOST) ? GOAL_AT_MOST : GOAL_NONE;
         bench_report(figure);
     }
 }
@@ -94,13 +94,13 @@ static void replay(const struct bench_args *args)
         } else {
             struct outcome outcome = play(&trace, args->device);
 
-            report(name, outcome, GOAL_NONE);
+            report(name, outcome, false, args->device);
             all = (struct outcome){all.ns + outcome.ns, all.waste + outcome.waste, all.late_nodes + outcome.late_nodes};
             played++;
         }
         trace_free(&trace);
     }
     if (played > 1)
-        report("all traces", (struct outcome){all.ns / played, all.waste / played, all.late_nodes}, GOAL_AT_MOST);
+        report("all traces", (struct outcome){all.ns / played, all.waste / played, all.late_nodes}, true, args->device);
 }
 BENCHMARK(replay, "replay", BENCH_HOST | BENCH_GPU, "[TRACE...]: lines of `a ID BYTES` and `f ID`, played four times")
