@@ -1,5 +1,6 @@
 #include "daemon/server/hello.h"
 
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,6 +21,9 @@ static int check(const struct client *client, const struct request *request, str
                          request->n_fds);
     if (strlen(hello->label) > PROTOCOL_MAX_TEXT || strlen(hello->command) > PROTOCOL_MAX_TEXT)
         return error_set(err, GPUPOOL_E_INVALID, "a label or a command may have at most %d bytes", PROTOCOL_MAX_TEXT);
+    /* Given up while the daemon was away. Resuming its session would end that, and leave the next hello nothing. */
+    if (hello->resume != 0 && poll(&(struct pollfd){.fd = client->replies.link.fd}, 1, 0) > 0)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the client hung up before its hello was read");
     return peer_check_pidfd(&client->peer, request->fds[0], err);
 }
 
