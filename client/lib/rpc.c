@@ -130,6 +130,8 @@ static int exchange(gpupool *pool, struct pending *pending, uint64_t deadline, s
     for (int attempt = 1;; attempt++) {
         bool lost = false;
 
+        if (call->now_or_never && !connection->up)
+            return lost_daemon(pool, err);
         int rc = connection_ensure(pool, &wait, deadline, err);
         if (rc != 0)
             return rc;

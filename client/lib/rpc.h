@@ -13,6 +13,7 @@ struct call {
     bool lasting;                 /* success makes a hold that is declared to a restarted daemon, until rpc_release() */
     bool slow;                    /* the daemon may wait for memory, a driver or another client before it answers */
     bool once;                    /* it means nothing to another run of the daemon, or must not happen twice */
+    bool now_or_never;            /* it fails rather than wait for a connection */
     Wire__Reply__BodyCase expect; /* any other body is a protocol error */
     bool (*is_moot)(void *arg);   /* may cancel a wait; asked at least once a slice, with the connection locked */
     void *arg;

@@ -1,4 +1,8 @@
 /* Channels under a daemon that is restarted, that has quotas, and that serves several users. */
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+#include "tests/support/raw.h"
 #include "tests/system/channel.h"
 
 #define SURVIVING (ON_HOST | ON_VMM)
@@ -109,27 +113,113 @@ TEST_ON(SURVIVING, the_cells_and_the_finish_of_a_producer_that_has_left_survive)
     assert_int_equal(channel_counts(pool).mode, 0640);
 }
 
+ROLE(consumer_that_misses_an_introduction)
+{
+    gpupool_consumer *consumer = open_consumer(test_connect(NULL), NULL);
+
+    child_signal(parent);
+    child_await(parent);
+    consume_value(consumer, 1);
+    assert_receive(consumer, 0, GPUPOOL_E_TIMEOUT);
+    child_signal(parent);
+    consume_value(consumer, 2);
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_CLOSED);
+}
+
+TEST_ON(SURVIVING, a_producer_that_was_not_introduced_in_time_neither_blocks_the_others_nor_is_lost)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *known = open_producer(pool, 1, NULL);
+    struct child *child = start_stuck("consumer_that_misses_an_introduction");
+
+    process_pause(child->pid);
+    gpupool_producer *unknown = open_producer(pool, 1, NULL);
+    daemon_kill(daemon);
+    send_value(known, 1);
+    send_value(unknown, 2);
+    assert_ok(gpupool_producer_finish(known, 0));
+    assert_ok(gpupool_producer_finish(unknown, 0));
+    process_resume(child->pid);
+    child_signal(child);
+    child_await(child);
+    daemon_launch(daemon);
+    child_finish(child);
+}
+
+/* The library gives a hello up after a while, and the socket's backlog keeps it for the next daemon. */
+TEST_ON(ON_HOST, a_consumer_outlasts_a_gap_in_which_it_gave_up_a_hello)
+{
+    struct daemon *daemon = start_managed();
+    struct raw raw = raw_session(daemon->socket.chars);
+    Wire__ChannelName name = {PROTOBUF_C_MESSAGE_INIT(&wire__channel_name__descriptor), .name = CHANNEL};
+    Wire__ChannelTerms terms = WIRE__CHANNEL_TERMS__INIT;
+    Wire__ChannelConsume consume = WIRE__CHANNEL_CONSUME__INIT;
+    Wire__ChannelRequest request = WIRE__CHANNEL_REQUEST__INIT;
+    Wire__Held held = WIRE__HELD__INIT;
+    Wire__Release release = WIRE__RELEASE__INIT;
+    Wire__Hello hello = WIRE__HELLO__INIT;
+    int fds[3] = {(int)syscall(SYS_pidfd_open, getpid(), 0)};
+
+    terms.name = &name;
+    consume.terms = &terms;
+    request.body_case = WIRE__CHANNEL_REQUEST__BODY_CONSUME;
+    request.consume = &consume;
+    raw_free(raw_call(&raw, RAW_REQUEST(CHANNEL, .channel = &request)));
+    hello.protocol = PROTOCOL_VERSION;
+    hello.resume = raw.session;
+    held.id = raw.last_id;
+    release.ids = &held.id;
+    release.n_ids = 1;
+    hello.held = (Wire__Held *[]){&held};
+    hello.n_held = 1;
+    daemon_kill(daemon);
+    raw_abandon(&raw);
+
+    MUST(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, &fds[1]) == 0);
+    raw = raw_connect(daemon->socket.chars);
+    assert_true(raw_send(&raw, RAW_REQUEST(HELLO, .hello = &hello), fds, 2));
+    raw_abandon(&raw);
+    daemon_launch(daemon);
+
+    raw = raw_connect(daemon->socket.chars);
+    Wire__Reply *reply = raw_hello(&raw, &hello);
+    assert_true(reply->welcome->resumed);
+    raw_free(reply);
+    assert_int_equal(channel_counts(test_connect(NULL)).n_consumers, 1);
+    raw.last_id = held.id;
+    assert_true(raw_send(&raw, RAW_REQUEST(RELEASE, .release = &release), NULL, 0));
+    raw_close(&raw);
+}
+
+/* A call fails if the daemon is killed again while the library is reconnecting. */
+#define PERSIST(call)                                                                                                  \
+    do {                                                                                                               \
+        gpupool_status outcome;                                                                                        \
+        WAIT_UNTIL((outcome = (call)) != GPUPOOL_E_NO_DAEMON);                                                         \
+        assert_ok(outcome);                                                                                            \
+    } while (0)
+
 ROLE(restless_producer)
 {
     gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer;
+    gpupool_consumer *consumer;
+    bool last = false;
 
     child_signal(parent);
-    for (unsigned char value = 0;; value++) {
-        gpupool_producer *producer = open_producer(pool, 2, NULL);
-        bool last = child_has_spoken(parent);
-
-        gpupool_consumer_close(open_consumer(pool, NULL));
+    for (unsigned char value = 0; !last; value++) {
+        last = child_has_spoken(parent);
+        PERSIST(gpupool_producer_open(pool, CHANNEL, test_device, CELL_SIZE, 2, NULL, &producer));
+        PERSIST(gpupool_consumer_open(pool, CHANNEL, NULL, &consumer));
+        gpupool_consumer_close(consumer);
         send_value(producer, value);
-        gpupool_consumer *reader;
-        gpupool_cell done;
-        assert_ok(gpupool_consumer_open(pool, "seen", NULL, &reader));
+        PERSIST(gpupool_consumer_open(pool, "seen", NULL, &consumer));
         if (last)
             assert_ok(gpupool_producer_finish(producer, 0));
-        assert_ok(gpupool_receive(reader, PATIENCE_MS, &done));
-        gpupool_consumer_close(reader);
+        receive(consumer);
+        gpupool_consumer_close(consumer);
         gpupool_producer_close(producer);
-        if (last)
-            return;
     }
 }
 

@@ -19,7 +19,8 @@ static int source_new(gpupool_consumer *consumer, uint64_t producer, struct sour
 {
     struct party *party = &consumer->party;
     Wire__ChannelAttach attach = WIRE__CHANNEL_ATTACH__INIT;
-    struct call call = {CALL_INIT, .lasting = true};
+    struct call call = {CALL_INIT, .lasting = true,
+                        .now_or_never = true}; /* a receive must not wait for the next daemon */
     struct source *source = calloc(1, sizeof(*source));
 
     if (!source)
@@ -52,10 +53,8 @@ static int attach_seat(gpupool_consumer *consumer, unsigned number, const struct
     /* The daemon gives a seat away only after its last source has gone. */
     if (seat->source)
         return party_damaged(&consumer->party);
-    if (rpc_session(consumer->party.pool).run == 0)
-        return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon went away before it had introduced every producer");
     if (!atomic_load(&seat->receipts))
-        atomic_store(&seat->receipts, calloc(GPUPOOL_MAX_CELLS, sizeof(uint64_t)));
+        atomic_store(&seat->receipts, calloc(GPUPOOL_MAX_CELLS, sizeof(_Atomic uint64_t)));
     if (!atomic_load(&seat->receipts))
         return error_no_heap(err);
 
