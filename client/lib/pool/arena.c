@@ -41,7 +41,7 @@ void arena_add(struct arena *arena, struct lease *lease)
     arena->leased_bytes += lease->span.size;
     arena->loans = 0;
     lease->arena = arena;
-    arena->shelf->arrivals++;
+    arena->shelf->moves++;
 }
 
 void arena_remove(struct arena *arena, struct lease *lease)

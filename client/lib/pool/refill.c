@@ -6,7 +6,7 @@
 
 enum {
     MAX_LOANS = 64, /* a loan is slow, so an arena that keeps needing them gets a lease of its own */
-    MAX_ATTEMPTS = 8,
+    MAX_ATTEMPTS = 64,
     SETTLE_LOOKS = 100,
     TRANSIT_LOOKS = 10000, /* mapping a node can take as long as making a CUDA context */
 };
@@ -98,16 +98,10 @@ static bool adopt_from_others(struct need *need, const struct arena *own)
         uint64_t epoch = need->stream == ORDER_DEFAULT ? safe_epoch(arena, ORDER_DEFAULT) : arena->settled_epoch;
         struct lease *lease = arena_find_empty(arena, need->size, epoch);
         bool unsettled = lease && need->shelf->gpu && lease->emptied_in > arena->settled_epoch;
-        if (lease) {
-            need->shelf->in_transit++;
+        if (lease)
             arena_remove(arena, lease);
-        }
         spin_unlock(&arena->lock);
-        if (!lease)
-            continue;
-        adopt(need, lease, unsettled, &ignored);
-        need->shelf->in_transit--;
-        if (need->address)
+        if (lease && adopt(need, lease, unsettled, &ignored) == 0 && need->address)
             return true;
     }
     return false;
@@ -219,6 +213,7 @@ static int take_lease(struct need *need, struct lease_wish *wish, struct error *
     struct grant grant;
 
     int rc = grant_lease(allocator->pool, shelf->device, wish, &grant, err);
+    shelf->moves += wish->n_replaces;
     free(wish->replaces);
     if (rc != 0)
         return rc;
@@ -249,23 +244,12 @@ static int grow(struct need *need, struct error *err)
             trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
     }
     wish.size = policy_lease_size(need->size, usage.leased_bytes);
-    shelf->in_transit++;
-    int rc = take_lease(need, &wish, err);
-    shelf->in_transit--;
-    return rc;
+    return take_lease(need, &wish, err);
 }
 
 static bool is_refusal(int rc)
 {
     return rc == GPUPOOL_E_NO_MEMORY || rc == GPUPOOL_E_QUOTA || rc == GPUPOOL_E_TIMEOUT || rc == GPUPOOL_E_LIMIT;
-}
-
-/* The last node may have gone to another thread, and have room for this one too. */
-static bool lease_has_arrived(struct shelf *shelf, unsigned arrivals)
-{
-    for (int looks = 0; shelf->in_transit > 0 && shelf->arrivals == arrivals && looks < TRANSIT_LOOKS; looks++)
-        nap();
-    return shelf->arrivals != arrivals;
 }
 
 /*
@@ -297,25 +281,43 @@ static int insist(struct need *need, int refusal, struct error *err)
     return need->address || (is_refusal(rc) && seize(need)) ? make_safe(need, err) : rc;
 }
 
-int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err)
+static int try_everything(struct need *need, struct error *err)
 {
-    struct need need = {.shelf = shelf, .stream = stream, .size = size};
+    struct shelf *shelf = need->shelf;
     struct error ignored;
     uint64_t epoch;
 
+    if (find_room(need))
+        return 0;
+    if (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) && shelf_sync(shelf, &epoch, &ignored) == 0 &&
+        find_room(need))
+        return 0;
+    int rc = grow(need, err);
+    return is_refusal(rc) ? insist(need, rc, err) : rc;
+}
+
+/* A lease with room may have been in another thread's hands. A request that has waited would have seen it since. */
+static bool missed_a_lease(struct shelf *shelf, unsigned moves)
+{
+    if (shelf->allocator->pool->options.alloc_timeout_ms != 0)
+        return false;
+    for (int looks = 0; shelf->in_transit > 0 && shelf->moves == moves && looks < TRANSIT_LOOKS; looks++)
+        nap();
+    return shelf->moves != moves;
+}
+
+int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err)
+{
+    struct need need = {.shelf = shelf, .stream = stream, .size = size};
+
     shelf_notice_reset(shelf);
     for (int attempt = 1; !need.address; attempt++) {
-        unsigned arrivals = shelf->arrivals;
+        unsigned moves = shelf->moves;
 
-        if (find_room(&need) || (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) &&
-                                 shelf_sync(shelf, &epoch, &ignored) == 0 && find_room(&need)))
-            break;
-        int rc = grow(&need, err);
-        if (is_refusal(rc) && attempt < MAX_ATTEMPTS && lease_has_arrived(shelf, arrivals))
-            continue;
-        if (is_refusal(rc))
-            rc = insist(&need, rc, err);
-        if (rc != 0)
+        shelf->in_transit++;
+        int rc = try_everything(&need, err);
+        shelf->in_transit--;
+        if (rc != 0 && !(is_refusal(rc) && attempt < MAX_ATTEMPTS && missed_a_lease(shelf, moves)))
             return rc;
     }
     *out = need.address;

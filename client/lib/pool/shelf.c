@@ -149,6 +149,7 @@ void shelf_end_leases(struct shelf *shelf, struct list *leases, unsigned flags)
         struct grant grant = lease_free(&shelf->allocator->directory, lease);
 
         grant_end(shelf->allocator->pool, &grant, flags | taint);
+        shelf->moves++;
     }
 }
 
@@ -172,8 +173,10 @@ int shelf_hand_back(struct shelf *shelf, uint64_t epoch, struct error *err)
     if (rc != 0)
         return rc;
     attachments_end_unused(shelf, min_u64(epoch, synced), 0);
+    shelf->in_transit++;
     shelf_detach(shelf, lease_was_empty_by, min_u64(epoch, synced), &leases);
     shelf_end_leases(shelf, &leases, 0);
+    shelf->in_transit--;
     return 0;
 }
 

@@ -23,8 +23,8 @@ struct shelf {
     _Atomic(struct arena *) arenas;
     _Atomic uint64_t context; /* the GPU's, in which the mappings were made; 0 if there are none */
     struct parking parking;
-    atomic_uint in_transit; /* threads that may be bringing a lease which is in no arena yet */
-    atomic_uint arrivals;   /* leases that have entered an arena */
+    atomic_uint in_transit; /* threads that may have a lease which is in no arena */
+    atomic_uint moves;      /* leases that have entered an arena, or gone back to the daemon */
 
     uint64_t swept_epoch; /* the keeper's: it ended at the last sweep */
     bool sweep_failed;
