@@ -84,7 +84,7 @@ static void run_steps(const struct script *script, const struct step *step, size
         for (size_t i = 0; i < batch; i++)
             live[i] = contender.alloc(&contender, step[i].size);
         for (size_t i = 0; i < batch; i++)
-            contender.free(&contender, live[step[i].slot]);
+            contender.free(&contender, live[step[i].slot]); // NOLINT(clang-analyzer-unix.Malloc): each slot comes once
     }
 }
 

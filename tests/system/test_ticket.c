@@ -205,8 +205,7 @@ TEST_ON(ON_HOST, the_text_form_survives_pasting)
     const gpupool_ticket ticket = {{0x00, 0x01, 0xab, 0xff, [15] = 0x9c}};
     const char *const same[] = {"0001abff00000000000000000000009c", "0001ABFF00000000000000000000009C",
                                 " \t0001abff00000000000000000000009c\r\n",
-                                "\xef\xbb\xbf"
-                                "0001abff00000000000000000000009c\n"};
+                                "\357\273\2770001abff00000000000000000000009c\n"};
     const char *const wrong[] = {"",
                                  "0001abff00000000000000000000009",
                                  "0001abff00000000000000000000009c0",

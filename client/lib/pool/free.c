@@ -55,7 +55,7 @@ static int free_plain(struct arena *arena, uint64_t address, struct order order,
 
     if (order.id != arena->stream)
         return park(shelf, address, order, err);
-    if (order.id == ORDER_DEFAULT)
+    if (order.id == ORDER_DEFAULT || !shelf->gpu)
         return free_in_own_arena(shelf->allocator, address, err);
 
     /* The stream may be destroyed after this call, so its fence cannot be left for later. */

@@ -229,7 +229,7 @@ int opens_open(struct allocator *allocator, const gpupool_ticket *ticket, struct
 /* With the lock held. Returns the reference's id; with the last, the range goes too. */
 static uint64_t take_reference(struct opens *opens, struct opened *opened)
 {
-    struct reference *reference = opened->references;
+    struct reference *reference = opened->references; // NOLINT(clang-analyzer-unix.Malloc): a freed one is unlisted
     uint64_t id = reference->id;
 
     opened->references = reference->next;

@@ -135,7 +135,7 @@ static int share_new(struct allocator *allocator, uint64_t address, gpupool_tick
     if (rc != 0)
         free(share);
     else
-        *out = fresh.ticket;
+        *out = fresh.ticket; // NOLINT(clang-analyzer-unix.Malloc): by_address holds the share, through its link
     return rc;
 }
 
