@@ -207,26 +207,42 @@ static void run_both(void *arg)
     pthread_barrier_wait(&team->barrier);
 }
 
+/* Nanoseconds per pair of the two threads together. This one makes and ends the live allocations of both. */
+static double time_two_threads(const struct workload *workload, const struct contender *first,
+                               const struct contender *second)
+{
+    struct team team = {.scripts = {script_new(workload, first), script_new(workload, second)}};
+    pthread_t thread;
+
+    pthread_barrier_init(&team.barrier, NULL, 2);
+    MUST(pthread_create(&thread, NULL, second_thread, &team) == 0);
+    double ns = bench_time(run_both, &team, 2 * (double)workload->pairs);
+    team.done = true;
+    pthread_barrier_wait(&team.barrier);
+    pthread_join(thread, NULL);
+    pthread_barrier_destroy(&team.barrier);
+    script_free(team.scripts[0]);
+    script_free(team.scripts[1]);
+    return ns;
+}
+
 static void threads(const struct bench_args *args)
 {
     struct workload workload = {PATTERN_CHURN, SMALLEST, MIB, CHURN_LIVE, 4 * pairs_for(args)};
     struct daemon *daemon = patient_daemon(GPUPOOL_HOST);
-    struct contender ours = contender_gpupool(GPUPOOL_HOST, NULL);
-    struct team team = {.scripts = {script_new(&workload, &ours), script_new(&workload, &ours)}};
-    pthread_t second;
+    struct contender ours = contender_gpupool(GPUPOOL_HOST, NULL), other = contender_gpupool(GPUPOOL_HOST, NULL);
+    struct script *script = script_new(&workload, &ours);
 
     bench_pin(0);
-    double alone = bench_time(script_run, team.scripts[0], (double)workload.pairs);
-    pthread_barrier_init(&team.barrier, NULL, 2);
-    MUST(pthread_create(&second, NULL, second_thread, &team) == 0);
-    double together = bench_time(run_both, &team, 2 * (double)workload.pairs);
-    team.done = true;
-    pthread_barrier_wait(&team.barrier);
-    pthread_join(second, NULL);
+    double alone = bench_time(script_run, script, (double)workload.pairs);
+    script_free(script);
+    double apart = time_two_threads(&workload, &ours, &other);
+    gpupool_disconnect(other.pool);
+    double together = time_two_threads(&workload, &ours, &ours);
     report_faster("two threads on one context", together, "one thread", alone, 1.7);
+    /* Threads that share nothing show what the machine's two cores can give. */
+    report_faster("the same", together, "a context each", apart, 0);
 
-    script_free(team.scripts[0]);
-    script_free(team.scripts[1]);
     BENCH_OK(gpupool_trim(ours.pool));
     bench_report((struct figure){.work = "still leased after frees from the other thread",
                                  .value = (double)daemon_stats(daemon, GPUPOOL_HOST).leased_bytes,
