@@ -1,7 +1,6 @@
 #include "client/lib/pool/heap.h"
 
 #include <assert.h>
-#include <limits.h>
 #include <stdlib.h>
 
 /* The fast paths are split into steps for the reader, not for the processor. */
@@ -9,7 +8,6 @@
 
 enum {
     BIN_STEP_BITS = 5,
-    QUICK_LOOKS = 4, /* at blocks in the request's own bin, where some may be too small */
     SLAB_MAX_SLOTS = 64,
     SLAB_MAX_SIZE = 256 << 10,
     MAX_RESTING = 128, /* bounds the work of merging them */
@@ -113,25 +111,35 @@ STEP void bin_remove(struct heap *heap, struct block *block)
     heap->words_in_use ^= (uint64_t)(word == 0) << (bin / 64);
 }
 
-STEP struct block *bin_find(const struct heap *heap, uint64_t size, unsigned looks)
+/* A block of the first bin in use from this one on. */
+STEP struct block *bin_first_from(const struct heap *heap, unsigned bin)
 {
-    unsigned bin = bin_of(size);
-
-    for (struct block *block = heap->bins[bin]; block != &heap->edge && looks-- > 0; block = block->next)
-        if (block->size >= size)
-            return block;
-
     unsigned word = bin / 64;
-    uint64_t larger = heap->bins_in_use[word] & (~UINT64_C(1) << (bin % 64));
-    if (!larger) {
+    uint64_t bins = heap->bins_in_use[word] & ~(bit(bin) - 1);
+
+    if (!bins) {
         uint64_t words = heap->words_in_use & (~UINT64_C(1) << word);
 
         if (!words)
             return NULL;
         word = lowest_bit(words);
-        larger = heap->bins_in_use[word];
+        bins = heap->bins_in_use[word];
     }
-    return heap->bins[word * 64 + lowest_bit(larger)];
+    return heap->bins[word * 64 + lowest_bit(bins)];
+}
+
+/* Some blocks of the size's own bin may be too small, so a quick search tries only the first. */
+STEP struct block *bin_find(const struct heap *heap, uint64_t size, bool thorough)
+{
+    unsigned bin = bin_of(size);
+    struct block *block = bin_first_from(heap, bin + (heap->bins[bin]->size < size));
+
+    if (block || !thorough)
+        return block;
+    for (block = heap->bins[bin]; block != &heap->edge; block = block->next)
+        if (block->size >= size)
+            return block;
+    return NULL;
 }
 
 /* ---- Blocks ---- */
@@ -163,9 +171,9 @@ STEP void block_leave(struct block *block)
 }
 
 /* The size is rounded, and at least a page. The caller sets the kind. */
-STEP struct block *block_take(struct heap *heap, uint64_t size, unsigned looks)
+STEP struct block *block_take(struct heap *heap, uint64_t size, bool thorough)
 {
-    struct block *block = bin_find(heap, size, looks);
+    struct block *block = bin_find(heap, size, thorough);
 
     if (!block || (!heap->spare_records && !heap_reserve(heap)))
         return NULL;
@@ -274,7 +282,7 @@ STEP bool slab_is_empty(const struct block *slab)
 }
 
 /* A class's slabs grow with their number: a program that uses many sizes a little pays only a page for each. */
-static struct block *slab_new(struct heap *heap, unsigned units, unsigned looks)
+static struct block *slab_new(struct heap *heap, unsigned units, bool thorough)
 {
     uint64_t size = (uint64_t)units * HEAP_ALIGNMENT;
     uint64_t fewest = round_up(HEAP_PAGE, size) / size;
@@ -283,10 +291,10 @@ static struct block *slab_new(struct heap *heap, unsigned units, unsigned looks)
 
     if (!annex)
         return NULL;
-    struct block *cut = block_take(heap, slots * size, looks);
+    struct block *cut = block_take(heap, slots * size, thorough);
     if (!cut) {
         slots = fewest;
-        cut = block_take(heap, slots * size, looks);
+        cut = block_take(heap, slots * size, thorough);
     }
     if (!cut) {
         free(annex);
@@ -365,7 +373,7 @@ STEP struct carving carve_whole(struct block *block, uint64_t size)
 }
 
 /* Out of line, so that the quick cases of heap_alloc() save no registers. */
-__attribute__((noinline)) static struct carving carve(struct heap *heap, uint64_t size, unsigned looks)
+__attribute__((noinline)) static struct carving carve(struct heap *heap, uint64_t size, bool thorough)
 {
     uint64_t rounded = heap_rounded(size);
 
@@ -373,12 +381,12 @@ __attribute__((noinline)) static struct carving carve(struct heap *heap, uint64_
         struct block *slab = heap->slabs[rounded / HEAP_ALIGNMENT];
 
         if (slab == &heap->edge)
-            slab = slab_new(heap, (unsigned)(rounded / HEAP_ALIGNMENT), looks);
+            slab = slab_new(heap, (unsigned)(rounded / HEAP_ALIGNMENT), thorough);
         return slab ? carve_slot(slab, size) : (struct carving){0};
     }
     merge_resting(heap);
     heap->run_size = rounded;
-    struct block *block = block_take(heap, rounded, looks);
+    struct block *block = block_take(heap, rounded, thorough);
     return block ? carve_whole(block, size) : (struct carving){0};
 }
 
@@ -390,7 +398,7 @@ struct carving heap_alloc(struct heap *heap, uint64_t size)
         return carve_whole(block_wake(heap), size);
     if (rounded < HEAP_PAGE && heap->slabs[rounded / HEAP_ALIGNMENT] != &heap->edge)
         return carve_slot(heap->slabs[rounded / HEAP_ALIGNMENT], size);
-    return carve(heap, size, QUICK_LOOKS);
+    return carve(heap, size, false);
 }
 
 struct carving heap_alloc_thoroughly(struct heap *heap, uint64_t size)
@@ -403,7 +411,7 @@ struct carving heap_alloc_thoroughly(struct heap *heap, uint64_t size)
         }
     }
     merge_resting(heap);
-    return carve(heap, size, UINT_MAX);
+    return carve(heap, size, true);
 }
 
 STEP void give_back(struct heap *heap, struct block *block, unsigned slot)
