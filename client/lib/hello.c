@@ -9,9 +9,9 @@
 
 #include "client/lib/fork.h"
 
-/* A daemon that systemd has just started may spend many seconds in cuInit. */
 enum {
-    HELLO_TIMEOUT_MS = 30000
+    HELLO_TIMEOUT_MS = 30000, /* a daemon that systemd has just started may spend many seconds in cuInit */
+    MAX_HANG_UPS = 3,         /* one that dies during the hello has a successor on the same socket */
 };
 
 int greeting_prepare(gpupool *pool, struct greeting *greeting, struct error *err)
@@ -122,7 +122,8 @@ static int send_hello(struct link *link, struct greeting *greeting, struct error
     return rc;
 }
 
-static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, uint64_t deadline, struct error *err)
+static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, uint64_t deadline, bool *hung_up,
+                       struct error *err)
 {
     struct link *link = &pool->connection->link;
     enum link_result result;
@@ -131,7 +132,8 @@ static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, ui
         result = link_flush(link, err);
         if (result != LINK_FAILED)
             result = link_await(link, false, result == LINK_AGAIN, err);
-        if (result == LINK_CLOSED)
+        *hung_up = result == LINK_CLOSED;
+        if (*hung_up)
             return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s hung up without a word; see its log",
                              pool->options.socket_path);
         if (result == LINK_FAILED)
@@ -162,14 +164,24 @@ int greeting_exchange(gpupool *pool, struct greeting *greeting, struct wait *wai
 {
     struct link *link = &pool->connection->link;
     struct frame frame;
+    int rc;
 
     deadline = min_u64(deadline, deadline_after(HELLO_TIMEOUT_MS));
     read_command(greeting->command);
-    int rc = open_socket(pool, wait, deadline, err);
-    if (rc == 0)
-        rc = send_hello(link, greeting, err);
-    if (rc == 0)
-        rc = await_reply(pool, &frame, wait, deadline, err);
+    for (int attempt = 1;; attempt++) {
+        bool hung_up = false;
+
+        rc = open_socket(pool, wait, deadline, err);
+        if (rc == 0)
+            rc = send_hello(link, greeting, err);
+        if (rc == 0)
+            rc = await_reply(pool, &frame, wait, deadline, &hung_up, err);
+        if (!hung_up || attempt == MAX_HANG_UPS)
+            break;
+        link_close(link);
+        fd_close(greeting->events_fd);
+        greeting->events_fd = -1;
+    }
     if (rc == 0)
         rc = read_welcome(link, &frame, greeting, err);
 

@@ -1,5 +1,7 @@
 /* Sessions and their charges across a restart of the daemon. Bundles and channels have restart tests of their own. */
+#include <pthread.h>
 #include <stdatomic.h>
+#include <sys/socket.h>
 
 #include "tests/support/harness.h"
 #include "tests/support/raw.h"
@@ -96,6 +98,34 @@ TEST_ON(ON_HOST | ON_VMM, a_request_made_during_the_gap_is_answered_by_the_next_
     daemon_kill(daemon);
     daemon_spawn(daemon);
     test_alloc(pool, MIB, 0);
+}
+
+/* Plays a daemon that dies during a hello, and whose successor then has the socket. */
+static void *hang_up_and_make_way(void *listener)
+{
+    int fd = accept4(*(int *)listener, NULL, NULL, SOCK_CLOEXEC);
+
+    MUST(fd >= 0 && unlink(scratch_path("dying.sock").chars) == 0);
+    MUST(symlink(getenv("GPUPOOL_SOCKET"), scratch_path("dying.sock").chars) == 0);
+    close(fd);
+    return NULL;
+}
+
+TEST_ON(ON_HOST, a_hello_that_the_daemon_did_not_survive_is_said_again)
+{
+    struct path path = scratch_path("dying.sock");
+    int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    struct sockaddr_un address;
+    struct error err;
+    pthread_t thread;
+
+    daemon_start(NULL);
+    MUST(socket_address(path.chars, &address, &err) == 0);
+    MUST(bind(listener, (struct sockaddr *)&address, sizeof(address)) == 0 && listen(listener, 1) == 0);
+    MUST(pthread_create(&thread, NULL, hang_up_and_make_way, &listener) == 0);
+    test_alloc(test_connect(&(gpupool_options){.socket_path = path.chars}), MIB, 0);
+    pthread_join(thread, NULL);
+    close(listener);
 }
 
 TEST(without_a_record_clients_declare_what_they_hold)
