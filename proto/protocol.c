@@ -1,5 +1,6 @@
 #include "proto/protocol.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -27,6 +28,35 @@ ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *
         protobuf_c_message_init(type, pointers[i]);
     }
     return pointers;
+}
+
+/* Notes a failure, which protobuf-c does not tell from a garbled message. */
+static void *checked_alloc(void *out_of_heap, size_t size)
+{
+    void *memory = malloc(size);
+
+    *(bool *)out_of_heap |= !memory;
+    return memory;
+}
+
+static void plain_free(void *arg, void *memory)
+{
+    (void)arg;
+    free(memory);
+}
+
+void *message_unpack(const ProtobufCMessageDescriptor *type, const uint8_t *bytes, size_t size, struct error *err)
+{
+    bool out_of_heap = false;
+    ProtobufCAllocator allocator = {.alloc = checked_alloc, .free = plain_free, .allocator_data = &out_of_heap};
+    void *message = protobuf_c_message_unpack(type, &allocator, size, bytes);
+
+    if (!message && out_of_heap)
+        error_set(err, GPUPOOL_E_SYSTEM, "%s has no heap memory left to decode a message",
+                  program_invocation_short_name);
+    else if (!message)
+        error_set(err, GPUPOOL_E_PROTOCOL, "a message of type %s is garbled", type->short_name);
+    return message;
 }
 
 /* Share ids are consecutive. Folding one into the session's half keeps a mistyped ticket from naming its neighbour. */

@@ -25,6 +25,9 @@ bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out);
 /* `count` empty messages for a repeated field, and the pointers to them, in one block to free(). Or NULL. */
 ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *type);
 
+/* NULL, with GPUPOOL_E_PROTOCOL if the bytes are garbled, or GPUPOOL_E_SYSTEM if the heap is full. */
+void *message_unpack(const ProtobufCMessageDescriptor *type, const uint8_t *bytes, size_t size, struct error *err);
+
 gpupool_ticket ticket_make(uint64_t session, uint64_t share);
 void ticket_split(const gpupool_ticket *ticket, uint64_t *session, uint64_t *share);
 

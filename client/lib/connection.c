@@ -135,12 +135,10 @@ enum link_result link_await(struct link *link, bool soon, bool writing, struct e
 
 Wire__Reply *reply_unpack(const struct link *link, const struct frame *frame, struct error *err)
 {
-    Wire__Reply *reply = wire__reply__unpack(NULL, frame->size, frame->data);
+    Wire__Reply *reply = message_unpack(&wire__reply__descriptor, frame->data, frame->size, err);
 
-    if (!reply) {
+    if (!reply)
         link_close_fds(link, frame->group.fds, frame->group.n);
-        error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's reply is garbled, or there is no heap memory to decode it");
-    }
     return reply;
 }
 

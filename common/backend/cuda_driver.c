@@ -179,7 +179,7 @@ int gpu_count(int *out, struct error *err)
         int rc = atomic_load(&driver.loaded) ? 0 : find_gpus(err);
         pthread_mutex_unlock(&driver.lock);
         if (rc != 0)
-            return error_with_status(err, GPUPOOL_E_NO_DEVICE);
+            return error_with_status(err, rc == GPUPOOL_E_SYSTEM ? GPUPOOL_E_SYSTEM : GPUPOOL_E_NO_DEVICE);
     }
     *out = driver.count;
     return 0;

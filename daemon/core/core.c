@@ -28,6 +28,9 @@ static int find_gpus(struct core *core, struct error *err)
 
     if (!core->config->no_gpus && gpu_count(&count, &why) != 0)
         count = 0;
+    /* A full heap is no reason to go on without the GPUs, and so without their bundles. */
+    if (why.status == GPUPOOL_E_SYSTEM)
+        return error_set(err, why.status, "%s", why.text);
     core->gpus = calloc((size_t)count + 1, sizeof(*core->gpus));
     if (!core->gpus)
         return error_no_heap(err);

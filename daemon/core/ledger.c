@@ -46,7 +46,8 @@ struct entry {
 struct ledger {
     int fd; /* -1 without a store */
     unsigned capacity;
-    bool inherited, frozen;
+    bool inherited, restoring, frozen;
+    int shortage; /* the errno that stopped the restoring */
     struct map entries;
     struct list undropped; /* systemd could not be told, as when no descriptor was left for the socket */
 
@@ -55,9 +56,17 @@ struct ledger {
     size_t n_free, free_capacity;
 };
 
-static bool is_live(const struct ledger *ledger)
+static bool is_frozen(struct ledger *ledger)
 {
-    return ledger->fd >= 0 && !ledger->frozen;
+    if (ledger->restoring && !ledger->shortage &&
+        (errno == ENOMEM || errno == ENOSPC || errno == ENOBUFS || errno == EMFILE || errno == ENFILE))
+        ledger->shortage = errno;
+    return ledger->frozen || ledger->shortage;
+}
+
+static bool is_live(struct ledger *ledger)
+{
+    return !is_frozen(ledger) && ledger->fd >= 0;
 }
 
 static off_t slot_offset(ledger_slot slot)
@@ -324,11 +333,26 @@ void ledger_drop_fd(struct ledger *ledger, uint64_t key)
 {
     struct entry *entry = map_get(&ledger->entries, key, struct entry, link);
 
-    if (ledger->frozen)
+    if (is_frozen(ledger))
         return;
     if (entry && list_is_empty(&entry->retry))
         list_append(&ledger->undropped, &entry->retry);
     retry_drops(ledger);
+}
+
+void ledger_begin_restore(struct ledger *ledger)
+{
+    ledger->restoring = true;
+    errno = 0;
+}
+
+int ledger_check_restore(struct ledger *ledger, struct error *err)
+{
+    if (!is_frozen(ledger))
+        return 0;
+    errno = ledger->shortage;
+    return error_errno(err,
+                       "cannot restore the last run's bundles, channels and sessions, which are left for the next");
 }
 
 ledger_slot ledger_last_slot(const struct ledger *ledger)
@@ -358,8 +382,13 @@ int ledger_take_fd(struct ledger *ledger, uint64_t key)
     return fd;
 }
 
-void ledger_drop_untaken(struct ledger *ledger)
+int ledger_finish_restore(struct ledger *ledger, struct error *err)
 {
+    int rc = ledger_check_restore(ledger, err);
+    if (rc != 0)
+        return rc;
+
+    ledger->restoring = false;
     map_for_each(struct entry, entry, &ledger->entries, link) {
         if (entry->fd < 0)
             continue;
@@ -367,4 +396,5 @@ void ledger_drop_untaken(struct ledger *ledger)
         entry->fd = -1;
         ledger_drop_fd(ledger, entry->link.key);
     }
+    return 0;
 }

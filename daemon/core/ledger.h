@@ -54,6 +54,13 @@ void ledger_drop_fd(struct ledger *ledger, uint64_t key); /* accepts a key that 
 
 /* ---- While restoring ---- */
 
+/*
+ * What fails for want of memory or descriptors must not be dropped as if it were damaged. So from here on, the ledger
+ * freezes as soon as errno tells of such a shortage, before any cleaning up can change it, and the check then fails.
+ */
+void ledger_begin_restore(struct ledger *ledger);
+int ledger_check_restore(struct ledger *ledger, struct error *err);
+
 /* Slots are numbered from 1 to this. */
 ledger_slot ledger_last_slot(const struct ledger *ledger);
 
@@ -64,5 +71,5 @@ int ledger_read(const struct ledger *ledger, ledger_slot slot, uint8_t out[LEDGE
 /* The caller now owns the descriptor, which also stays in the store. -1 if there is none. */
 int ledger_take_fd(struct ledger *ledger, uint64_t key);
 
-/* Drops every descriptor that nobody took. */
-void ledger_drop_untaken(struct ledger *ledger);
+/* Checks once more, and drops every descriptor that nobody took. */
+int ledger_finish_restore(struct ledger *ledger, struct error *err);

@@ -167,15 +167,14 @@ int client_set_event_socket(struct client *client, int *passed, struct error *er
 
 static void handle_frame(struct client *client, const struct frame *frame)
 {
-    Wire__Request *message = wire__request__unpack(NULL, frame->size, frame->data);
+    struct error err;
+    Wire__Request *message = message_unpack(&wire__request__descriptor, frame->data, frame->size, &err);
     struct request request = {
         .server = client->server, .session = client->session, .message = message, .n_fds = frame->group.n};
-    struct error err;
 
     memcpy(request.fds, frame->group.fds, sizeof(request.fds));
     client->consumed += sizeof(struct frame_header) + frame->size;
     if (!message) {
-        error_set(&err, GPUPOOL_E_PROTOCOL, "a request is garbled, or the daemon has no heap memory to decode it");
         expel(client, 0, &err);
     } else if (dispatch_check(client, message, &err) != 0) {
         expel(client, message->id, &err);

@@ -130,27 +130,9 @@ static enum pass pass_of(const Wire__Record *record)
     return record->session == 0 ? PASS_OBJECTS : PASS_HOLDS;
 }
 
-/* Notes a failure, which protobuf-c does not tell from a garbled message. */
-static void *checked_alloc(void *out_of_heap, size_t size)
-{
-    void *memory = malloc(size);
-
-    *(bool *)out_of_heap |= !memory;
-    return memory;
-}
-
-static void plain_free(void *arg, void *memory)
-{
-    (void)arg;
-    free(memory);
-}
-
 /* All are read first: restoring one may write slots, and failing to read one must lose nothing. */
 static int read_all(struct ledger *ledger, Wire__Record **records, ledger_slot last, struct error *err)
 {
-    bool out_of_heap = false;
-    ProtobufCAllocator allocator = {.alloc = checked_alloc, .free = plain_free, .allocator_data = &out_of_heap};
-
     for (ledger_slot slot = 1; slot <= last; slot++) {
         uint8_t packed[LEDGER_MAX_RECORD];
         size_t size;
@@ -158,21 +140,22 @@ static int read_all(struct ledger *ledger, Wire__Record **records, ledger_slot l
         int rc = ledger_read(ledger, slot, packed, &size, err);
         if (rc != 0)
             return rc;
-        if (size == 0 || (records[slot] = wire__record__unpack(&allocator, size, packed)))
+        if (size == 0 || (records[slot] = message_unpack(&wire__record__descriptor, packed, size, err)))
             continue;
-        if (out_of_heap)
-            return error_no_heap(err);
+        if (err->status != GPUPOOL_E_PROTOCOL)
+            return (int)err->status;
         log_warning("slot %u of the restart record is garbled, and is dropped", slot);
         ledger_erase(ledger, &(ledger_slot){slot});
     }
     return 0;
 }
 
-static void restore_all(struct server *server, Wire__Record **records, ledger_slot last)
+static int restore_all(struct server *server, Wire__Record **records, ledger_slot last, struct error *err)
 {
     struct core *core = server->core;
     unsigned restored = 0, dropped = 0;
 
+    ledger_begin_restore(core->ledger);
     for (enum pass pass = PASS_SESSIONS; pass < PASS_COUNT; pass++) {
         for (ledger_slot slot = 1; slot <= last; slot++) {
             if (!records[slot] || pass_of(records[slot]) != pass)
@@ -183,15 +166,18 @@ static void restore_all(struct server *server, Wire__Record **records, ledger_sl
                 dropped++;
                 ledger_erase(core->ledger, &(ledger_slot){slot});
             }
+            if (ledger_check_restore(core->ledger, err) != 0)
+                return (int)err->status;
         }
     }
     for (size_t i = 0; i < FEATURE_COUNT; i++)
         if (features[i]->restored)
             features[i]->restored(server->features[i]);
-    ledger_drop_untaken(core->ledger);
-    if (restored + dropped > 0)
+    int rc = ledger_finish_restore(core->ledger, err);
+    if (rc == 0 && restored + dropped > 0)
         log_info("restored %zu sessions and %zu nodes from %u records; %u were of no use any more",
                  core->sessions.count, core->nodes.count, restored, dropped);
+    return rc;
 }
 
 int records_restore(struct server *server, struct error *err)
@@ -203,7 +189,7 @@ int records_restore(struct server *server, struct error *err)
         return error_no_heap(err);
     int rc = read_all(server->core->ledger, records, last, err);
     if (rc == 0)
-        restore_all(server, records, last);
+        rc = restore_all(server, records, last, err);
     for (ledger_slot slot = 1; slot <= last; slot++)
         wire__record__free_unpacked(records[slot], NULL);
     free((void *)records);
