@@ -37,8 +37,15 @@ static bool note_ipc_result(gpupool *pool, struct device *device, int rc, const 
     return refused;
 }
 
+/* What has become of a lease's IPC handle, if it had one that did not open. */
+enum mishap {
+    MISHAP_NONE,
+    MISHAP_REFUSED,
+    MISHAP_STALE,
+};
+
 static int lease_once(gpupool *pool, struct device *device, const struct lease_wish *wish, struct grant *out,
-                      bool *ipc_refused, struct error *err)
+                      enum mishap *mishap, struct error *err)
 {
     struct call call = {CALL_INIT, .lasting = true, .slow = true, .expect = WIRE__REPLY__BODY_MEMORY};
     Wire__Lease lease = WIRE__LEASE__INIT;
@@ -66,7 +73,10 @@ static int lease_once(gpupool *pool, struct device *device, const struct lease_w
         return rc;
     bool by_handle = is_by_handle(&call);
     rc = map_reply(pool, &call, out, err);
-    *ipc_refused = by_handle && note_ipc_result(pool, device, rc, err);
+    if (by_handle && note_ipc_result(pool, device, rc, err))
+        *mishap = MISHAP_REFUSED;
+    else if (rc == GPUPOOL_E_NO_DAEMON)
+        *mishap = MISHAP_STALE;
     if (rc == 0 && (out->device != device || out->mapping->view.size < wish->min_size)) {
         grant_end(pool, out, 0);
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon lent a node other than the one asked for");
@@ -77,14 +87,16 @@ static int lease_once(gpupool *pool, struct device *device, const struct lease_w
 int grant_lease(gpupool *pool, struct device *device, const struct lease_wish *wish, struct grant *out,
                 struct error *err)
 {
-    bool ipc_refused = false;
+    enum mishap mishap = MISHAP_NONE;
 
     for (size_t i = 0; i < wish->n_replaces; i++)
         rpc_forget(pool, wish->replaces[i]);
-    int rc = lease_once(pool, device, wish, out, &ipc_refused, err);
-    if (ipc_refused && device_sharing(pool, device) == WIRE__SHARING__SHARING_VMM)
-        rc = lease_once(pool, device, wish, out, &ipc_refused, err);
-    else if (ipc_refused)
+    int rc = lease_once(pool, device, wish, out, &mishap, err);
+    if (mishap == MISHAP_STALE)
+        rc = lease_once(pool, device, wish, out, &mishap, err);
+    if (mishap == MISHAP_REFUSED && device_sharing(pool, device) == WIRE__SHARING__SHARING_VMM)
+        rc = lease_once(pool, device, wish, out, &mishap, err);
+    else if (mishap == MISHAP_REFUSED)
         error_append(err, "; the driver refuses IPC handles from another user or pid namespace: set sharing = vmm");
 
     /* In case the request never left. */
@@ -132,6 +144,8 @@ int grant_attach(gpupool *pool, uint64_t open_id, struct grant *out, struct erro
     else if (by_handle && rc == GPUPOOL_E_DRIVER)
         error_append(err, "; the ticket's memory is shared by IPC handle, which this process's driver refuses: set "
                           "sharing = vmm in the sender's options or the daemon's config");
+    else if (rc == GPUPOOL_E_NO_DAEMON)
+        rc = error_set(err, GPUPOOL_E_NOT_FOUND, "the ticket no longer works: the daemon that issued it went away");
     return rc;
 }
 

@@ -77,6 +77,17 @@ static void settle(struct mapping *mapping, bool mapped)
         free(mapping);
 }
 
+/* A handle ends with its daemon, which the driver reports just as it does a handle that it would never open. */
+static int blame_for_handle(gpupool *pool, const struct call *call, struct error *err)
+{
+    struct error ignored;
+
+    if (rpc_ping(pool, &ignored) == 0 && rpc_session(pool).run == call->run)
+        return GPUPOOL_E_DRIVER;
+    return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s went away before its IPC handle could be opened",
+                     pool->options.socket_path);
+}
+
 int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *call, unsigned flags,
                 struct mapping **out, struct device **device, struct error *err)
 {
@@ -112,8 +123,9 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
     fresh->handle.fd = -1;
     if (rc == 0)
         *out = fresh;
+    bool handle_refused = rc == GPUPOOL_E_DRIVER && fresh->kind == NODE_IPC;
     settle(fresh, rc == 0);
-    return rc;
+    return handle_refused ? blame_for_handle(pool, call, err) : rc;
 }
 
 unsigned mapping_put(struct mapping *mapping)
