@@ -80,16 +80,15 @@ int scope_enter_quickly(struct gpu *gpu, struct scope *scope, struct error *err)
     return push(cuda_gpu_of(gpu), scope, err);
 }
 
+/* What it is entered for would otherwise leak, so it goes on past every call that it can do without. */
 bool scope_enter_existing(struct gpu *gpu, uint64_t context_id, struct scope *scope)
 {
-    struct error ignored;
-
-    if (enter(gpu, false, scope, &ignored) != 0)
+    *scope = (struct scope){.context_id = context_id, .mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    if (context_id == 0 || gpu_process_is_exiting() || cuda_context_id(gpu) != context_id)
         return false;
-    if (scope->context_id != 0 && scope->context_id == context_id)
-        return true;
-    scope_leave(scope, 0);
-    return false;
+    scope->pushed = cuda.cuCtxPushCurrent_v2(atomic_load(&cuda_gpu_of(gpu)->context)) == CUDA_SUCCESS;
+    scope->relaxed = scope->pushed && cuda.cuThreadExchangeStreamCaptureMode(&scope->mode) == CUDA_SUCCESS;
+    return scope->pushed;
 }
 
 int scope_leave(struct scope *scope, int rc)
