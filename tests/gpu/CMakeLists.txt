@@ -7,6 +7,17 @@ add_library(gpu-test-support STATIC kernels.c runtime.c)
 target_link_libraries(gpu-test-support PUBLIC gpupool-test-support cuda-header)
 add_dependencies(gpu-test-support fakecuda)
 
+add_executable(test_kernels test_kernels.c)
+gpupool_use_targets(test_kernels gpu-test-support gpupool-client PkgConfig::CMOCKA gpupoold)
+foreach(kind ipc vmm)
+    gpupool_add_test(gpu/kernels/${kind} test_kernels "gpu;${kind}" GPUPOOL_TEST_DEVICE=${kind}
+        LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
+endforeach()
+
+if(NOT GPUPOOL_SANITIZE)
+    gpupool_add_test(gpu/pack "${CMAKE_CURRENT_SOURCE_DIR}/test_pack;${PROJECT_BINARY_DIR}" gpu)
+endif()
+
 find_program(GPUPOOL_NVCC nvcc HINTS ${GPUPOOL_CUDA_INCLUDE_DIR}/../bin)
 find_library(GPUPOOL_CUDART cudart_static HINTS ${GPUPOOL_CUDA_INCLUDE_DIR}/.. PATH_SUFFIXES lib64 lib)
 if(NOT GPUPOOL_NVCC OR NOT GPUPOOL_CUDART)
@@ -27,3 +38,12 @@ target_link_libraries(runtime-open PRIVATE cuda-header ${GPUPOOL_CUDART} Threads
 add_executable(runtime-open-rehearsal runtime_open.c runtime_rehearsal.c)
 target_link_libraries(runtime-open-rehearsal PRIVATE gpupool-test-support cuda-header)
 add_dependencies(gpu-test-support gpu-kernels runtime-open runtime-open-rehearsal)
+
+add_custom_command(OUTPUT runtime_replace.o
+    COMMAND ${nvcc} -c -I${PROJECT_SOURCE_DIR}/include -Xcompiler=-fPIC,-fno-exceptions,-fno-threadsafe-statics
+        -o runtime_replace.o ${CMAKE_CURRENT_SOURCE_DIR}/runtime_replace.cu
+    DEPENDS runtime_replace.cu)
+add_executable(runtime-replace runtime_replace.o)
+set_target_properties(runtime-replace PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(runtime-replace PRIVATE gpupool-client ${GPUPOOL_CUDART} Threads::Threads ${CMAKE_DL_LIBS} rt)
+add_dependencies(test_kernels runtime-replace)
