@@ -64,7 +64,11 @@ struct fakecuda_fault {
     unsigned onward;   /* 1: also every call after the nth */
     int error;         /* the CUresult to return, or 0 to go on after the delay */
     unsigned delay_ms; /* holds no lock, so other threads' calls go on */
-    unsigned gently;   /* 1: pass over the calls that only give something back, such as cuMemFree and cuCtxPopCurrent */
+    /*
+     * 1: pass over the calls that only give something back, such as cuMemFree, and pushes and pops. With `onward`,
+     * queued work ends first: on a GPU whose driver has failed for good, nothing is running any more.
+     */
+    unsigned gently;
 };
 
 FAKECUDA_API void fakecuda_inject(const struct fakecuda_fault *fault);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "tests/fakecuda/call.h"
+#include "tests/fakecuda/queue.h"
 
 static struct fault own_faults[MAX_FAULTS];
 static unsigned own_fault_count;
@@ -16,7 +17,7 @@ void fakecuda_shield(int shielded)
 
 static bool only_gives_back(int call)
 {
-    static const char *const verbs[] = {"Free", "Release", "Destroy", "Unmap", "Close", "Unregister", "Pop"};
+    static const char *const verbs[] = {"Free", "Release", "Destroy", "Unmap", "Close", "Unregister", "Push", "Pop"};
     for (size_t i = 0; i < sizeof(verbs) / sizeof(*verbs); i++) {
         if (strstr(call_name_at(call), verbs[i]))
             return true;
@@ -84,6 +85,8 @@ static void strike_with(struct fault *faults, unsigned count, int call, int *err
         if (fault->nth != 0 && seen != fault->nth && !(fault->onward && seen > fault->nth))
             continue;
         machine->faults_struck++;
+        if (fault->gently && fault->onward)
+            queue_finish_all_of(NULL);
         *delay_ms += fault->delay_ms;
         if (fault->error)
             *error = fault->error;

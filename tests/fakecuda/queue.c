@@ -254,7 +254,7 @@ void queue_finish_all_of(const struct context *context)
 {
     struct queue *waiter = queue_new(NULL, QUEUE_NON_BLOCKING);
     for (struct queue *queue = busy; queue; queue = queue->next_busy) {
-        if (queue->context != context)
+        if (context && queue->context != context)
             continue;
         want(queue, queue->submitted);
         queue_wait_for(waiter, queue, queue->submitted);

@@ -1,0 +1,6 @@
+# Random work under random kills. docs/proof.md describes it.
+add_executable(gpupool-chaos main.c board.c bundles.c worker.c)
+gpupool_use_targets(gpupool-chaos gpupool-test-support gpupool-client PkgConfig::CMOCKA gpupoold)
+
+include(../proof.cmake)
+gpupool_add_proof(chaos gpupool-chaos --clients 16 --kills 100 --daemon-kills 4)

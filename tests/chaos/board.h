@@ -1,0 +1,59 @@
+/* What the workers and the process that kills them share. A worker may die at any instruction, so nothing is locked. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "tests/support/harness.h"
+
+enum {
+    MAX_WORKERS = 256,
+    TICKETS = 32,
+    BUNDLES = 8, /* which are replaced but never removed */
+};
+
+/* An offer that was torn by a kill or a race fails its check, and is passed over. */
+struct offer {
+    _Atomic uint64_t ticket[2], stamp, size, check;
+};
+
+enum tally {
+    TALLY_ACTIONS,
+    TALLY_BYTES, /* that were compared */
+    TALLY_ALLOCATIONS,
+    TALLY_TICKETS,
+    TALLY_COMMITS,
+    TALLY_BUNDLES,
+    TALLY_CELLS,
+    TALLIES
+};
+
+struct board {
+    _Atomic uint64_t actions[MAX_WORKERS]; /* finished by the worker in each slot */
+    _Atomic uint64_t committed[BUNDLES];   /* the highest version whose commit has succeeded */
+    _Atomic uint64_t tallies[TALLIES];
+    struct offer offers[TICKETS];
+};
+
+extern struct board *board;
+
+void board_map(void); /* the first call makes it */
+
+/* What a worker is told. */
+struct orders {
+    unsigned slot;
+    uint64_t seed;
+};
+
+/* SplitMix64. */
+static inline uint64_t random_next(uint64_t *state)
+{
+    uint64_t z = *state += UINT64_C(0x9e3779b97f4a7c15);
+
+    z = (z ^ (z >> 30)) * UINT64_C(0xbf58476d1ce4e5b9);
+    z = (z ^ (z >> 27)) * UINT64_C(0x94d049bb133111eb);
+    return z ^ (z >> 31);
+}
+
+/* Bytes that follow from a stamp, and differ from place to place. A wrong one ends the process. */
+void stamp_write(int device, void *to, size_t size, uint64_t stamp);
+void stamp_check(int device, const void *from, size_t size, uint64_t stamp, const char *what);

@@ -1,0 +1,176 @@
+#include "tests/faults/scenarios.h"
+
+enum {
+    SIZE = 3000,
+    CELLS = 2,
+    WAIT_MS = 1000, /* for the other context of this process */
+};
+
+/* A failure must not blame the caller, or claim that something exists which does not. */
+static bool succeeded(gpupool_status status, const char *call)
+{
+    if (status == GPUPOOL_OK)
+        return true;
+    const char *why = gpupool_last_error();
+    printf("%s gave %s: %s\n", call, gpupool_status_name(status), why);
+    if (strlen(why) < sizeof("too short") || status == GPUPOOL_E_INVALID || status == GPUPOOL_E_PROTOCOL ||
+        status == GPUPOOL_E_EXISTS || status == GPUPOOL_E_DENIED || status == GPUPOOL_E_FORKED)
+        die("that is not a clear error");
+    return false;
+}
+
+#define OK(call) succeeded(call, #call)
+
+/* The test's own driver calls must not fail. */
+static void shield(bool on)
+{
+    if (test_device != GPUPOOL_HOST)
+        ((__typeof__(&fakecuda_shield))device_driver_symbol("fakecuda_shield"))(on);
+}
+
+static bool fill(void *memory, unsigned char value)
+{
+    shield(true);
+    device_fill(test_device, memory, value, SIZE);
+    shield(false);
+    return true;
+}
+
+static bool holds(const void *memory, unsigned char value)
+{
+    shield(true);
+    assert_filled(memory, value, SIZE);
+    shield(false);
+    return true;
+}
+
+static void *stream_new(void)
+{
+    shield(true);
+    void *stream = device_stream_create(test_device, DEVICE_STREAM_NON_BLOCKING);
+    shield(false);
+    return stream;
+}
+
+static bool allocation(struct contexts *contexts)
+{
+    gpupool *pool = contexts->first;
+    void *small = NULL, *large = NULL, *queued = NULL;
+    gpupool_device_info devices[4];
+    gpupool_range range;
+    size_t count = 0;
+
+    bool ok = OK(gpupool_devices(pool, devices, ARRAY_SIZE(devices), &count)) &&
+              OK(gpupool_alloc(pool, test_device, SIZE, &small)) && fill(small, 1) &&
+              OK(gpupool_alloc(pool, test_device, 5 * MIB, &large)) && fill(large, 2);
+    void *stream = ok ? stream_new() : NULL;
+    ok = ok && OK(gpupool_alloc_async(pool, test_device, SIZE, stream, &queued)) && fill(queued, 3) &&
+         OK(gpupool_find(pool, small, &range)) && OK(gpupool_mem_info(pool, test_device, &count, NULL)) &&
+         holds(small, 1) && holds(large, 2) && holds(queued, 3);
+    ok &= OK(gpupool_free_async(pool, queued, stream));
+    ok &= OK(gpupool_free(pool, large));
+    ok &= OK(gpupool_free(pool, small));
+    return ok && OK(gpupool_trim(pool));
+}
+
+static bool tickets(struct contexts *contexts)
+{
+    gpupool_share_options held = {.struct_size = sizeof(held), .hold_ms = 50};
+    void *memory = NULL, *opened = NULL, *again = NULL, *next = NULL;
+    gpupool_ticket ticket;
+
+    bool ok = OK(gpupool_alloc(contexts->first, test_device, SIZE, &memory)) && fill(memory, 4) &&
+              OK(gpupool_share(contexts->first, memory, &held, &ticket)) &&
+              OK(gpupool_open(contexts->second, &ticket, &opened, NULL)) &&
+              OK(gpupool_open(contexts->second, &ticket, &again, NULL));
+    ok &= OK(gpupool_free(contexts->first, memory));
+    ok = ok && OK(gpupool_alloc(contexts->first, test_device, SIZE, &next)) && fill(next, 5) && holds(opened, 4);
+    ok &= OK(gpupool_free(contexts->second, again));
+    ok &= OK(gpupool_free(contexts->second, opened));
+    ok &= OK(gpupool_free(contexts->first, next));
+    return ok && OK(gpupool_trim(contexts->second)) && OK(gpupool_trim(contexts->first));
+}
+
+static bool publish(gpupool *pool, unsigned char value)
+{
+    gpupool_block_spec spec = {.tag = "weights", .dtype = GPUPOOL_DTYPE_U8, .ndim = 1, .shape = {SIZE}};
+    gpupool_bundle_options options = {.struct_size = sizeof(options), .flags = GPUPOOL_BUNDLE_REPLACE};
+    gpupool_bundle *draft = NULL;
+    unsigned char bytes[SIZE];
+
+    bool ok = OK(gpupool_bundle_create(pool, SCENARIO_BUNDLE, test_device, &spec, 1, &options, &draft)) &&
+              OK(gpupool_bundle_set_metadata(draft, "key", "value")) &&
+              OK(gpupool_bundle_write(draft, 0, 0, memset(bytes, value, SIZE), SIZE)) &&
+              OK(gpupool_bundle_commit(draft, NULL));
+    gpupool_bundle_close(draft);
+    return ok;
+}
+
+static bool reads(gpupool_bundle *bundle, unsigned char value)
+{
+    unsigned char bytes[SIZE];
+
+    if (!OK(gpupool_bundle_read(bundle, 0, 0, bytes, SIZE)))
+        return false;
+    assert_true(device_is_filled(DEVICE_HOST, bytes, value, SIZE));
+    return true;
+}
+
+static bool bundles(struct contexts *contexts)
+{
+    gpupool_bundle *old = NULL, *new = NULL;
+    gpupool_bundle_listing *listing = NULL;
+
+    bool ok = publish(contexts->first, 6) && OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &old)) &&
+              publish(contexts->first, 7) && OK(gpupool_bundle_list(contexts->first, NULL, &listing)) &&
+              (test_device == GPUPOOL_HOST || OK(gpupool_bundle_spill(contexts->first, SCENARIO_BUNDLE))) &&
+              OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &new)) &&
+              OK(gpupool_bundle_remove(contexts->first, SCENARIO_BUNDLE)) && reads(old, 6) && reads(new, 7);
+    gpupool_bundle_listing_free(listing);
+    gpupool_bundle_close(old);
+    gpupool_bundle_close(new);
+    return ok;
+}
+
+static bool pass_cell(gpupool_producer *producer, gpupool_consumer *consumer, unsigned char value, void *stream)
+{
+    gpupool_cell cell;
+
+    return OK(gpupool_acquire(producer, WAIT_MS, &cell)) && fill(cell.data, value) &&
+           OK(stream ? gpupool_send_async(producer, &cell, stream) : gpupool_send(producer, &cell)) &&
+           OK(gpupool_receive(consumer, WAIT_MS, &cell)) && holds(cell.data, value) &&
+           OK(stream ? gpupool_release_async(consumer, &cell, stream) : gpupool_release(consumer, &cell));
+}
+
+static bool channels(struct contexts *contexts)
+{
+    gpupool_channel_options options = {.struct_size = sizeof(options), .min_consumers = 1};
+    gpupool_producer *producer = NULL;
+    gpupool_consumer *consumer = NULL;
+    gpupool_channel_info *list = NULL;
+    static unsigned runs;
+    size_t count = 0;
+    char name[32];
+    int fd = -1;
+
+    snprintf(name, sizeof(name), "frames-%d-%u", getpid(), runs++);
+    bool ok =
+        OK(gpupool_consumer_open(contexts->second, name, NULL, &consumer)) && OK(gpupool_consumer_fd(consumer, &fd)) &&
+        OK(gpupool_producer_open(contexts->first, name, test_device, SIZE, CELLS, &options, &producer)) &&
+        pass_cell(producer, consumer, 8, NULL) && pass_cell(producer, consumer, 9, stream_new()) &&
+        pass_cell(producer, consumer, 10, NULL) && OK(gpupool_channel_list(contexts->first, NULL, &list, &count)) &&
+        OK(gpupool_producer_finish(producer, WAIT_MS));
+    gpupool_channel_list_free(list);
+    gpupool_producer_close(producer);
+    gpupool_consumer_close(consumer);
+    return ok;
+}
+
+const struct scenario scenarios[] = {
+    {"allocation", allocation}, {"tickets", tickets}, {"bundles", bundles}, {"channels", channels}};
+
+bool scenario_run(const struct scenario *scenario, struct contexts *contexts)
+{
+    return (contexts->first || OK(gpupool_connect(NULL, &contexts->first))) &&
+           (contexts->second || OK(gpupool_connect(NULL, &contexts->second))) && scenario->run(contexts);
+}
