@@ -236,6 +236,24 @@ int manager_stored_fd(struct manager *manager, const char *name)
     return fd;
 }
 
+const char *manager_stored_name(struct manager *manager, unsigned index)
+{
+    lock_and_catch_up(manager);
+    const char *name = manager->store[index].name;
+    pthread_mutex_unlock(&manager->lock);
+    return name;
+}
+
+void manager_store(struct manager *manager, const char *name, int fd)
+{
+    char text[MAX_NOTIFICATION];
+
+    (void)snprintf(text, sizeof(text), "FDSTORE=1\nFDNAME=%s", name);
+    lock_and_catch_up(manager);
+    handle(manager, text, fd);
+    pthread_mutex_unlock(&manager->lock);
+}
+
 void manager_clear(struct manager *manager)
 {
     lock_and_catch_up(manager);

@@ -16,5 +16,7 @@ pid_t manager_start(struct manager *manager, const char *const *argv, struct pro
 unsigned manager_heard(struct manager *manager, const char *line); /* "READY=1", "WATCHDOG=1": since the last start */
 unsigned manager_stored(struct manager *manager);
 unsigned manager_overflows(struct manager *manager); /* descriptors that a full store dropped, which systemd hides */
-int manager_stored_fd(struct manager *manager, const char *name); /* borrowed; -1 if there is none */
-void manager_clear(struct manager *manager);                      /* as `systemctl stop` does */
+int manager_stored_fd(struct manager *manager, const char *name);         /* borrowed; -1 if there is none */
+const char *manager_stored_name(struct manager *manager, unsigned index); /* the oldest first */
+void manager_store(struct manager *manager, const char *name, int fd);    /* takes it, as if a daemon had sent it */
+void manager_clear(struct manager *manager);                              /* as `systemctl stop` does */
