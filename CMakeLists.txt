@@ -14,8 +14,8 @@ else()
     list(APPEND parts packaging)
     if(GPUPOOL_TESTS)
         enable_testing()
-        list(APPEND parts tests/fakecuda tests examples tests/bench tests/fuzz tests/gpu tests/contract
-            tests/faults tests/chaos tests/compat)
+        list(APPEND parts tests/fakecuda tests examples tests/bench tests/gpu tests/contract
+            tests/faults tests/chaos tests/compat tests/fuzz)
     endif()
 endif()
 foreach(part IN LISTS parts)
