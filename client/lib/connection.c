@@ -47,6 +47,7 @@ void connection_free(gpupool *pool)
     if (!connection)
         return;
     link_close(&connection->link);
+    notes_close(&connection->notes);
     fd_close(connection->events.fd);
     map_for_each(struct held, held, &connection->held, link)
         free(held);
@@ -71,6 +72,7 @@ void connection_drop(struct connection *connection)
     /* Not closed: another thread may be reading from it. */
     shutdown(connection->link.fd, SHUT_RDWR);
     connection->up = false;
+    notes_close(&connection->notes);
     pthread_cond_broadcast(&connection->changed);
 }
 
@@ -81,6 +83,8 @@ bool connection_send(gpupool *pool, const Wire__Request *request, const int *fds
 
     if (!connection->up)
         return false;
+    if (notes_leave(pool, request))
+        return connection->up;
     bool had_backlog = link_has_backlog(&connection->link);
     enum link_result result = link_send(&connection->link, &request->base, fds, n_fds, &ignored);
     if (result == LINK_CLOSED || result == LINK_FAILED)

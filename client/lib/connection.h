@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "client/lib/notes.h"
 #include "client/lib/rpc.h"
 #include "common/map.h"
 #include "proto/link.h"
@@ -27,6 +28,7 @@ struct connection {
     pthread_mutex_t lock; /* for all of this, except the link's receiving half, which belongs to whoever is `reading` */
     pthread_cond_t changed;
     struct link link;
+    struct note_writer notes;
     bool up, reading, connecting;
 
     uint64_t run; /* of the latest connection */

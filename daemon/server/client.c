@@ -7,6 +7,7 @@
 
 #include "daemon/log.h"
 #include "daemon/server/dispatch.h"
+#include "daemon/server/notes.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/ticket.h"
 
@@ -174,6 +175,8 @@ static void handle_frame(struct client *client, const struct frame *frame)
 
     memcpy(request.fds, frame->group.fds, sizeof(request.fds));
     client->consumed += sizeof(struct frame_header) + frame->size;
+    notes_invite(client->notes, message ? message->id : 0);
+    notes_read_all(client->server);
     if (!message) {
         expel(client, 0, &err);
     } else if (dispatch_check(client, message, &err) != 0) {
@@ -185,6 +188,26 @@ static void handle_frame(struct client *client, const struct frame *frame)
             fail(client, &err);
     }
     link_close_fds(&client->replies.link, request.fds, request.n_fds);
+    wire__request__free_unpacked(message, NULL);
+}
+
+void client_handle_note(struct client *client, const uint8_t *bytes, size_t size)
+{
+    Wire__Request *message = wire__request__unpack(NULL, size, bytes);
+    struct request request = {.server = client->server, .session = client->session, .message = message};
+    struct error err;
+
+    if (!message ||
+        (message->body_case != WIRE__REQUEST__BODY_RELEASE && message->body_case != WIRE__REQUEST__BODY_SHARE) ||
+        (message->body_case == WIRE__REQUEST__BODY_SHARE && message->share->confirm)) {
+        error_set(&err, GPUPOOL_E_PROTOCOL, "a note is garbled, or is neither a Release nor an unconfirmed Share");
+        expel(client, 0, &err);
+    } else if (dispatch_check(client, message, &err) != 0) {
+        expel(client, message->id, &err);
+    } else {
+        /* Its client waits for no reply, and might never read one. */
+        dispatch(client, &request, false, &err);
+    }
     wire__request__free_unpacked(message, NULL);
 }
 
@@ -204,10 +227,12 @@ static bool handle_requests(struct client *client, unsigned max_reads)
             if (max_reads-- == 0 || (result = link_receive(link, MSG_DONTWAIT, &err)) == LINK_AGAIN)
                 break;
         }
-        if (result == LINK_CLOSED)
+        if (result == LINK_CLOSED) {
+            notes_read_all(client->server);
             fail(client, NULL);
-        else if (result == LINK_FAILED)
+        } else if (result == LINK_FAILED) {
             expel(client, 0, &err);
+        }
 
         uint64_t now = now_ns();
         if (turn_ends == 0) {
@@ -324,6 +349,7 @@ void client_free(struct client *client)
     for (size_t i = 0; i < ARRAY_SIZE(events); i++)
         if (events[i])
             event_free(events[i]);
+    notes_free(client->notes);
     link_close(&client->replies.link);
     link_close(&client->events.link);
     if (client->greeter)

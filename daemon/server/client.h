@@ -21,6 +21,7 @@ struct client {
     struct session *session; /* NULL before the hello */
 
     struct outlet replies, events;
+    struct note_reader *notes; /* NULL until it asks for a page */
     struct event *readable;
     struct event *turn;     /* for messages that have been read and not handled, and for closing */
     struct event *unshared; /* gathers ended shares into one event */
@@ -44,6 +45,9 @@ void client_send_event(struct client *client, const Wire__Event *event);
 
 /* Handles its requests for one turn, and says whether none is left for now. Not from within a handler. */
 bool client_catch_up(struct client *client);
+
+/* Handles a packed request that came as a note. */
+void client_handle_note(struct client *client, const uint8_t *bytes, size_t size);
 
 /* Closes the connection, and leaves its session to the caller. */
 void client_free(struct client *client);

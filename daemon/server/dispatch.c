@@ -5,6 +5,7 @@
 #include "daemon/core/recall.h"
 #include "daemon/server/hello.h"
 #include "daemon/server/lease.h"
+#include "daemon/server/notes.h"
 #include "daemon/server/reply.h"
 #include "daemon/server/report.h"
 #include "daemon/server/room.h"
@@ -82,6 +83,8 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
             session_unrecord(request->session);
         reply_ok(request->session, message->id);
         return 0;
+    case WIRE__REQUEST__BODY_NOTES:
+        return notes_handle(client, message->id, err);
     case WIRE__REQUEST__BODY_MEM_INFO:
         return room_handle_mem_info(request, err);
     case WIRE__REQUEST__BODY_RECLAIM:

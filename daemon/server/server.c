@@ -76,6 +76,7 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
     server->started = now_ns();
     list_init(&server->clients);
     list_init(&server->opens);
+    list_init(&server->invited);
 
     int rc = core_new(loop, config, ledger, hooks, &server->core, err);
     if (rc == 0 && !(server->resolve = evtimer_new(loop, on_resolve, server)))

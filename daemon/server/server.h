@@ -18,6 +18,7 @@ struct server {
     struct list clients;
     struct list opens; /* Open requests that wait for other clients' earlier messages to be read */
     struct event *resolve;
+    struct list invited; /* readers of notes */
     uint64_t started;
 };
 

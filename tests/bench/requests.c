@@ -7,7 +7,7 @@
 #include "tests/bench/workload.h"
 
 #define NODE_SIZE (2 * MIB)
-#define HANDED_SIZE (64 * KIB)
+#define HANDED_SIZE MIB
 
 enum {
     CALLS = 20000,

@@ -165,10 +165,12 @@ static void answer_recall(struct allocator *allocator, const Wire__Recall *recal
 
 static void event(void *state, const Wire__Event *event)
 {
-    if (event->body_case == WIRE__EVENT__BODY_UNSHARED)
+    if (event->body_case == WIRE__EVENT__BODY_UNSHARED) {
         shares_unshared(state, event->unshared);
-    else if (event->body_case == WIRE__EVENT__BODY_RECALL)
+        shares_take_returns(state);
+    } else if (event->body_case == WIRE__EVENT__BODY_RECALL) {
         answer_recall(state, event->recall);
+    }
 }
 
 /* Hands back what has not been used since the last sweep. Says whether another sweep could find something. */

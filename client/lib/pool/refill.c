@@ -127,6 +127,8 @@ static bool find_room(struct need *need)
 
     if (carve_own(need))
         return true;
+    if (shares_take_returns(shelf->allocator) && carve_own(need))
+        return true;
     if (shares_collect(shelf->allocator) && carve_own(need))
         return true;
     need->address = parking_reuse(shelf, need->stream, need->size);

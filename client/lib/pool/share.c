@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/lib/notes.h"
 #include "client/lib/pool/allocator.h"
 
 /* One reply then makes room for this many shares that need none. */
@@ -57,7 +58,8 @@ static bool has_free_share(struct allocator *allocator, bool may_collect)
     bool room = shares->by_address.count + shares->by_id.count < PROTOCOL_FREE_SHARES;
     bool worth_asking = shares->freed_since_collect >= COLLECT_BATCH;
     pthread_mutex_unlock(&shares->lock);
-    return room || (may_collect && worth_asking && shares_collect(allocator) && has_free_share(allocator, false));
+    return room || (may_collect && worth_asking && (shares_take_returns(allocator) || shares_collect(allocator)) &&
+                    has_free_share(allocator, false));
 }
 
 static int announce(struct allocator *allocator, struct share *share, uint64_t offset, struct error *err)
@@ -224,6 +226,15 @@ void shares_unshared(struct allocator *allocator, const Wire__Unshared *unshared
     pthread_mutex_unlock(&shares->lock);
 }
 
+bool shares_take_returns(struct allocator *allocator)
+{
+    uint64_t ids[RETURNS_PER_PAGE];
+    Wire__Unshared unshared = {.shares = ids, .n_shares = notes_take_returns(allocator->pool, ids)};
+
+    shares_unshared(allocator, &unshared);
+    return unshared.n_shares > 0;
+}
+
 bool shares_collect(struct allocator *allocator)
 {
     struct call call = {CALL_INIT, .once = true, .expect = WIRE__REPLY__BODY_UNSHARED};
@@ -243,7 +254,7 @@ bool shares_collect(struct allocator *allocator)
     shares_unshared(allocator, call.reply->unshared);
     bool any_came = call.reply->unshared->n_shares > 0;
     call_end(&call);
-    return any_came;
+    return shares_take_returns(allocator) || any_came;
 }
 
 void shares_collect_all(struct allocator *allocator)

@@ -31,6 +31,9 @@ int shares_end(struct arena *arena, uint64_t address, struct order order, struct
 /* Frees the ranges that the daemon has given back. */
 void shares_unshared(struct allocator *allocator, const Wire__Unshared *unshared);
 
+/* The same for those that it has left in the page of notes. Makes no system call. Says whether there were any. */
+bool shares_take_returns(struct allocator *allocator);
+
 /* Asks the daemon for them now, if any are out. Says whether some came. */
 bool shares_collect(struct allocator *allocator);
 

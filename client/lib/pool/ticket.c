@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/lib/notes.h"
 #include "client/lib/pool/allocator.h"
 #include "common/text.h"
 
@@ -77,6 +78,7 @@ gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_optio
     if (rc != 0)
         return rc;
 
+    notes_count_ticket(pool);
     gpupool_ticket ticket = holding.info.ticket;
     rc = holding.opened ? shares_check_run(pool, holding.info.grant.run, err)
                         : shares_ticket(allocator_of(pool), holding.info.address, &ticket, err);
@@ -98,6 +100,7 @@ gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **
     if (!ticket || !out)
         return error_set(err, GPUPOOL_E_INVALID, "gpupool_open() was given no %s",
                          ticket ? "place for the pointer" : "ticket");
+    notes_count_ticket(pool);
     rc = opens_open(allocator_of(pool), ticket, &info, err);
     if (rc != 0)
         return rc;
