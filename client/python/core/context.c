@@ -1,0 +1,82 @@
+/* Contexts and their devices. */
+#include "client/python/core/core.h"
+
+enum {
+    MAX_DEVICES = 257
+};
+
+static void end_context(struct handle *handle)
+{
+    gpupool_disconnect(handle->pool);
+}
+
+static PyObject *core_connect(PyObject *module, PyObject *args)
+{
+    gpupool_options options = {.struct_size = sizeof(options)};
+    int sharing, failed;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "yzii", &options.socket_path, &options.label, &sharing, &options.alloc_timeout_ms))
+        return NULL;
+    options.sharing = (gpupool_sharing)sharing;
+    struct handle *context = handle_new(HANDLE_CONTEXT, NULL, end_context);
+    if (!context)
+        return NULL;
+    BLOCKING(failed, NULL, gpupool_connect(&options, &context->pool));
+    context->object = context->pool;
+    return handle_result(context, failed);
+}
+
+static PyObject *core_devices(PyObject *module, PyObject *object)
+{
+    gpupool_device_info devices[MAX_DEVICES];
+    struct handle *context;
+    size_t count;
+    int failed;
+
+    (void)module;
+    if (!as_context(object, &context))
+        return NULL;
+    BLOCKING(failed, context->pool, gpupool_devices(context->pool, devices, MAX_DEVICES, &count));
+
+    PyObject *list = failed ? NULL : PyList_New((Py_ssize_t)min_u64(count, MAX_DEVICES));
+    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
+        const gpupool_device_info *info = &devices[i];
+        PyObject *item = Py_BuildValue("iO&KK", info->device, text_from, info->name, (unsigned long long)info->size,
+                                       (unsigned long long)info->limit);
+        if (!item || PyList_SetItem(list, i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *core_mem_info(PyObject *module, PyObject *args)
+{
+    struct handle *context;
+    size_t available, limit;
+    int device, failed;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "O&i", as_context, &context, &device))
+        return NULL;
+    BLOCKING(failed, context->pool, gpupool_mem_info(context->pool, device, &available, &limit));
+    return failed ? NULL : Py_BuildValue("KK", (unsigned long long)available, (unsigned long long)limit);
+}
+
+static PyObject *core_trim(PyObject *module, PyObject *object)
+{
+    struct handle *context;
+    int failed;
+
+    (void)module;
+    if (!as_context(object, &context))
+        return NULL;
+    BLOCKING(failed, context->pool, gpupool_trim(context->pool));
+    return none_unless(failed);
+}
+
+PyMethodDef context_functions[] = {{"connect", core_connect, METH_VARARGS},
+                                   {"devices", core_devices, METH_O},
+                                   {"mem_info", core_mem_info, METH_VARARGS},
+                                   {"trim", core_trim, METH_O},
+                                   {0}};

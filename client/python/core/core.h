@@ -1,0 +1,105 @@
+/*
+ * gpupool._core: the client library's calls, one for one, on handles that Python counts. Shapes, types and all that a
+ * user sees are in the Python package. _core.pyi lists the functions.
+ */
+#pragma once
+
+#define Py_LIMITED_API 0x030B0000 /* the first to have the buffer protocol */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "client/lib/context.h"
+
+/* ---- Handles ---- */
+
+enum handle_kind {
+    HANDLE_CONTEXT,
+    HANDLE_ALLOCATION,
+    HANDLE_BUNDLE,
+    HANDLE_PRODUCER,
+    HANDLE_CONSUMER,
+    HANDLE_CELL,
+};
+
+/*
+ * Owns one object of the library, and ends it when the last reference goes: there is no other way to end it. Views hold
+ * the handle of their memory, and a handle holds its parent, so nothing is unmapped under a view or during a call.
+ */
+struct handle {
+    PyObject base;
+    PyObject *weak_references;
+    enum handle_kind kind;
+    struct handle *parent;
+    gpupool *pool;
+    void *object;                   /* NULL until made, and once a cell is sent */
+    void (*end)(struct handle *it); /* runs without the GIL, and not in a forked child */
+
+    pthread_mutex_t turnstile, lock; /* see handle_lock() */
+    pthread_mutex_t release_lock;    /* a consumer's: no release may run during a stop */
+    atomic_bool closed;              /* a producer's or consumer's: ends the waits of other threads */
+    PyObject *stream_owner;          /* a consumer's: keeps `stream` alive; NULL to wait for every stream */
+    gpupool_stream stream;
+};
+
+extern PyTypeObject *handle_type;
+extern PyType_Spec handle_spec;
+
+/* `parent` is NULL for a context. */
+struct handle *handle_new(enum handle_kind kind, struct handle *parent, void (*end)(struct handle *));
+
+/* Passes the handle on if the call that made its object returned 0; else drops it, and gives NULL. */
+PyObject *handle_result(struct handle *handle, int failed);
+
+/* For calls that need the object to themselves. Not with the GIL. Does nothing in a forked child. */
+void handle_lock(struct handle *handle);
+void handle_unlock(struct handle *handle);
+
+/* Converters for "O&". */
+int as_context(PyObject *object, struct handle **out);
+int as_bundle(PyObject *object, struct handle **out);
+int as_producer(PyObject *object, struct handle **out);
+int as_consumer(PyObject *object, struct handle **out);
+int as_cell(PyObject *object, struct handle **out);
+int as_pointer(PyObject *object, void **out);
+int as_size(PyObject *object, size_t *out);
+
+/* ---- Calls that wait ---- */
+
+/* Raises the exception for a status, with this thread's sentence. Returns NULL. */
+PyObject *raise_status(int status);
+
+/* What is left of a timeout, for the next attempt. */
+int remaining_ms(uint64_t deadline);
+
+/* Lets go of the GIL. On the main thread, SIGINT and SIGTERM also interrupt the context until blocking_end(). */
+PyThreadState *blocking_begin(gpupool *pool);
+
+/* Takes the GIL. Returns whether to try again, after an interrupt that raised nothing; else *status is 0 or raised. */
+bool blocking_end(PyThreadState *thread, int *status);
+
+/* Evaluates a call of the library without the GIL. Afterwards `failed` is 0, or an exception is set. */
+#define BLOCKING(failed, pool, call)                                                                                   \
+    for (PyThreadState *thread = blocking_begin(pool); (failed) = (int)(call), blocking_end(thread, &(failed));)       \
+    thread = blocking_begin(pool)
+
+static inline PyObject *none_unless(int failed)
+{
+    return failed ? NULL : Py_NewRef(Py_None);
+}
+
+/* Text from the daemon or from other programs need not be UTF-8. NULL gives None. A converter for Py_BuildValue. */
+PyObject *text_from(const char *text);
+
+/* Waits for all of this process's work on a device. The host has none. */
+int device_finish(gpupool *pool, int device);
+
+/* Frees once the work queued so far on every stream has finished, since a view may have been used on any. */
+int free_after_every_stream(gpupool *pool, void *address);
+
+/* ---- The module's parts ---- */
+
+extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
+    channel_functions[], export_functions[], hook_functions[];
+extern PyType_Spec exporter_spec;

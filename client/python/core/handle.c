@@ -1,0 +1,142 @@
+#include "client/python/core/core.h"
+
+#include <structmember.h>
+
+PyTypeObject *handle_type;
+
+struct handle *handle_new(enum handle_kind kind, struct handle *parent, void (*end)(struct handle *))
+{
+    struct handle *handle = (struct handle *)PyType_GenericAlloc(handle_type, 0);
+    if (!handle)
+        return NULL;
+
+    handle->kind = kind;
+    handle->parent = (struct handle *)Py_XNewRef((PyObject *)parent);
+    handle->pool = parent ? parent->pool : NULL;
+    handle->end = end;
+    pthread_mutex_init(&handle->turnstile, NULL);
+    pthread_mutex_init(&handle->lock, NULL);
+    pthread_mutex_init(&handle->release_lock, NULL);
+    return handle;
+}
+
+PyObject *handle_result(struct handle *handle, int failed)
+{
+    if (!failed)
+        return &handle->base;
+    Py_DECREF(&handle->base);
+    return NULL;
+}
+
+static void handle_dealloc(PyObject *self)
+{
+    struct handle *handle = (struct handle *)self;
+
+    if (handle->weak_references)
+        PyObject_ClearWeakRefs(self);
+    if (handle->object && !handle->pool->forked) {
+        PyThreadState *thread = PyEval_SaveThread();
+        handle->end(handle);
+        PyEval_RestoreThread(thread);
+    }
+    Py_XDECREF(handle->stream_owner);
+    Py_XDECREF((PyObject *)handle->parent);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)handle_type);
+}
+
+/* A wait gives the lock up between its slices. The turnstile keeps it from taking it back ahead of another thread. */
+void handle_lock(struct handle *handle)
+{
+    if (handle->pool->forked)
+        return;
+    pthread_mutex_lock(&handle->turnstile);
+    pthread_mutex_lock(&handle->lock);
+    pthread_mutex_unlock(&handle->turnstile);
+}
+
+void handle_unlock(struct handle *handle)
+{
+    if (!handle->pool->forked)
+        pthread_mutex_unlock(&handle->lock);
+}
+
+static int as_handle(PyObject *object, enum handle_kind kind, struct handle **out)
+{
+    if (!Py_IS_TYPE(object, handle_type) || ((struct handle *)object)->kind != kind) {
+        PyErr_SetString(PyExc_TypeError, "not a handle of the right kind");
+        return 0;
+    }
+    *out = (struct handle *)object;
+    return 1;
+}
+
+int as_context(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_CONTEXT, out);
+}
+
+int as_bundle(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_BUNDLE, out);
+}
+
+int as_producer(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_PRODUCER, out);
+}
+
+int as_consumer(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_CONSUMER, out);
+}
+
+int as_cell(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_CELL, out);
+}
+
+int as_pointer(PyObject *object, void **out)
+{
+    *out = PyLong_AsVoidPtr(object);
+    return !PyErr_Occurred();
+}
+
+int as_size(PyObject *object, size_t *out)
+{
+    *out = PyLong_AsSize_t(object);
+    return !PyErr_Occurred();
+}
+
+static PyObject *get_forked(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((struct handle *)self)->pool->forked);
+}
+
+static PyObject *get_pointer(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyLong_FromVoidPtr(((struct handle *)self)->object);
+}
+
+static PyObject *get_parent(PyObject *self, void *unused)
+{
+    struct handle *parent = ((struct handle *)self)->parent;
+
+    (void)unused;
+    return Py_NewRef(parent ? &parent->base : Py_None);
+}
+
+static PyGetSetDef properties[] = {{"forked", get_forked}, {"pointer", get_pointer}, {"parent", get_parent}, {0}};
+
+static PyMemberDef members[] = {{"__weaklistoffset__", T_PYSSIZET, offsetof(struct handle, weak_references), READONLY},
+                                {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, handle_dealloc}, {Py_tp_getset, properties}, {Py_tp_members, members}, {0}};
+
+PyType_Spec handle_spec = {.name = "gpupool._core.Handle",
+                           .basicsize = sizeof(struct handle),
+                           .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                           .slots = slots};

@@ -1,0 +1,85 @@
+"""GPU memory pooled and shared between processes. Start with connect(), or with local_daemon() if no daemon runs.
+
+gpupool.torch and gpupool.cupy import their frameworks, and are themselves imported at first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gpupool._array import Array
+from gpupool._buffer import Buffer
+from gpupool._bundle import Block, Bundle, BundleInfo, source_key
+from gpupool._channel import Cell, Consumer, Producer
+from gpupool._context import Context, DeviceInfo, MemoryInfo, connect
+from gpupool._core import last_error
+from gpupool._core import version as __version__
+from gpupool._daemon import LocalDaemon, local_daemon
+from gpupool._draft import BundleOptions, Draft
+from gpupool._errors import (
+    ClosedError,
+    DeniedError,
+    DriverError,
+    Error,
+    ExistsError,
+    ForkedError,
+    InterruptError,
+    InvalidError,
+    LimitError,
+    NoDaemonError,
+    NoDeviceError,
+    NoMemoryError,
+    NotFoundError,
+    ProtocolError,
+    QuotaError,
+    SystemCallError,
+    TimedOutError,
+)
+
+__all__ = [
+    "Array",
+    "Block",
+    "Buffer",
+    "Bundle",
+    "BundleInfo",
+    "BundleOptions",
+    "Cell",
+    "ClosedError",
+    "Consumer",
+    "Context",
+    "DeniedError",
+    "DeviceInfo",
+    "Draft",
+    "DriverError",
+    "Error",
+    "ExistsError",
+    "ForkedError",
+    "InterruptError",
+    "InvalidError",
+    "LimitError",
+    "LocalDaemon",
+    "MemoryInfo",
+    "NoDaemonError",
+    "NoDeviceError",
+    "NoMemoryError",
+    "NotFoundError",
+    "Producer",
+    "ProtocolError",
+    "QuotaError",
+    "SystemCallError",
+    "TimedOutError",
+    "__version__",
+    "connect",
+    "last_error",
+    "local_daemon",
+    "source_key",
+]
+
+if TYPE_CHECKING:
+    from gpupool import cupy as cupy
+    from gpupool import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("cupy", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,75 @@
+"""Users' arguments, as the extension takes them."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex, TypeAlias
+
+from gpupool._errors import InvalidError
+
+HOST = -1
+MAX_DIMS = 16
+_INT_MAX = 2**31 - 1
+
+Shape: TypeAlias = tuple[int, ...]
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+
+
+def device_ordinal(device: object) -> int:
+    """Takes "host", "cpu", "cuda", "cuda:N", a CUDA ordinal, or a device of PyTorch or CuPy."""
+    text = str(getattr(device, "id", device)).strip().lower()
+    if text in ("host", "cpu", "cpu:0", "-1"):
+        return HOST
+    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,9})", text):
+        return int(match[1] or 0)
+    raise InvalidError(f"{device!r} is no device; give 'host', or 'cuda:0' and so on")
+
+
+def device_name(ordinal: int) -> str:
+    return "host" if ordinal == HOST else f"cuda:{ordinal}"
+
+
+def milliseconds(seconds: float | None) -> int:
+    """None, and anything above 24 days, is for good."""
+    if seconds is None or seconds * 1000 > _INT_MAX:
+        return -1
+    if not seconds >= 0:
+        raise InvalidError(f"{seconds} is no length of time; give seconds, or None for no limit")
+    return math.ceil(seconds * 1000)
+
+
+def stream_handle(stream: Any) -> int:
+    """Takes a stream of PyTorch, CuPy or cuda.core, or a cudaStream_t as an integer. None gives the default stream."""
+    if stream is None:
+        return 0
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    return operator.index(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+
+
+def shape_of(given: ShapeLike) -> Shape:
+    shape = tuple(map(operator.index, given)) if isinstance(given, Iterable) else (operator.index(given),)
+    if len(shape) > MAX_DIMS:
+        raise InvalidError(f"the shape has {len(shape)} dimensions; the limit is {MAX_DIMS}")
+    for extent in shape:
+        if not 0 <= extent < 1 << 63:
+            raise InvalidError(f"the shape {shape} has an extent that is negative or too large")
+    return shape
+
+
+def count(name: str, value: int) -> int:
+    if not 0 <= operator.index(value) <= _INT_MAX:
+        raise InvalidError(f"{name} is {value}, which is negative or too large")
+    return value
+
+
+def choice(name: str, value: str, values: Mapping[str, int]) -> int:
+    found = values.get(str(value).strip().lower())
+    if found is None:
+        raise InvalidError(f"{name} is {value!r}; give one of {', '.join(values)}")
+    return found
+
+
+def group_name(group: str | int | None) -> str | None:
+    return None if group is None else str(group)

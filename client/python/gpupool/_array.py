@@ -1,0 +1,223 @@
+"""What buffers, blocks and cells have in common: memory with a shape and a type, that frameworks use without a copy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from gpupool import _core, _dtypes, _handles, _queues, _sources
+from gpupool._arguments import HOST, Shape, ShapeLike, device_name, shape_of
+from gpupool._errors import ForkedError, InvalidError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_DLPACK_READ_ONLY, _DLPACK_COPIED = 1, 2
+_NO_STREAM, _LEGACY_STREAM = -1, 1
+
+
+class Array(_handles.Holder, _core.Exporter):
+    """A row-major array in gpupool's memory. The memory lasts until the array is closed and every view of it is gone.
+
+    It speaks DLPack, the buffer protocol on the host, and __cuda_array_interface__ on a GPU.
+    """
+
+    # Some users of the last two hold only the array, so after such an export the array keeps its memory to the end.
+    _kept: _core.Handle | None = None
+    # A forked child has no GPU memory, cells or drafts.
+    _inheritable = False
+
+    def __init__(
+        self, owner: _core.Handle, address: int, device: int, dtype: _dtypes.DType, shape: Shape, readonly: bool
+    ) -> None:
+        self._held = owner
+        self._address = address
+        self._device = device
+        self._dtype = dtype
+        self._shape = shape
+        self._readonly = readonly
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> str:
+        """The name that NumPy and PyTorch use, such as "float32" or "bfloat16"."""
+        return self._dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._dtype.nbytes(self._shape)
+
+    @property
+    def device(self) -> str:
+        """Either "host", or "cuda:N" as this process numbers its GPUs."""
+        return device_name(self._device)
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+    @property
+    def readonly(self) -> bool:
+        return self._readonly
+
+    def __repr__(self) -> str:
+        state = " closed" if self.closed else " read-only" if self._readonly else ""
+        return f"<gpupool.{type(self).__name__} {self.dtype}{list(self._shape)} on {self.device}{state}>"
+
+    def _owner(self) -> _core.Handle:
+        owner = self._handle
+        if owner.forked and not (self._inheritable and self._device == HOST):
+            raise ForkedError(f"{self!r} belongs to the parent process, and a forked child does not have its memory")
+        return owner
+
+    def view(self, dtype: object = None, shape: ShapeLike | None = None, *, offset: int = 0) -> "Array":
+        """The same memory from byte `offset` on, as another type or shape. By default, as many elements as fit."""
+        element = self._dtype if dtype is None else _dtypes.parse(dtype)
+        room = self.nbytes - offset
+        if shape is None:
+            shape = self._shape if element is self._dtype and not offset else max(room, 0) * 8 // element.bits
+        extents = shape_of(shape)
+        if offset < 0 or element.nbytes(extents) > room:
+            raise InvalidError(f"{element.name}{list(extents)} at byte {offset} does not fit in {self!r}")
+        if offset * 8 % element.bits:
+            raise InvalidError(f"an offset of {offset} bytes is not aligned for {element.name}")
+        view = Array(self._owner(), self._address + offset, self._device, element, extents, self._readonly)
+        view._inheritable = self._inheritable
+        return view
+
+    def read(self) -> bytearray:
+        """A copy of the bytes in private host memory, from any device."""
+        copy = _sources.describe(bytearray(self.nbytes))
+        _core.copy(self._owner(), self._device, False, copy.host_address() or 0, self._address, self.nbytes)
+        data: bytearray = copy.value
+        return data
+
+    def write(self, data: object) -> None:
+        """Copies in an array of the same shape and type, from any device, or as many bytes. Returns once it is done."""
+        self._write(_sources.describe(data))
+
+    def _write(self, source: _sources.Source) -> None:
+        owner = self._owner()
+        if self._readonly:
+            raise InvalidError(f"{self!r} cannot be written")
+        if isinstance(source.value, bytes | bytearray):
+            fits = len(source.value) == self.nbytes
+        else:
+            fits = source.dtype is self._dtype and source.shape == self._shape
+        if not fits:
+            raise InvalidError(f"{source.dtype.name}{list(source.shape)} cannot be copied into {self!r}")
+
+        if self._device != HOST and source.copy_on_gpu(self):
+            _core.finish_device(owner, self._device)
+            return
+        if source.host_address() is None:
+            source = source.on_host()
+        _core.copy(owner, self._device, True, self._address, source.host_address() or 0, self.nbytes)
+
+    def numpy(self) -> "NDArray[Any]":
+        """A NumPy view of host memory. bfloat16 and the 8-bit floats need ml_dtypes."""
+        import numpy
+
+        if self._device != HOST:
+            raise InvalidError(f"NumPy cannot view {self!r}; use torch() or cupy(), or read() for a copy")
+        if self._dtype.bits < 8:
+            raise InvalidError(f"NumPy has no packed {self.dtype}; use view('uint8').numpy()")
+        dtype = self._dtype.typestr or getattr(importlib.import_module("ml_dtypes"), self.dtype)
+        raw = Array(self._owner(), self._address, HOST, _dtypes.BYTE, (self.nbytes,), self._readonly)
+        raw._inheritable = self._inheritable
+        return numpy.ndarray(self._shape, dtype, raw)  # type: ignore[arg-type, unused-ignore]
+
+    def torch(self) -> "Tensor":
+        """A PyTorch view. PyTorch has no read-only tensors: writing to read-only memory through one is fatal."""
+        import torch
+
+        if self._dtype is _dtypes.FLOAT4 and self._shape[-1] % 2 == 0:
+            pairs = self.view("uint8", (*self._shape[:-1], self._shape[-1] // 2))
+            return pairs.torch().view(getattr(torch, _dtypes.TORCH_FLOAT4))
+        if self._dtype.bits < 8:
+            raise InvalidError(f"PyTorch has no type for {self!r}; use view('uint8').torch()")
+        if self._dtype.bits == 8 and not self._dtype.format:  # PyTorch had these types long before its DLPack did
+            return self.view("uint8", self._shape).torch().view(getattr(torch, self.dtype))
+        # A capsule skips PyTorch's negotiation, which takes longer than a channel does, and is only about streams.
+        return torch.from_dlpack(self._capsule(False, 0) if self._device == HOST else self)
+
+    def cupy(self) -> Any:
+        """A CuPy view of GPU memory. CuPy has no read-only arrays either."""
+        import cupy
+
+        with cupy.cuda.Device(None if self._device == HOST else self._device):
+            return cupy.from_dlpack(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "NDArray[Any]":
+        """NumPy comes here when the buffer protocol has refused, and would otherwise make an array of one object."""
+        array = self.numpy()
+        return array.astype(dtype or array.dtype, copy=bool(copy))
+
+    def _describe_buffer(self) -> tuple[object, ...]:
+        owner = self._owner()
+        if self._device != HOST:
+            raise BufferError(f"{self!r} is not in host memory")
+        if not self._dtype.format:
+            raise BufferError(f"the buffer protocol has no {self.dtype}; use DLPack, or view('uint8')")
+        _queues.watch_frameworks()
+        self._kept = owner
+        itemsize = self._dtype.bits // 8
+        return owner, self._address, self.nbytes, itemsize, self._dtype.format, self._shape, self._readonly
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, object]:
+        if self._device == HOST or not self._dtype.typestr:
+            raise AttributeError(f"{self!r} has no __cuda_array_interface__; use DLPack")
+        _queues.watch_frameworks()
+        self._kept = self._owner()
+        return {
+            "version": 3,
+            "shape": self._shape,
+            "typestr": self._dtype.typestr,
+            "data": (self._address if self.nbytes else 0, self._readonly),
+            "strides": None,
+            "stream": None if self._readonly else _LEGACY_STREAM,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_DLPACK_CPU, 0) if self._device == HOST else (_DLPACK_CUDA, self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The consumer's stream is ordered behind the default stream. Read-only data is complete, and needs no wait."""
+        versioned = max_version is not None and max_version[0] >= 1
+        moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
+        if moves and (copy is False or dl_device != (_DLPACK_CPU, 0)):
+            raise BufferError(f"{self!r} is not on DLPack device {dl_device}, and can only be copied to the host")
+        if copy or moves:
+            return self._duplicate(HOST if moves else self._device)._capsule(versioned, _DLPACK_COPIED)
+
+        if self._device != HOST and not self._readonly and stream not in (None, _NO_STREAM, 0, _LEGACY_STREAM):
+            self._owner()
+            _core.follow_default_stream(self._device, stream or 0)
+        return self._capsule(versioned, _DLPACK_READ_ONLY if self._readonly else 0)
+
+    def _capsule(self, versioned: bool, flags: int) -> object:
+        _queues.watch_frameworks()
+        address, dtype = 0 if 0 in self._shape else self._address, self._dtype
+        return _core.dlpack(
+            self._owner(), address, self._device, dtype.dlpack, dtype.bits, self._shape, versioned, flags
+        )
+
+    def _duplicate(self, device: int) -> "Array":
+        context = self._owner()
+        while context.parent is not None:
+            context = context.parent
+        owner = _core.alloc(context, device, self.nbytes)
+        duplicate = Array(owner, owner.pointer, device, self._dtype, self._shape, False)
+        duplicate.write(self)
+        return duplicate

@@ -1,0 +1,245 @@
+"""A connection to the daemon, and everything that starts from one."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar, Unpack
+
+from gpupool import _arguments, _buffer, _bundle, _core, _dtypes, _handles, _queues
+from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of
+from gpupool._buffer import Buffer
+from gpupool._bundle import Bundle, BundleInfo
+from gpupool._channel import Consumer, Producer
+from gpupool._draft import BundleOptions, Contents, Draft, read_options
+
+_DEFAULT_SOCKET = "/run/gpupool/gpupool.sock"
+_SHARING = {"auto": 0, "ipc": 1, "vmm": 2}
+_DELIVERY = {"broadcast": 1, "queue": 2}
+
+_Child = TypeVar("_Child", bound=_handles.Holder)
+
+
+class DeviceInfo(NamedTuple):
+    device: str
+    model: str
+    size: int
+    limit: int  # the most that the pool may hold on it
+
+
+class MemoryInfo(NamedTuple):
+    available: int  # an estimate of what this context could still get
+    limit: int  # the most that this user may hold
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    label: str | None = None,
+    sharing: str = "auto",
+    alloc_timeout: float | None = 0,
+    queue_hold: float | None = 3600,
+) -> "Context":
+    """Connects to the daemon at `socket`: by default $GPUPOOL_SOCKET, else the system's.
+
+    `label` is what `gpupoolctl clients` shows, and `sharing` is "auto", "ipc" or "vmm". A request waits `alloc_timeout`
+    seconds for memory. An array put on a multiprocessing queue waits `queue_hold` seconds for its receiver.
+    """
+    path = os.path.abspath(socket or os.environ.get("GPUPOOL_SOCKET") or _DEFAULT_SOCKET)
+    kind = _arguments.choice("sharing", sharing, _SHARING)
+    return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), milliseconds(queue_hold)))
+
+
+class Context(_handles.Holder):
+    """Made by connect(). Any thread may use it. A forked child, or one that is sent it, gets a connection of its own.
+
+    Times are in seconds, and None is for good. A device is "host", "cuda:N", or a device of PyTorch or CuPy.
+    """
+
+    def __init__(self, settings: _handles.Settings) -> None:
+        self._settings = settings
+        self._held = _handles.open_session(settings)
+        self._hooks: _core.Handle | None = None
+        self._children: set[weakref.ref[_handles.Holder]] = set()
+        _queues.watch_frameworks()
+
+    @property
+    def _handle(self) -> _core.Handle:
+        handle = super()._handle
+        if handle.forked:
+            handle = self._held = _handles.open_session(self._settings)
+        return handle
+
+    def _hooks_handle(self) -> _core.Handle:
+        """The frameworks' allocators have a connection to themselves, which tells their segments from buffers."""
+        if self._hooks is None or self._hooks.forked:
+            _ = self._handle
+            self._hooks = _handles.open_session(self._settings, for_hooks=True)
+        return self._hooks
+
+    def _adopt(self, child: _Child) -> _Child:
+        self._children.add(weakref.ref(child, self._children.discard))
+        return child
+
+    @property
+    def socket(self) -> str:
+        return self._settings.socket
+
+    def close(self) -> None:
+        """Closes its producers, consumers and drafts. The connection ends when the last of its memory is let go."""
+        for reference in self._children.copy():
+            if (child := reference()) is not None:
+                child.close()
+        self._held = self._hooks = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Context, (self._settings,)
+
+    def __repr__(self) -> str:
+        return f"<gpupool.Context at {self.socket}{' closed' if self.closed else ''}>"
+
+    def devices(self) -> list[DeviceInfo]:
+        """The host, then the GPUs that both this process and the daemon can use."""
+        return [DeviceInfo(_arguments.device_name(each[0]), *each[1:]) for each in _core.devices(self._handle)]
+
+    def mem_info(self, device: object = "host") -> MemoryInfo:
+        return MemoryInfo(*_core.mem_info(self._handle, device_ordinal(device)))
+
+    def trim(self) -> None:
+        """Hands unused memory back to the daemon now, rather than after its idle time."""
+        _core.trim(self._handle)
+
+    # ---- Buffers ----
+
+    def empty(self, shape: ShapeLike, dtype: object = "uint8", *, device: object = "host") -> Buffer:
+        """Allocates an array, which is not cleared."""
+        return _buffer.allocate(self._handle, device_ordinal(device), _dtypes.parse(dtype), shape_of(shape))
+
+    def array(self, data: object, *, device: object = "host") -> Buffer:
+        """Allocates a copy of an array."""
+        return _buffer.copy_of(self._handle, device_ordinal(device), data)
+
+    def open(self, ticket: str, shape: ShapeLike | None = None, dtype: object = "uint8") -> Buffer:
+        """Opens a ticket from Buffer.share() or gpupool_share(). The default shape covers the whole allocation."""
+        extents = None if shape is None else shape_of(shape)
+        return _buffer.open_ticket(self._handle, ticket, _dtypes.parse(dtype), extents)
+
+    # ---- Bundles ----
+
+    def publish(self, name: str, arrays: object, *, replace: bool = False, **options: Unpack[BundleOptions]) -> Bundle:
+        """Copies a mapping of arrays, such as a state_dict, or a PyTorch module with all its buffers, into a bundle."""
+        contents = Contents(arrays)
+        with self._draft(name, contents.specs, replace, options) as draft:
+            draft._fill(contents)
+            return draft.commit()
+
+    def draft(
+        self,
+        name: str,
+        blocks: Mapping[str, tuple[ShapeLike, object]],
+        *,
+        replace: bool = False,
+        **options: Unpack[BundleOptions],
+    ) -> Draft:
+        """Begins a bundle to fill in place, all zero. `blocks` gives a shape and a type for each tag."""
+        specs = tuple((tag, _dtypes.parse(dtype).code, shape_of(shape), None) for tag, (shape, dtype) in blocks.items())
+        return self._adopt(self._draft(name, specs, replace, options))
+
+    def _draft(self, name: str, specs: "tuple[_core.Spec, ...]", replace: bool, options: BundleOptions) -> Draft:
+        device, rest = read_options(options, replace=replace)
+        return Draft(_core.bundle_create(self._handle, name, device, rest, specs), device, options)
+
+    def open_bundle(self, name: str, *, timeout: float | None = 0, source_key: str | None = None) -> Bundle:
+        """Opens the newest version, waiting up to `timeout` for one: with `source_key`, for one that has that key."""
+        handle = _core.bundle_open(self._handle, name, (0, 0, None, source_key, 0), milliseconds(timeout))
+        return Bundle(handle, created=False)
+
+    def open_or_publish(
+        self, name: str, loader: Callable[[], object], *, timeout: float | None = None, **options: Unpack[BundleOptions]
+    ) -> Bundle:
+        """Opens the bundle, or else publishes what `loader` returns. Of all who call, one loads, and the rest wait.
+
+        If the loader raises or dies, another caller takes over. A bundle with another source_key is replaced.
+        """
+        device, rest = read_options(options, replace=False)
+        handle, must_load = _core.bundle_open_or_create(self._handle, name, device, rest, milliseconds(timeout))
+        if not must_load:
+            return Bundle(handle, created=False)
+        with Draft(handle, device, options) as draft:
+            del handle  # a traceback keeps this frame, and must not keep the others waiting
+            contents = Contents(loader())
+            draft._define(contents)
+            draft._fill(contents)
+            return draft.commit()
+
+    def bundles(self, name: str | None = None) -> list[BundleInfo]:
+        """Every version that this user may read, of all names or of one."""
+        return [_bundle.info_from(fields) for fields in _core.bundle_list(self._handle, name)]
+
+    def remove_bundle(self, name: str) -> None:
+        """Frees the name at once. Readers keep the bytes until they let go."""
+        _core.bundle_remove(self._handle, name)
+
+    def spill_bundle(self, name: str) -> None:
+        """Moves a bundle that nobody has open from its GPU to host memory, until it is next opened."""
+        _core.bundle_spill(self._handle, name)
+
+    # ---- Channels ----
+
+    def producer(
+        self,
+        name: str,
+        shape: ShapeLike,
+        dtype: object = "uint8",
+        *,
+        device: object = "host",
+        cells: int = 4,
+        delivery: str | None = None,
+        min_consumers: int = 0,
+        keep_consumers: int = 0,
+        pinned: bool = False,
+        mode: int = 0,
+        group: str | int | None = None,
+    ) -> Producer:
+        """Joins a channel with `cells` cells, each with room for an array of this shape and type.
+
+        `delivery` is "broadcast" or "queue". A broadcast reaches only those who have joined, so the stream starts once
+        `min_consumers` have, and pauses while there are fewer than `keep_consumers`.
+        """
+        element, extents = _dtypes.parse(dtype), shape_of(shape)
+        counts = count("min_consumers", min_consumers), count("keep_consumers", keep_consumers)
+        options = (*_channel_terms(group, mode, delivery, pinned), *counts, False, 0, 0)
+        size = element.nbytes(extents)
+        handle = _core.producer_open(self._handle, name, device_ordinal(device), size, count("cells", cells), options)
+        return self._adopt(Producer(handle, element, extents))
+
+    def consumer(
+        self,
+        name: str,
+        *,
+        delivery: str | None = None,
+        latest: bool = False,
+        max_held: int | None = None,
+        min_producers: int = 1,
+        stream: object = None,
+        pinned: bool = False,
+        mode: int = 0,
+        group: str | int | None = None,
+    ) -> Consumer:
+        """Joins a channel. Its stream ends once `min_producers` have finished, and none is left.
+
+        A `latest` consumer skips to the newest cell, and holds at most `max_held`: by default 2, since a loop still
+        has one when it asks for the next. A GPU cell goes back once the work on `stream` has finished, without a wait;
+        by default, letting go of it waits for every stream.
+        """
+        held = count("max_held", 2 * bool(latest) if max_held is None else max_held)
+        terms = _channel_terms(group, mode, delivery, pinned)
+        options = (*terms, 0, 0, latest, held, count("min_producers", min_producers))
+        handle = _core.consumer_open(self._handle, name, options, stream, _arguments.stream_handle(stream))
+        return self._adopt(Consumer(handle))
+
+
+def _channel_terms(
+    group: str | int | None, mode: int, delivery: str | None, pinned: bool
+) -> tuple[str | None, int, int, bool]:
+    kind = 0 if delivery is None else _arguments.choice("delivery", delivery, _DELIVERY)
+    return _arguments.group_name(group), count("mode", mode), kind, pinned

@@ -1,0 +1,133 @@
+"""Making bundles."""
+
+import json
+import threading
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, TypedDict
+
+from gpupool import _arguments, _core, _handles, _sources
+from gpupool._bundle import Block, Blocks, Bundle
+from gpupool._errors import InvalidError
+
+# A metadata key. Its value is a JSON list of the tags that are a model's buffers, but not in its state_dict.
+NON_PERSISTENT = "gpupool.non_persistent"
+
+_REPLACE, _SPILLABLE, _COMMIT_READY = 1, 2, 4
+
+
+class BundleOptions(TypedDict, total=False):
+    """The keywords of the calls that make a bundle."""
+
+    device: object  # default: "host"
+    metadata: Mapping[str, str]
+    source_key: str | None  # says what it was loaded from; see gpupool.source_key()
+    ttl: float | None  # it is removed once nobody has had it open for this many seconds; default: never
+    mode: int  # as for a file; default 0o600
+    group: str | int | None
+    spillable: bool  # while nobody has it open, the daemon may move it to host memory when its GPU is short
+    ready: bool  # keep it in host memory until it is first opened
+
+
+def read_options(options: BundleOptions, *, replace: bool) -> "tuple[int, _core.BundleOptions]":
+    """Gives the device, and the rest."""
+    if unknown := options.keys() - BundleOptions.__optional_keys__:
+        raise TypeError(f"a bundle has no option {min(unknown)!r}; it has {', '.join(BundleOptions.__annotations__)}")
+    ttl = options.get("ttl")
+    if ttl is not None and not 0 < ttl < 1e15:
+        raise InvalidError(f"ttl is {ttl}; give a positive number of seconds, or None for never")
+    flags = (
+        _REPLACE * replace | _SPILLABLE * bool(options.get("spillable")) | _COMMIT_READY * bool(options.get("ready"))
+    )
+    return _arguments.device_ordinal(options.get("device", "host")), (
+        flags,
+        _arguments.count("mode", options.get("mode", 0)),
+        _arguments.group_name(options.get("group")),
+        options.get("source_key"),
+        0 if ttl is None else max(round(ttl * 1000), 1),
+    )
+
+
+class Contents:
+    """What a bundle is to hold: a mapping of arrays, or a PyTorch module. Arrays on the same bytes are stored once."""
+
+    def __init__(self, arrays: Any) -> None:
+        self.metadata: dict[str, str] = {}
+        if _sources.is_instance(arrays, "torch.nn", "Module"):
+            arrays = self._of_module(arrays)
+        if not isinstance(arrays, Mapping):
+            raise TypeError(f"a bundle is made from a mapping of arrays or a module, not {type(arrays).__name__}")
+
+        self.sources: dict[int, tuple[str, _sources.Source]] = {}  # by index, without the aliases
+        first: dict[Hashable, str] = {}
+        specs = []
+        for index, (tag, value) in enumerate(arrays.items()):
+            try:
+                source = _sources.describe(value)
+            except InvalidError as error:
+                raise InvalidError(f"{tag!r} cannot be stored: {error}") from None
+            original = tag if 0 in source.shape else first.setdefault(source.identity(), tag)
+            specs.append((tag, source.dtype.code, source.shape, None if original == tag else original))
+            if original == tag and 0 not in source.shape:
+                self.sources[index] = (tag, source)
+        self.specs = tuple(specs)
+
+    def _of_module(self, module: Any) -> dict[str, Any]:
+        state = module.state_dict()
+        others = {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in state}
+        if others:
+            self.metadata[NON_PERSISTENT] = json.dumps(list(others))
+        return {**state, **others}
+
+
+class Draft(Blocks):
+    """A bundle that only its creator sees, with writable blocks. Closing it without a commit discards it."""
+
+    _readonly = False
+
+    def __init__(self, handle: _core.Handle, device: int, options: BundleOptions) -> None:
+        self._held = handle
+        self._device = device
+        self._lock = threading.Lock()
+        self._given: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._list_blocks()
+        #: Text to be stored with the bundle.
+        self.metadata = dict(options.get("metadata") or {})
+
+    def __getitem__(self, tag: str) -> Block:
+        block = super().__getitem__(tag)
+        self._given.add(block)
+        return block
+
+    def _define(self, contents: Contents) -> None:
+        _core.bundle_define(self._handle, contents.specs)
+        self._list_blocks()
+
+    def _fill(self, contents: Contents) -> None:
+        """What lies ready in host memory goes in one call, on several threads; the rest one by one, to bound copies."""
+        self.metadata |= contents.metadata
+        fills = []
+        for index, (tag, source) in contents.sources.items():
+            if address := source.host_address():
+                fills.append((index, address, source.dtype.nbytes(source.shape)))
+            else:
+                with self[tag] as block:
+                    block._write(source)
+        _core.bundle_fill(self._handle, tuple(fills))
+
+    def commit(self, *, stream: object = None) -> Bundle:
+        """Publishes the bundle once the work on `stream` has finished: by default, on every stream.
+
+        The blocks become read-only where they are, so views of them must not be written to any more.
+        """
+        with self._lock:
+            for key, value in self.metadata.items():
+                _core.bundle_set_metadata(self._handle, key, value)
+            stream_handle = _handles.finish_work(self._handle, self._device, stream)
+            try:
+                _core.bundle_commit(self._handle, stream_handle)
+                for block in list(self._given):
+                    block._readonly = True
+                return Bundle(self._handle, created=True)
+            finally:
+                self.close()

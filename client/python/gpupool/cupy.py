@@ -1,0 +1,38 @@
+"""CuPy's memory from the pool."""
+
+import ctypes
+from typing import Any
+
+import cupy
+
+from gpupool import _core, _queues
+from gpupool._context import Context
+
+__all__ = ["memory_pool"]
+
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+
+
+def memory_pool(pool: Context) -> Any:
+    """A cupy.cuda.MemoryPool that takes its segments from gpupool. Install it with cupy.cuda.set_allocator(it.malloc).
+
+    CuPy's cache stays on top, and serves most allocations by itself.
+    """
+    library = ctypes.CDLL(_core.__file__)
+    hooks = [
+        ctypes.cast(hook, ctypes.c_void_p).value for hook in (library.gpupool_cupy_alloc, library.gpupool_cupy_free)
+    ]
+    context = pool._hooks_handle()
+    allocator = cupy.cuda.CFunctionAllocator(context.pointer, *hooks, context)
+    _queues.watch_frameworks()
+
+    def allocate_segment(size: int) -> Any:
+        """CuPy does not check a C allocator's result, and drops its cache to try again only on this very error."""
+        segment = allocator.malloc(size)
+        if size and not segment.ptr:
+            error = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
+            error.add_note(f"gpupool: {_core.last_error()}")
+            raise error
+        return segment
+
+    return cupy.cuda.MemoryPool(allocate_segment)

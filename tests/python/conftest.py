@@ -1,0 +1,55 @@
+import ctypes
+import os
+
+import gpupool
+import pytest
+from support import BUILD, Driver
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fake_folder(tmp_path_factory):
+    """Every process of the tests has the fake's GPUs or none, and none can find a daemon that is not theirs."""
+    folder = tmp_path_factory.mktemp("fake")
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ["GPUPOOL_SOCKET"] = str(folder / "no-daemon")
+    cache = BUILD / "CMakeCache.txt"
+    if not (BUILD / "fakecuda/libcuda.so.1").exists() or "GPUPOOL_SANITIZE:STRING=\n" not in cache.read_text():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return None
+    os.environ |= {"LD_LIBRARY_PATH": str(BUILD / "fakecuda"), "FAKECUDA_DIR": str(folder)}
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fake(fake_folder):
+    if fake_folder is None:
+        pytest.skip(f"{BUILD} has no fake driver, or one that needs a sanitizer")
+    return Driver(ctypes.CDLL(str(BUILD / "fakecuda/libcuda.so.1")))
+
+
+@pytest.fixture(autouse=True)
+def no_misuse_of_the_driver(fake_folder):
+    yield
+    if fake_folder and (misuse := fake_folder / "misuse").exists():
+        report = misuse.read_text()
+        misuse.write_text("")
+        assert not report
+
+
+@pytest.fixture
+def daemon():
+    with gpupool.local_daemon(max_size="1GiB") as started:
+        yield started
+
+
+@pytest.fixture
+def pool(daemon):
+    with gpupool.connect() as connected:
+        yield connected
+
+
+@pytest.fixture(params=["host", "cuda:0"])
+def device(request):
+    if request.param != "host":
+        request.getfixturevalue("fake")
+    return request.param

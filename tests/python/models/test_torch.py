@@ -1,0 +1,181 @@
+import multiprocessing
+import subprocess
+import sys
+from multiprocessing.reduction import ForkingPickler
+
+import gpupool
+import pytest
+import safetensors.torch
+import torch
+from support import PATIENCE_S, ROOT, ctl, is_all_returned, run_python, wait_until
+from torch import nn
+
+TYPES = [
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e5m2", "float8_e4m3fn", "float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"),
+]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(1000, 8)
+        self.mix = nn.Linear(8, 8)
+        self.mix.weight = nn.Parameter(self.mix.weight.detach().T)
+        self.norm = nn.BatchNorm1d(8)
+        self.head = nn.Linear(8, 1000, bias=False)
+        self.head.weight = self.embed.weight
+        self.scale = nn.Parameter(torch.rand((), dtype=torch.bfloat16))
+        self.register_buffer("phase", torch.rand(8), persistent=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.embed(tokens) + self.phase)) * self.scale
+
+
+def on_meta():
+    with torch.device("meta"):
+        return Model()
+
+
+@pytest.fixture
+def original():
+    torch.manual_seed(1)
+    return Model().eval()
+
+
+def test_every_type_goes_there_and_back(pool):
+    tensors = {name: (torch.arange(64, dtype=torch.uint8) % 2).view(2, 32).view(getattr(torch, name)) for name in TYPES}
+    bundle = pool.publish("b", tensors)
+    for name, tensor in gpupool.torch.state_dict(bundle).items():
+        assert (tensor.dtype, tensor.shape) == (tensors[name].dtype, tensors[name].shape)
+        assert tensor.view(torch.uint8).equal(tensors[name].view(torch.uint8))
+        assert tensor.data_ptr() == bundle[name].address
+    for name in TYPES[:-1]:
+        assert torch.from_dlpack(bundle[name]).dtype == tensors[name].dtype
+
+
+def test_lazy_and_odd_tensors_are_stored_by_value(pool):
+    base = torch.tensor([1 + 2j, 3 - 1j])
+    tensors = {"base": base, "conj": base.conj(), "neg": base.conj().imag, "wide": base.expand(3, 2), "no": base[:0]}
+    for name, tensor in gpupool.torch.state_dict(pool.publish("b", tensors)).items():
+        assert tensor.tolist() == tensors[name].tolist()
+    for tensor, cause in [(base.to("meta"), "meta device"), (base.to_sparse(), "to_dense")]:
+        with pytest.raises(gpupool.InvalidError, match=f"'x' cannot be stored.*{cause}"):
+            pool.publish("bad", {"x": tensor})
+
+
+def test_a_model_on_meta_becomes_the_original(pool, original):
+    model = on_meta()
+    with pool.publish("b", original) as bundle:
+        assert bundle.nbytes < 1.2 * original.embed.weight.nbytes
+        gpupool.torch.attach(model, bundle)
+        state = gpupool.torch.state_dict(bundle)
+    pool.close()
+    assert model.head.weight is model.embed.weight
+    assert model(torch.arange(5)).equal(original(torch.arange(5)))
+    assert list(state) == list(model.state_dict()) == list(original.state_dict())
+    assert all(tensor.equal(original.state_dict()[name]) for name, tensor in state.items())
+    assert state["head.weight"] is state["embed.weight"]
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+
+    assert gpupool.torch.is_shared(model)
+    assert not gpupool.torch.is_shared(original)
+    model.mix.half()
+    assert gpupool.torch.unshared(model) == ["mix.weight", "mix.bias"]
+
+
+def test_a_prefix_picks_one_model_and_private_tensors_can_be_written(pool, original):
+    state = original.state_dict(prefix="student.") | nn.Linear(1, 1).state_dict(prefix="teacher.")
+    bundle, model = pool.publish("b", state), Model()
+    assert list(gpupool.torch.state_dict(bundle, prefix="teacher.")) == ["weight", "bias"]
+    gpupool.torch.attach(model, bundle, prefix="student.", private=["mix.w*", "head.*"])
+    assert gpupool.torch.unshared(model) == ["embed.weight", "head.weight", "mix.weight"]
+    assert gpupool.torch.is_shared(model, private=["mix.w*", "head.*"])
+    assert model.head.weight is model.embed.weight and model.mix.weight.requires_grad
+
+    model.mix.weight.data += 1
+    copies = gpupool.torch.state_dict(bundle, prefix="student.", private="head.weight")
+    copies["head.weight"].zero_()
+    assert copies["mix.weight"].equal(original.mix.weight) and not copies["embed.weight"].any()
+
+
+def test_a_bundle_that_does_not_fit_leaves_the_model_alone(pool, original):
+    model, state = on_meta(), original.state_dict()
+    whole = pool.publish("whole", original)
+    for bundle, options, cause in [
+        (pool.publish("state", state), {}, "lacks phase"),
+        (pool.publish("odd", state | {"norm.bias": torch.ones(9)}), {"strict": False}, r"norm.bias .* \[9\]"),
+        (whole, {"prefix": "model."}, "starts with 'model.'"),
+        (whole, {"private": "lora*"}, "matches no tensor"),
+    ]:
+        with pytest.raises(gpupool.InvalidError, match=cause):
+            gpupool.torch.attach(model, bundle, **options)
+        assert all(tensor.is_meta for tensor in model.state_dict().values())
+
+
+def test_a_safetensors_file_that_names_tied_weights_once(pool, original, tmp_path):
+    state = {name: tensor.contiguous() for name, tensor in original.state_dict().items() if name != "embed.weight"}
+    safetensors.torch.save_file(state | {"phase": original.phase, "spare": torch.ones(1)}, tmp_path / "m.safetensors")
+    ctl("load", tmp_path / "m.safetensors", "--name", "b", "--device", "host")
+    model = on_meta()
+    assert not gpupool.torch.attach_or_load(pool, "b", model, pytest.fail).created
+    assert model(torch.arange(5)).equal(original(torch.arange(5)))
+
+
+def test_a_tensor_holds_its_memory(pool):
+    with pool.array(torch.ones(4)) as buffer:
+        tensor = buffer.torch()[1:]
+    assert not is_all_returned(pool)
+    del tensor
+    wait_until(lambda: is_all_returned(pool))
+
+
+def put_and_exit(pool, queue):
+    tensor = pool.array(torch.arange(6, dtype=torch.bfloat16).view(2, 3)).torch()
+    queue.put([tensor, tensor.T[1:], nn.Parameter(tensor)])
+
+
+def test_a_tensor_on_a_queue_survives_its_senders_exit(pool):
+    fork = multiprocessing.get_context("fork")
+    queue = fork.Queue()
+    sender = fork.Process(target=put_and_exit, args=(pool, queue))
+    sender.start()
+    sender.join()
+    whole, part, parameter = queue.get(timeout=PATIENCE_S)
+    whole += 1
+    assert (part.dtype, part.tolist()) == (torch.bfloat16, [[2, 5], [3, 6]])
+    assert isinstance(parameter, nn.Parameter) and parameter.requires_grad and parameter.equal(whole)
+
+
+def test_a_queue_leaves_other_tensors_as_they_were(pool, original):
+    model = on_meta()
+    gpupool.torch.attach(model, pool.publish("b", original))
+    plain = torch.ones(2)
+    arrived, weight = ForkingPickler.loads(ForkingPickler.dumps([plain, model.mix.weight]))
+    assert plain.is_shared() and arrived.equal(plain)
+    assert weight.equal(original.mix.weight) and gpupool.torch.is_shared(model)
+
+
+def test_jax_uses_the_memory_without_a_copy(daemon):
+    assert (
+        run_python("""
+        import jax.numpy
+        pool, data = gpupool.connect(), jax.numpy.arange(4, dtype="bfloat16")
+        for array in pool.array(data), pool.publish("b", {"x": data})["x"]:
+            view = jax.numpy.from_dlpack(array)
+            print(view.unsafe_buffer_pointer() == array.address, float(view.sum()))
+        """)
+        == "True 6.0\nTrue 6.0"
+    )
+
+
+def test_the_benchmark_runs():
+    command = [sys.executable, ROOT / "tests/python/bench.py", "--quick"]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.count("times faster") == 2
+
+
+def test_the_gpu_tests_pass_their_rehearsal(monkeypatch):
+    monkeypatch.setenv("GPUPOOL_REHEARSAL", "1")
+    monkeypatch.setenv("PYTHON", sys.executable)
+    subprocess.run(ROOT / "tests/gpu/python/run", check=True)

@@ -1,0 +1,128 @@
+"""What the tests share: waiting, other processes, the daemon's figures, and the fake driver."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import gpupool
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("GPUPOOL_BUILD_DIR", ROOT / "build")).resolve()
+PROGRAMS = Path(gpupool.__file__).parent / "bin"
+PATIENCE_S = 60
+MIB = 1 << 20
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+def start_python(code, **options):
+    """Python 3.12 warns of a fork in a process with threads, and a context has one."""
+    command = [sys.executable, "-W", "ignore:This process", "-c", "import gpupool\n" + textwrap.dedent(code)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+
+
+def run_python(code, status=0):
+    """Gives what it printed. It must print nothing to standard error."""
+    process = start_python(code, stderr=subprocess.PIPE)
+    printed, complaints = process.communicate(timeout=PATIENCE_S)
+    assert (process.returncode, complaints) == (status, "")
+    return printed.strip()
+
+
+def is_asleep(pid):
+    """Whether the main thread is in a system call that waits."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+
+def ctl(*words):
+    return subprocess.run([PROGRAMS / "gpupoolctl", *words], check=True, capture_output=True).stdout
+
+
+def stats():
+    return json.loads(ctl("stats", "--json"))
+
+
+def leased_bytes():
+    return sum(device["leased_bytes"] for device in stats()["devices"])
+
+
+def is_all_returned(pool):
+    pool.trim()
+    return leased_bytes() == 0
+
+
+class Driver:
+    """The fake's first GPU, as a framework uses it. Work that is queued runs only once something waits for it."""
+
+    def __init__(self, library):
+        self.library = library
+        self.context = ctypes.c_void_p()
+        self.call("cuInit", 0)
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(self.context), 0)
+        self.call("cuCtxSetCurrent", self.context)
+
+    def call(self, name, *arguments):
+        words = [ctypes.c_uint64(each) if isinstance(each, int) else each for each in arguments]
+        assert getattr(self.library, name)(*words) == 0, name
+
+    def stream(self):
+        """It does not wait for the default stream."""
+        stream = ctypes.c_void_p()
+        self.call("cuStreamCreate", ctypes.byref(stream), 1)
+        return stream.value
+
+    def queue_fill(self, address, value, size, stream):
+        self.call("cuMemsetD8Async", address, value, size, stream)
+
+    def read(self, address, size, stream):
+        pinned = ctypes.c_void_p()
+        self.call("cuMemHostAlloc", ctypes.byref(pinned), size, 0)
+        self.call("cuMemcpyDtoHAsync_v2", pinned, address, size, stream)
+        self.call("cuStreamSynchronize", stream)
+        data = ctypes.string_at(pinned, size)
+        self.call("cuMemFreeHost", pinned)
+        return data
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class DLVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.CFUNCTYPE(None, ctypes.c_void_p)),
+        ("flags", ctypes.c_uint64),
+        ("tensor", DLTensor),
+    )
+
+
+def look_inside(capsule):
+    """Valid while the capsule lives."""
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    if "dltensor_versioned" in repr(capsule):
+        return DLVersioned.from_address(get(capsule, b"dltensor_versioned"))
+    return DLTensor.from_address(get(capsule, b"dltensor"))

@@ -1,0 +1,168 @@
+import asyncio
+import struct
+import threading
+
+import gpupool
+import numpy as np
+import pytest
+from gpupool import _core
+from support import PATIENCE_S, is_asleep, start_python, wait_until
+
+
+def test_arrays_keep_shape_type_and_order_across_processes(pool, device):
+    sender = start_python(f"""
+        import numpy
+        with gpupool.connect().producer("c", 400, device="{device}", cells=2, min_consumers=1) as producer:
+            for i in range(50):
+                producer.send(numpy.full((i, 2), i, "f4" if i % 2 else "i2"), meta=b"n%d" % i)
+        """)
+    count = 0
+    for i, cell in enumerate(pool.consumer("c")):
+        expected = np.full((i, 2), i, "f4" if i % 2 else "i2")
+        assert (cell.shape, cell.dtype, cell.read()) == (expected.shape, expected.dtype, expected.tobytes())
+        assert (cell.sequence, cell.meta, cell.device, cell.readonly) == (i, b"n%d" % i, device, True)
+        count += 1
+    sender.communicate()
+    assert (count, sender.returncode) == (50, 0)
+
+
+def test_a_cell_is_sent_at_the_end_of_its_block_unless_that_raises(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", (2, 2), "int32", cells=1)
+    with pytest.raises(ZeroDivisionError), producer.acquire() as cell:
+        cell.numpy()[:] = 1 / 0
+    with producer.acquire(timeout=0) as cell:
+        cell.numpy()[:] = 4
+    assert consumer.receive().numpy().tolist() == [[4, 4], [4, 4]]
+    with pytest.raises(TimeoutError, match="'c' in 120 ms"):
+        consumer.receive(timeout=0.12)
+    with pytest.raises(gpupool.ClosedError):
+        cell.send()
+
+
+def test_what_does_not_fit_is_refused_and_costs_no_cell(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 8, cells=1)
+    with pytest.raises(gpupool.InvalidError, match="does not fit"):
+        producer.send(np.zeros(2))
+    with pytest.raises(gpupool.LimitError, match="120"):
+        producer.send(b"x", meta=bytes(121))
+    producer.send(b"x", meta=bytes(120), timeout=0)
+    assert consumer.receive().meta == bytes(120)
+
+
+def test_a_view_holds_its_cell_and_nothing_else_past_close(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 1, cells=2)
+    producer.send(b"A")
+    producer.send(b"B")
+    view = consumer.receive().numpy()
+    with pytest.raises(TimeoutError):
+        producer.acquire(timeout=0)
+    consumer.close()
+    for _ in range(5):
+        producer.send(b"C", timeout=PATIENCE_S)
+    producer.close()
+    assert bytes(view) == b"A"
+
+
+def test_a_latest_consumer_skips_and_can_be_iterated(pool):
+    consumer, producer = pool.consumer("c", latest=True), pool.producer("c", (), "int64")
+    for first in (0, 10, 20):
+        for value in range(first, first + 10):
+            producer.send(value, timeout=0)
+        cell = next(consumer)
+        assert (cell.numpy(), cell.missed) == (first + 9, 9)
+
+
+def test_a_queue_gives_each_cell_to_one_consumer(pool):
+    consumers = [pool.consumer("c", delivery="queue") for _ in range(2)]
+    with pool.producer("c", 1) as producer:
+        for value in b"abcd":
+            producer.send(bytes([value]))
+    assert [next(consumer).read() for consumer in consumers * 2] == [b"a", b"b", b"c", b"d"]
+    assert list(consumers[0]) == []
+
+
+def test_a_producer_that_raises_does_not_end_the_stream(pool):
+    consumer = pool.consumer("c")
+    with pytest.raises(ZeroDivisionError), pool.producer("c", 1) as producer:
+        producer.send(1 / 0)
+    with pytest.raises(TimeoutError):
+        consumer.receive(timeout=0.01)
+
+
+def test_cells_as_a_c_producer_describes_them(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 16)
+
+    def send(meta):
+        _core.send(producer.acquire()._handle, 12, meta, False, 0)
+
+    send(b"its own")
+    cell = consumer.receive()
+    assert (cell.dtype, cell.shape, cell.meta) == ("uint8", (12,), b"its own".ljust(256, b"\0"))
+    send(b"GPA1" + struct.pack("=BBH16Q", 5, 2, 2, 2, 3, *[0] * 14) + b"hi")
+    cell = consumer.receive()
+    assert (cell.dtype, cell.shape, cell.meta) == ("int16", (2, 3), b"hi")
+    send(b"GPA1" + struct.pack("=BBHQ", 5, 1, 0, 7))
+    with pytest.raises(gpupool.ProtocolError, match="12 bytes"):
+        consumer.receive()
+
+
+def test_closing_the_context_ends_another_threads_loop(pool):
+    consumer = pool.consumer("c")
+    thread = threading.Thread(target=list, args=[consumer], daemon=True)
+    thread.start()
+    wait_until(lambda: is_asleep(thread.native_id))
+    pool.close()
+    thread.join(PATIENCE_S)
+    assert not thread.is_alive()
+
+
+def test_threads_may_share_a_producer_and_a_consumer(pool):
+    consumer, producer, got = pool.consumer("c"), pool.producer("c", (), "int64", cells=16), []
+    senders = [threading.Thread(target=lambda: [producer.send(i) for i in range(100)]) for _ in range(3)]
+    readers = [threading.Thread(target=lambda: got.extend([int(c.numpy()) for c in consumer])) for _ in range(2)]
+    for thread in senders + readers:
+        thread.start()
+    for thread in senders:
+        thread.join()
+    producer.finish()
+    for thread in readers:
+        thread.join()
+    assert sorted(got) == sorted(3 * list(range(100)))
+
+
+def test_both_ends_in_one_event_loop(pool):
+    async def produce():
+        async with pool.producer("c", (), "int64", cells=3, min_consumers=1) as producer:
+            for value in range(0, 40, 2):
+                await producer.send_async(value)
+                with await producer.acquire_async() as cell:
+                    cell.write(value + 1)
+
+    async def consume(consumer):
+        return [int(cell.numpy()) async for cell in consumer]
+
+    async def main():
+        async with pool.consumer("c") as consumer:
+            return await asyncio.wait_for(asyncio.gather(consume(consumer), consume(consumer), produce()), PATIENCE_S)
+
+    first, second, _ = asyncio.run(main())
+    assert sorted(first + second) == list(range(40))
+
+
+def test_async_waits_time_out_cancel_and_end_on_close(pool):
+    async def main():
+        consumer, producer = pool.consumer("c"), pool.producer("c", 1, cells=1)
+        with pytest.raises(gpupool.TimedOutError):
+            await consumer.receive_async(timeout=0.01)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(consumer.receive_async(), 0.01)
+        await producer.send_async(b"x")
+        with pytest.raises(gpupool.TimedOutError):
+            await producer.acquire_async(timeout=0.01)
+        assert (await consumer.receive_async()).read() == b"x"
+
+        asyncio.get_running_loop().call_later(0.01, consumer.close)
+        with pytest.raises(gpupool.ClosedError):
+            await asyncio.wait_for(consumer.receive_async(), PATIENCE_S)
+
+    asyncio.run(main())

@@ -1,0 +1,166 @@
+"""GPU memory on the fake driver, whose queued work runs only when something waits for it."""
+
+import ctypes
+import weakref
+
+import gpupool
+import numpy as np
+import pytest
+from gpupool import _core
+from support import MIB, is_all_returned, leased_bytes, look_inside, run_python, wait_until
+
+pytestmark = pytest.mark.usefixtures("fake")
+
+
+def test_dlpack_describes_gpu_memory(pool):
+    block = pool.draft("b", {"x": ((2, 3, 4), "bfloat16")}, device="cuda:1").commit()["x"]
+    assert block.__dlpack_device__() == (2, 1)
+    versioned, legacy = block.__dlpack__(max_version=(1, 3)), block.__dlpack__()
+    assert (look_inside(versioned).version[0], look_inside(versioned).flags) == (1, 1)
+    for tensor in (look_inside(versioned).tensor, look_inside(legacy)):
+        assert (tensor.data, list(tensor.device), tensor.byte_offset) == (block.address, [2, 1], 0)
+        assert (tensor.code, tensor.bits, tensor.lanes) == (4, 16, 1)
+        assert (tensor.shape[: tensor.ndim], tensor.strides[: tensor.ndim]) == ([2, 3, 4], [12, 4, 1])
+
+
+def test_cuda_array_interface(pool):
+    buffer = pool.empty((2, 3), "float32", device="cuda")
+    assert buffer.__cuda_array_interface__ == {
+        "version": 3,
+        "shape": (2, 3),
+        "typestr": "<f4",
+        "data": (buffer.address, False),
+        "strides": None,
+        "stream": 1,
+    }
+    buffer.close()
+    assert not is_all_returned(pool)  # the interface carries no owner, so its users hold the array
+    assert not hasattr(pool.empty(1), "__cuda_array_interface__")
+
+
+def test_the_host_gets_gpu_memory_only_as_a_copy(pool):
+    buffer = pool.array([1.0, 2.0], device="cuda:0")
+    with pytest.raises(BufferError, match="not in host memory"):
+        memoryview(buffer)
+    with pytest.raises(gpupool.InvalidError, match="NumPy cannot view"):
+        np.asarray(buffer)
+    with pytest.raises(BufferError):
+        np.from_dlpack(buffer, device="cpu", copy=False)
+    assert np.from_dlpack(buffer, device="cpu").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_dlpack_consumers_stream_follows_the_default_stream(pool, fake, ordered):
+    buffer, stream = pool.array(bytes(8), device="cuda:0"), fake.stream()
+    fake.queue_fill(buffer.address, 5, 8, 0)
+    buffer.__dlpack__(stream=stream if ordered else -1)
+    assert fake.read(buffer.address, 8, stream) == bytes([5 * ordered]) * 8
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named stream", "any stream"])
+def test_handing_over_waits_for_the_work(pool, fake, named):
+    stream = fake.stream()
+    options = {"stream": stream} if named else {}
+
+    buffer = pool.empty(2, device="cuda:0")
+    fake.queue_fill(buffer.address, 65, 2, stream)
+    assert run_python(f"print(gpupool.connect().open('{buffer.share(**options)}', 2).read().decode())") == "AA"
+
+    draft = pool.draft("b", {"x": (2, "uint8")}, device="cuda:0")
+    fake.queue_fill(draft["x"].address, 66, 2, stream)
+    assert fake.read(draft.commit(**options)["x"].address, 2, fake.stream()) == b"BB"
+
+    consumer, cell = pool.consumer("c"), pool.producer("c", 2, device="cuda:0").acquire()
+    fake.queue_fill(cell.address, 67, 2, stream)
+    cell.send(**options)
+    received = consumer.receive(timeout=60)
+    assert fake.read(received.address, 2, fake.stream()) == b"CC"
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named stream", "any stream"])
+def test_a_cell_goes_back_only_after_its_readers_work(pool, fake, named):
+    stream, copy = fake.stream(), pool.empty(1, device="cuda:0")
+    consumer = pool.consumer("c", stream=stream if named else None)
+    producer = pool.producer("c", 1, device="cuda:0", cells=1)
+    producer.send(b"A")
+    with consumer.receive() as cell:
+        fake.call("cuMemcpyDtoDAsync_v2", copy.address, cell.address, 1, stream)
+    again, other = producer.acquire(timeout=60), fake.stream()
+    fake.queue_fill(again.address, 66, 1, other)
+    fake.call("cuStreamSynchronize", other)
+    assert copy.read() == b"A"
+
+
+def assert_late_work_hits_no_later_allocation(fake, allocate, free):
+    late, prompt = fake.stream(), fake.stream()
+    first = allocate(MIB)
+    fake.queue_fill(first, 1, MIB, late)
+    free(first)
+    second = allocate(MIB)
+    fake.queue_fill(second, 2, MIB, prompt)
+    fake.call("cuStreamSynchronize", prompt)
+    fake.call("cuStreamSynchronize", late)
+    assert fake.read(second, MIB, prompt) == bytes([2]) * MIB
+    free(second)
+
+
+def test_a_buffer_is_freed_behind_every_stream(pool, fake):
+    buffers = {}
+
+    def allocate(size):
+        buffer = pool.empty(size, device="cuda:0")
+        buffers[buffer.address] = buffer
+        return buffer.address
+
+    assert_late_work_hits_no_later_allocation(fake, allocate, buffers.pop)
+
+
+def hook(name, result, *parameters):
+    return ctypes.CFUNCTYPE(result, *parameters)((name, ctypes.CDLL(_core.__file__)))
+
+
+POINTER, SIZE, INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def torch_hooks(context, stream):
+    _core.set_torch_context(context)
+    allocate = hook("gpupool_torch_alloc", POINTER, SIZE, INT, POINTER)
+    free = hook("gpupool_torch_free", None, POINTER, SIZE, INT, POINTER)
+    return lambda size: allocate(size, 0, stream), lambda address: free(address, MIB, 0, stream)
+
+
+def cupy_hooks(context, _):
+    allocate = hook("gpupool_cupy_alloc", POINTER, POINTER, SIZE, INT)
+    free = hook("gpupool_cupy_free", None, POINTER, POINTER, INT)
+    return lambda size: allocate(context.pointer, size, 0), lambda address: free(context.pointer, address, 0)
+
+
+@pytest.mark.parametrize("hooks", [torch_hooks, cupy_hooks])
+def test_allocator_hooks(pool, fake, hooks):
+    context = pool._hooks_handle()
+    allocate, free = hooks(context, fake.stream())
+    assert_late_work_hits_no_later_allocation(fake, allocate, free)
+    assert allocate(0) is None
+    free(None)
+    assert allocate(2 << 30) is None
+    assert "GiB" in gpupool.last_error()
+
+    # A framework that drops its cache asks again at once.
+    for _ in range(3):
+        segment = allocate(800 * MIB)
+        assert segment and leased_bytes() >= 800 * MIB
+        fake.queue_fill(segment, 1, 1, fake.stream())
+        free(segment)
+    _core.trim(context)
+    assert leased_bytes() == 0
+
+
+def test_pytorchs_segments_go_back_to_the_context_they_came_from(pool):
+    earlier = weakref.ref(pool._hooks_handle())
+    allocate, free = torch_hooks(earlier(), None)
+    segment = allocate(MIB)
+    pool.close()
+    torch_hooks(gpupool.connect()._hooks_handle(), None)
+    free(segment)
+    _core.trim(earlier())
+    wait_until(lambda: leased_bytes() == 0)
