@@ -7,10 +7,8 @@ include(cmake/Toolchain.cmake)
 option(GPUPOOL_TESTS "Build the tests, benchmarks and examples" ON)
 
 # Each part builds its own folder. The order is the direction of the includes.
-set(parts common proto daemon client/lib client/ctl)
-if(SKBUILD)
-    list(APPEND parts client/python)
-else()
+set(parts common proto daemon client/lib client/ctl client/python)
+if(NOT SKBUILD)
     list(APPEND parts packaging)
     if(GPUPOOL_TESTS)
         enable_testing()

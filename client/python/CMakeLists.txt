@@ -1,7 +1,15 @@
+file(GLOB sources CONFIGURE_DEPENDS core/*.c)
+
+# Only pip builds the extension. Elsewhere it is just entered in compile_commands.json, for clang-tidy and editors.
+if(NOT SKBUILD)
+    add_library(python-core OBJECT EXCLUDE_FROM_ALL ${sources})
+    target_link_libraries(python-core PRIVATE gpupool-client-internal)
+    return()
+endif()
+
 # The wheel. The package's folder is the install prefix: it gets _core, bin/ with the programs, and lib/.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.c)
 add_library(_core MODULE ${sources})
 set_target_properties(_core PROPERTIES PREFIX "" SUFFIX .abi3.so INSTALL_RPATH $ORIGIN/lib)
 target_link_libraries(_core PRIVATE

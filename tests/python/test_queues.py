@@ -53,7 +53,10 @@ def test_what_has_no_ticket_arrives_as_a_copy(pool):
     assert cross(block).numpy().tolist() == [[0, 1, 2], [3, 4, 5]]
     assert cross(block.numpy().T).tolist() == [[0, 3], [1, 4], [2, 5]]
     assert cross(block.numpy()[:0]).shape == (0, 3)
+    with gpupool.local_daemon():
+        later = gpupool.connect()  # whose daemon has nothing to do with it, and is gone
     assert cross(pool.empty((0, 2), "int8")).shape == (0, 2)
+    later.close()
 
 
 def test_an_array_that_nobody_receives_is_let_go(daemon):

@@ -213,11 +213,14 @@ class Array(_handles.Holder, _core.Exporter):
             self._owner(), address, self._device, dtype.dlpack, dtype.bits, self._shape, versioned, flags
         )
 
-    def _duplicate(self, device: int) -> "Array":
+    def _context(self) -> _core.Handle:
         context = self._owner()
         while context.parent is not None:
             context = context.parent
-        owner = _core.alloc(context, device, self.nbytes)
+        return context
+
+    def _duplicate(self, device: int) -> "Array":
+        owner = _core.alloc(self._context(), device, self.nbytes)
         duplicate = Array(owner, owner.pointer, device, self._dtype, self._shape, False)
         duplicate.write(self)
         return duplicate

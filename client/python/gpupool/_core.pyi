@@ -25,7 +25,8 @@ class Handle:
     @property
     def pointer(self) -> int: ...
     @property
-    def parent(self) -> Handle: ...
+    def parent(self) -> Handle:
+        """None for a context."""
 
 class Exporter:
     """Gives the buffer protocol to a subclass that has _describe_buffer()."""

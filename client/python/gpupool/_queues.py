@@ -73,7 +73,8 @@ def _reduce(framework: str, default: Reducer, array: Any) -> Any:
         if found := _core.find(context, layout.offset):
             return _reduce_pooled(framework, array, layout, context, session, found)
     if framework == "gpupool":  # empty, or a forked child's inheritance
-        return _rebuild_copy, (_any_settings(), array.read(), array.dtype, array.shape, array.device)
+        settings = dict(_handles.sessions.items())[array._context()].settings
+        return _rebuild_copy, (settings, array.read(), array.dtype, array.shape, array.device)
     return default(array)
 
 
@@ -112,10 +113,6 @@ def _row_major(nbytes: int, shape: tuple[int, ...]) -> tuple[int, ...]:
         nbytes //= extent or 1
         strides.append(nbytes)
     return tuple(strides)
-
-
-def _any_settings() -> _handles.Settings:
-    return _handles.sessions.items()[-1][1].settings
 
 
 _receiving: dict[str, _core.Handle] = {}
