@@ -133,6 +133,18 @@ static int start_server(struct service *service, struct error *err)
     return rc != 0 ? rc : server_listen(service->server, service->socket.fd, err);
 }
 
+/* Unheard, it would leave systemd waiting for minutes. A daemon that exits is started again at once. */
+static int report_ready(struct error *err)
+{
+    int result = sd_notify(0, "READY=1");
+
+    /* Nobody listens there: the variable is a leftover of whatever started the daemon's parent. */
+    if (result >= 0 || result == -ENOENT || result == -ECONNREFUSED || result == -EACCES)
+        return 0;
+    errno = -result;
+    return error_errno(err, "cannot tell systemd that the daemon is ready");
+}
+
 static void announce(const struct service *service)
 {
     const struct core *core = service->server->core;
@@ -153,7 +165,6 @@ static void announce(const struct service *service)
         log_info("without systemd's descriptor store, bundles and channels will not survive a restart");
     getsockname(service->socket.fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address) - 1});
     log_info("version " GPUPOOL_VERSION " is ready on %s", address.sun_path);
-    sd_notify(0, "READY=1");
 }
 
 /* Every node and every client takes descriptors, and the soft limit is low only for the sake of select(). */
@@ -180,6 +191,9 @@ int service_run(const struct config_flags *flags, struct error *err)
         rc = start_server(&service, err);
     if (rc == 0) {
         announce(&service);
+        rc = report_ready(err);
+    }
+    if (rc == 0) {
         if (event_base_dispatch(service.loop) < 0)
             rc = error_errno(err, "the event loop has failed");
         sd_notify(0, "STOPPING=1");
