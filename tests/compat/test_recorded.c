@@ -144,6 +144,11 @@ TEST(a_recorded_client_can_administer)
     replay(RECORDED "/administration.bin");
 }
 
+TEST(a_recorded_client_can_leave_notes)
+{
+    replay(RECORDED "/notes.bin");
+}
+
 TEST(recorded_clients_resume_from_a_recorded_store)
 {
     replay(RECORDED "/restart.bin");

@@ -3,6 +3,7 @@
 enum {
     SIZE = 3000,
     CELLS = 2,
+    MANY_TICKETS = 20,
     WAIT_MS = 1000, /* for the other context of this process */
 };
 
@@ -91,6 +92,24 @@ static bool tickets(struct contexts *contexts)
     return ok && OK(gpupool_trim(contexts->second)) && OK(gpupool_trim(contexts->first));
 }
 
+/* Enough of them for the library to leave its shares and releases in shared memory. */
+static bool many_tickets(struct contexts *contexts)
+{
+    bool ok = true;
+
+    for (unsigned char i = 0; ok && i < MANY_TICKETS; i++) {
+        void *memory = NULL, *opened = NULL;
+        gpupool_ticket ticket;
+
+        ok = OK(gpupool_alloc(contexts->first, test_device, SIZE, &memory)) && fill(memory, i) &&
+             OK(gpupool_share(contexts->first, memory, NULL, &ticket)) &&
+             (i < MANY_TICKETS - 2 || (OK(gpupool_open(contexts->second, &ticket, &opened, NULL)) && holds(opened, i)));
+        ok &= OK(gpupool_free(contexts->second, opened));
+        ok &= OK(gpupool_free(contexts->first, memory));
+    }
+    return ok;
+}
+
 static bool publish(gpupool *pool, unsigned char value)
 {
     gpupool_block_spec spec = {.tag = "weights", .dtype = GPUPOOL_DTYPE_U8, .ndim = 1, .shape = {SIZE}};
@@ -116,6 +135,14 @@ static bool reads(gpupool_bundle *bundle, unsigned char value)
     return true;
 }
 
+/* An IPC node stays with a process that has lost its connection, until it exits, and the refusal names that process. */
+static bool spill(gpupool *pool)
+{
+    gpupool_status status = test_device == GPUPOOL_HOST ? GPUPOOL_OK : gpupool_bundle_spill(pool, SCENARIO_BUNDLE);
+
+    return !(status == GPUPOOL_E_DENIED && test_variant == ON_IPC) && OK(status);
+}
+
 static bool bundles(struct contexts *contexts)
 {
     gpupool_bundle *old = NULL, *new = NULL;
@@ -123,8 +150,7 @@ static bool bundles(struct contexts *contexts)
 
     bool ok = publish(contexts->first, 6) && OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &old)) &&
               publish(contexts->first, 7) && OK(gpupool_bundle_list(contexts->first, NULL, &listing)) &&
-              (test_device == GPUPOOL_HOST || OK(gpupool_bundle_spill(contexts->first, SCENARIO_BUNDLE))) &&
-              OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &new)) &&
+              spill(contexts->first) && OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &new)) &&
               OK(gpupool_bundle_remove(contexts->first, SCENARIO_BUNDLE)) && reads(old, 6) && reads(new, 7);
     gpupool_bundle_listing_free(listing);
     gpupool_bundle_close(old);
@@ -166,8 +192,11 @@ static bool channels(struct contexts *contexts)
     return ok;
 }
 
-const struct scenario scenarios[] = {
-    {"allocation", allocation}, {"tickets", tickets}, {"bundles", bundles}, {"channels", channels}};
+const struct scenario scenarios[] = {{"allocation", allocation},
+                                     {"tickets", tickets},
+                                     {"notes", many_tickets},
+                                     {"bundles", bundles},
+                                     {"channels", channels}};
 
 bool scenario_run(const struct scenario *scenario, struct contexts *contexts)
 {

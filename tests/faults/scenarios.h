@@ -19,7 +19,7 @@ struct scenario {
 };
 
 enum {
-    SCENARIOS = 4
+    SCENARIOS = 5
 };
 
 extern const struct scenario scenarios[SCENARIOS];

@@ -217,6 +217,7 @@ void sweep_run(struct sweep *sweep)
     struct process_options injected = prepare_injector();
 
     for (sweep->nth = sweep->first;; sweep->nth += sweep->step) {
+        *sweep->struck = '\0';
         if (!(sweep->victim == VICTIM_RESTART ? try_restart : try_scenario)(sweep, injected))
             return;
         sweep->points++;
