@@ -7,7 +7,7 @@
 static const char *const circumstantial[] = {
     "error",      "no_gpu_reason", "uid",    "owner",       "group",      "tenant",    "admin",
     "pid",        "cgroup",        "age_ms", "idle_ms",     "uptime_ms",  "available", "file_limit",
-    "files_open", "freeing_bytes", "model",  "descriptors", "store_used", NULL};
+    "files_open", "freeing_bytes", "model",  "descriptors", "store_used", "shares",    NULL};
 
 static bool is_circumstantial(const ProtobufCMessage *message, field_type *field)
 {
