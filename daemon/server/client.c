@@ -175,8 +175,7 @@ static void handle_frame(struct client *client, const struct frame *frame)
 
     memcpy(request.fds, frame->group.fds, sizeof(request.fds));
     client->consumed += sizeof(struct frame_header) + frame->size;
-    notes_invite(client->notes, message ? message->id : 0);
-    notes_read_all(client->server);
+    notes_before_request(client, message ? message->id : 0);
     if (!message) {
         expel(client, 0, &err);
     } else if (dispatch_check(client, message, &err) != 0) {

@@ -82,15 +82,18 @@ static void on_look(evutil_socket_t fd, short what, void *arg)
     reader->n_read_at_last_look = reader->n_read;
 }
 
-void notes_invite(struct note_reader *reader, uint64_t id)
+void notes_before_request(struct client *client, uint64_t id)
 {
-    if (!reader)
-        return;
-    reader->page->invitation = id;
-    if (list_is_empty(&reader->link)) {
-        list_append(&reader->client->server->invited, &reader->link);
+    struct note_reader *reader = client->notes;
+
+    if (reader && list_is_empty(&reader->link)) {
+        list_append(&client->server->invited, &reader->link);
         timer_set(reader->look, deadline_after(LOOK_MS));
     }
+    notes_read_all(client->server);
+    /* Only now, or a note that answers this invitation could be read above, ahead of its request. */
+    if (reader)
+        reader->page->invitation = id;
 }
 
 /* Backed in full and sealed, so that reading it can never raise SIGBUS. */

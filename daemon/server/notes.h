@@ -6,8 +6,8 @@
 int notes_handle(struct client *client, uint64_t id, struct error *err);
 void notes_free(struct note_reader *reader); /* accepts NULL */
 
-/* The request with this id has been taken from the client's socket. Accepts NULL. */
-void notes_invite(struct note_reader *reader, uint64_t id);
+/* Handles every note that comes before the client's request with this id, and invites those that come after it. */
+void notes_before_request(struct client *client, uint64_t id);
 
 /* Handles the notes of every client that is invited. Not from within a handler. */
 void notes_read_all(struct server *server);
