@@ -1,6 +1,7 @@
 #include "client/lib/mapping.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "client/lib/fork.h"
 #include "common/backend/host.h"
@@ -88,6 +89,22 @@ static int blame_for_handle(gpupool *pool, const struct call *call, struct error
                      pool->options.socket_path);
 }
 
+static int map(struct mapping *mapping, unsigned flags, struct error *err)
+{
+    const struct backend *backend = backend_of(mapping->kind);
+
+    if (mapping->kind != NODE_HOST || !(flags & MAP_NODE_NO_FORK))
+        return backend->map(&mapping->view, &mapping->handle, flags, err);
+
+    /* No fork may come between mapping it and marking it. Populating takes too long to hold one up for. */
+    fork_defer();
+    int rc = backend->map(&mapping->view, &mapping->handle, flags & ~(unsigned)MAP_NODE_POPULATE, err);
+    fork_allow();
+    if (rc == 0 && (flags & MAP_NODE_POPULATE))
+        madvise(mapping->view.base, mapping->view.size, MADV_POPULATE_READ);
+    return rc;
+}
+
 int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *call, unsigned flags,
                 struct mapping **out, struct device **device, struct error *err)
 {
@@ -119,7 +136,7 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
         return 0;
     }
 
-    rc = backend_of(fresh->kind)->map(&fresh->view, &fresh->handle, flags, err);
+    rc = map(fresh, flags, err);
     fresh->handle.fd = -1;
     if (rc == 0)
         *out = fresh;

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include "client/lib/connection.h"
+#include "client/lib/fork.h"
 
 enum {
     TICKETS_WITHOUT_NOTES = 16
@@ -10,12 +11,12 @@ enum {
 
 static struct note_page *map_page(int fd)
 {
+    fork_defer();
     struct note_page *page = mmap(NULL, sizeof(*page), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-
-    if (page == MAP_FAILED)
-        return NULL;
-    madvise(page, sizeof(*page), MADV_DONTFORK);
-    return page;
+    if (page != MAP_FAILED)
+        madvise(page, sizeof(*page), MADV_DONTFORK);
+    fork_allow();
+    return page == MAP_FAILED ? NULL : page;
 }
 
 void notes_count_ticket(gpupool *pool)

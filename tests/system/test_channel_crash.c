@@ -1,4 +1,8 @@
 /* Parties that are killed, that fork, or that write where they should not. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "tests/system/channel.h"
 
 TEST(a_producer_killed_between_acquire_and_send_leaves_no_torn_cell_and_can_be_restarted)
@@ -344,4 +348,43 @@ TEST_ON(ON_HOST, a_forked_child_has_no_queues_and_takes_nothing_from_its_parent)
     assert_acquire(producer, 0, GPUPOOL_E_TIMEOUT);
     assert_ok(gpupool_release(consumer, &held));
     consume_value(consumer, 2);
+}
+
+static atomic_bool opened;
+
+static void *open_large_producer(void *pool)
+{
+    gpupool_producer *producer;
+
+    assert_ok(gpupool_producer_open(pool, CHANNEL, GPUPOOL_HOST, 64 * MIB, 2, NULL, &producer));
+    opened = true;
+    return NULL;
+}
+
+/* Uses no heap, for the child of a process with threads. */
+static bool maps_a_node(void)
+{
+    static char maps[1 << 20];
+    int fd = open("/proc/self/maps", O_RDONLY);
+    size_t size = 0;
+
+    for (ssize_t got; (got = read(fd, maps + size, sizeof(maps) - 1 - size)) > 0;)
+        size += (size_t)got;
+    return size == 0 || strstr(maps, "memfd:gpupool");
+}
+
+TEST_ON(ON_HOST, a_fork_during_an_open_inherits_no_cells)
+{
+    pthread_t opener;
+
+    assert_int_equal(pthread_create(&opener, NULL, open_large_producer, start_pool()), 0);
+    while (!opened) {
+        pid_t child = fork();
+
+        MUST(child >= 0);
+        if (child == 0)
+            _exit(maps_a_node());
+        assert_int_equal(process_wait(child), 0);
+    }
+    pthread_join(opener, NULL);
 }
