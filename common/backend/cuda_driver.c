@@ -10,9 +10,9 @@ struct cuda_functions cuda;
 
 static struct {
     pthread_mutex_t lock;
-    atomic_bool loaded, exiting;
-    bool watched;
-    bool forked; /* after cuInit, which leaves the child's driver unusable */
+    atomic_bool loaded, exiting, watches_forks;
+    bool started;
+    bool forked; /* during or after cuInit, which leaves the child's driver unusable */
     struct cuda_gpu *gpus;
     int count;
 } driver = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -131,7 +131,11 @@ static void note_exit(void)
 
 static void note_fork(void)
 {
-    driver.forked = true;
+    bool was_starting = pthread_mutex_trylock(&driver.lock) != 0;
+
+    if (!was_starting)
+        pthread_mutex_unlock(&driver.lock);
+    driver.forked = was_starting || driver.started;
 }
 
 static int find_gpus(struct error *err)
@@ -147,9 +151,9 @@ static int find_gpus(struct error *err)
         return rc;
 
     /* Registered after cuInit, so that it runs before the driver's own exit handlers. */
-    if (!driver.watched && (atexit(note_exit) != 0 || pthread_atfork(NULL, NULL, note_fork) != 0))
+    if (!driver.started && atexit(note_exit) != 0)
         return error_no_heap(err);
-    driver.watched = true;
+    driver.started = true;
 
     struct cuda_gpu *gpus = calloc((size_t)count + 1, sizeof(*gpus));
     if (!gpus)
@@ -175,6 +179,10 @@ int gpu_count(int *out, struct error *err)
                          "CUDA cannot be used in a child that was forked after its parent "
                          "used it; start the process with exec, or Python's \"spawn\"");
     if (!atomic_load(&driver.loaded)) {
+        /* Before the lock, which a child would wait for in vain. Threads that race both register, harmlessly. */
+        if (!atomic_load(&driver.watches_forks) && pthread_atfork(NULL, NULL, note_fork) != 0)
+            return error_no_heap(err);
+        atomic_store(&driver.watches_forks, true);
         pthread_mutex_lock(&driver.lock);
         int rc = atomic_load(&driver.loaded) ? 0 : find_gpus(err);
         pthread_mutex_unlock(&driver.lock);

@@ -1,5 +1,6 @@
 /* Contexts: options, devices, callbacks, and what a context costs while nothing happens. */
 #include <errno.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "tests/support/harness.h"
@@ -189,4 +190,38 @@ TEST_ON(ON_HOST, a_signal_handler_can_end_a_wait_for_a_stopped_daemon)
     process_resume(daemon->pid);
     test_alloc(interrupted, 48 * MIB, 0);
     assert_int_equal(daemon_stats(daemon, GPUPOOL_HOST).leased_bytes, 48 * MIB);
+}
+
+static void *use_the_gpu(void *pool)
+{
+    size_t limit;
+
+    assert_ok(gpupool_mem_info(pool, 0, NULL, &limit));
+    return NULL;
+}
+
+ROLE(forks_while_the_driver_starts)
+{
+    gpupool *pool = test_connect(NULL);
+    pthread_t starter;
+    void *memory;
+
+    fake_inject((struct fakecuda_fault){.pid = FAKECUDA_SELF, .call = "cuInit", .nth = 1, .delay_ms = 300});
+    assert_int_equal(pthread_create(&starter, NULL, use_the_gpu, pool), 0);
+    WAIT_UNTIL(fake_calls(getpid(), "cuInit") > 0);
+
+    pid_t child = fork();
+    MUST(child >= 0);
+    if (child == 0) {
+        alarm(10);
+        _exit(gpupool_cuda_malloc(&memory, 1) == 0 || !strstr(gpupool_last_error(), "forked"));
+    }
+    assert_int_equal(process_wait(child), 0);
+    pthread_join(starter, NULL);
+}
+
+TEST_ON(ON_IPC | NEEDS_FAKE, a_child_forked_while_the_driver_starts_is_refused_the_gpu)
+{
+    daemon_start(NULL);
+    child_finish(child_start("forks_while_the_driver_starts", NULL));
 }
