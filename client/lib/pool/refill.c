@@ -164,6 +164,8 @@ static int make_safe(struct need *need, struct error *err)
     int rc = need->unsafe ? shelf_sync(need->shelf, &epoch, err) : 0;
     if (rc != 0 && place_lock(&need->shelf->allocator->directory, need->address, &place))
         place_free(&place);
+    if (rc != 0)
+        need->address = 0;
     return rc;
 }
 
