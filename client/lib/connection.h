@@ -30,6 +30,7 @@ struct connection {
     struct link link;
     struct note_writer notes;
     bool up, reading, connecting;
+    bool gave_up; /* on a call, whose reply may yet come */
 
     uint64_t run; /* of the latest connection */
     uint64_t last_id;

@@ -168,6 +168,7 @@ static void *keep(void *arg)
     while (!atomic_load(&keeper->stopping)) {
         if (keeper->events.fd < 0)
             find_connection(pool);
+        rpc_discard_late_replies(pool);
         uint64_t next = run_timers(pool);
         struct pollfd watched[] = {
             {.fd = keeper->wake_fd, .events = POLLIN},

@@ -5,6 +5,7 @@
 
 #include "client/lib/connection.h"
 #include "client/lib/fork.h"
+#include "client/lib/keeper.h"
 
 /* A daemon that dies of one request would otherwise be sent it for good. */
 enum {
@@ -140,8 +141,11 @@ static int exchange(gpupool *pool, struct pending *pending, uint64_t deadline, s
         bool was_sent = connection->up;
 
         rc = await_reply(pool, call, &wait, deadline, &lost, err);
-        if (rc != 0 && !lost)
+        if (rc != 0 && !lost) {
             connection_send_release(pool, call->request.id, 0);
+            connection->gave_up = true;
+            keeper_wake(pool);
+        }
         if (rc == 0 || !lost || (call->once && was_sent) || attempt == MAX_ATTEMPTS)
             return rc;
     }
@@ -244,10 +248,10 @@ void rpc_release(gpupool *pool, uint64_t id, unsigned flags)
     pthread_mutex_unlock(&pool->connection->lock);
 }
 
-static int call_empty(gpupool *pool, Wire__Request__BodyCase body, uint64_t deadline, struct error *err)
+static int call_empty(gpupool *pool, struct call call, Wire__Request__BodyCase body, uint64_t deadline,
+                      struct error *err)
 {
     Wire__Empty empty = WIRE__EMPTY__INIT;
-    struct call call = {CALL_INIT};
 
     call.request.body_case = body;
     call.request.ping = &empty; /* one union member, whichever the body */
@@ -258,14 +262,27 @@ static int call_empty(gpupool *pool, Wire__Request__BodyCase body, uint64_t dead
 
 int rpc_ping(gpupool *pool, struct error *err)
 {
-    return call_empty(pool, WIRE__REQUEST__BODY_PING, NEVER, err);
+    return call_empty(pool, (struct call){CALL_INIT}, WIRE__REQUEST__BODY_PING, NEVER, err);
 }
 
 void rpc_goodbye(gpupool *pool, uint64_t deadline)
 {
     struct error ignored;
 
-    call_empty(pool, WIRE__REQUEST__BODY_GOODBYE, deadline, &ignored);
+    call_empty(pool, (struct call){CALL_INIT}, WIRE__REQUEST__BODY_GOODBYE, deadline, &ignored);
+}
+
+void rpc_discard_late_replies(gpupool *pool)
+{
+    struct error ignored;
+
+    pthread_mutex_lock(&pool->connection->lock);
+    bool gave_up = pool->connection->gave_up;
+    pool->connection->gave_up = false;
+    pthread_mutex_unlock(&pool->connection->lock);
+    if (gave_up)
+        call_empty(pool, (struct call){CALL_INIT, .slow = true, .now_or_never = true}, WIRE__REQUEST__BODY_PING, NEVER,
+                   &ignored);
 }
 
 struct session_info rpc_session(gpupool *pool)

@@ -53,6 +53,9 @@ int rpc_ping(gpupool *pool, struct error *err);
 /* The same, as the last request of a context, and only until the deadline. */
 void rpc_goodbye(gpupool *pool, uint64_t deadline);
 
+/* For the keeper. Left unread, the reply to a call that was given up would pin memory through its descriptors. */
+void rpc_discard_late_replies(gpupool *pool);
+
 struct session_info {
     uint64_t run; /* counts this context's connections, from 1; 0 while there is none */
     uint64_t id;  /* the daemon's name for the session */

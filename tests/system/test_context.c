@@ -1,9 +1,10 @@
 /* Contexts: options, devices, callbacks, and what a context costs while nothing happens. */
 #include <errno.h>
+#include <glob.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "tests/support/harness.h"
+#include "tests/support/bundles.h"
 
 static gpupool_status try_options(gpupool_options options)
 {
@@ -171,6 +172,36 @@ static void on_alarm(int signal)
 {
     (void)signal;
     gpupool_interrupt(interrupted); /* NOLINT(bugprone-signal-handler,cert-sig30-c): it is safe there */
+}
+
+static bool has_unread_descriptors(void)
+{
+    glob_t files = {0};
+    bool found = false;
+
+    MUST(glob("/proc/self/fdinfo/*", 0, NULL, &files) == 0);
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        char *info = file_read(files.gl_pathv[i]);
+        found |= strstr(info, "scm_fds:") && !strstr(info, "scm_fds: 0");
+        free(info);
+    }
+    globfree(&files);
+    return found;
+}
+
+TEST_ON(ON_HOST, a_reply_that_comes_after_an_interrupt_pins_no_memory)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL), *other = test_connect(NULL);
+
+    sample_publish(other, "model", MIB, 1, NULL);
+    process_pause(daemon->pid);
+    gpupool_interrupt(pool);
+    assert_status(gpupool_bundle_open(pool, "model", NULL, &(gpupool_bundle *){0}), GPUPOOL_E_INTERRUPTED);
+    process_resume(daemon->pid);
+    assert_int_equal(bundle_listed(other, "model").count, 1);
+    assert_ok(gpupool_bundle_remove(other, "model"));
+    WAIT_UNTIL(daemon_stats(daemon, GPUPOOL_HOST).reserved_bytes == 0 && !has_unread_descriptors());
 }
 
 TEST_ON(ON_HOST, a_signal_handler_can_end_a_wait_for_a_stopped_daemon)
