@@ -144,6 +144,7 @@ def supervise(folder: str, device: str, count: int, listener: socket.socket) -> 
                     workers[index] = start_worker(release, listener)
                     stop_worker(old)
     finally:
+        signal.set_wakeup_fd(-1)
         for process in workers:
             stop_worker(process)
 
