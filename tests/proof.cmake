@@ -1,11 +1,17 @@
 # gpupool_add_proof(NAME COMMAND...) registers the short form of a proof, on the host and on the fake in both kinds.
+# Sanitizers make it ten times as slow, so with them it runs in one way only.
 function(gpupool_add_proof name)
-    gpupool_add_test(${name}/host "${ARGN}" "proof;host" GPUPOOL_TEST_DEVICE=host)
+    set(variants host)
+    set(driver "")
     if(TARGET fakecuda)
         add_dependencies(${ARGV1} fakecuda)
-        foreach(kind ipc vmm)
-            gpupool_add_test(${name}/${kind} "${ARGN}" "proof;${kind}" GPUPOOL_TEST_DEVICE=${kind}
-                LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
-        endforeach()
+        set(variants ipc vmm host)
+        set(driver LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
     endif()
+    if(GPUPOOL_SANITIZE)
+        list(SUBLIST variants 0 1 variants)
+    endif()
+    foreach(variant IN LISTS variants)
+        gpupool_add_test(${name}/${variant} "${ARGN}" "proof;${variant}" GPUPOOL_TEST_DEVICE=${variant} ${driver})
+    endforeach()
 endfunction()

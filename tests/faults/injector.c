@@ -130,3 +130,6 @@ SYSTEM_IF(is_file(a), write, ENOSPC)
 FAIL_IF(true, FAULT_SYSTEM, fopen, 0, EMFILE)
 FAIL_IF(true, FAULT_SYSTEM, opendir, 0, EMFILE)
 FAIL_IF(true, FAULT_SYSTEM, pthread_create, EAGAIN, EAGAIN)
+
+/* AddressSanitizer calls this in each new thread, and cannot bear a failure of the allocations in it. */
+SYSTEM_IF(false, pthread_getattr_np, 0)

@@ -25,7 +25,8 @@ static struct process_options prepare_injector(void)
     close(fd);
     snprintf(preload, sizeof(preload), "LD_PRELOAD=%s", program_path("fault-injector.so").chars);
     snprintf(plan_variable, sizeof(plan_variable), "FAULT_PLAN=%s", path.chars);
-    return (struct process_options){.env = {preload, plan_variable, "ASAN_OPTIONS=verify_asan_link_order=0"}};
+    return (struct process_options){
+        .env = {preload, plan_variable, "ASAN_OPTIONS=verify_asan_link_order=0:print_suppressions=0"}};
 }
 
 static void arm(const struct sweep *sweep, pid_t victim)
