@@ -20,7 +20,10 @@ endif()
 
 add_executable(compat-record record.c recorder.c)
 gpupool_use_targets(compat-record recordings gpupool-client gpupoold)
+# A hello carries the command line, so that names no folder.
 add_custom_target(renew-compat
-    COMMAND compat-record ${recorded}
+    COMMAND ${CMAKE_COMMAND} -E env PATH=$<TARGET_FILE_DIR:compat-record> compat-record .
     COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/abi renew $<TARGET_FILE:gpupool-client>
+    WORKING_DIRECTORY ${recorded}
+    DEPENDS compat-record
     VERBATIM)
