@@ -78,6 +78,7 @@ gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer)
     if (rc != 0)
         return rc;
     party_fail(party, GPUPOOL_E_CLOSED);
+    atomic_store(&consumer->leaving, true);
     pthread_mutex_lock(&consumer->lock);
     sources_stop(consumer);
     pthread_mutex_unlock(&consumer->lock);
@@ -93,6 +94,7 @@ void gpupool_consumer_close(gpupool_consumer *consumer)
     if (!consumer || consumer->party.pool->forked)
         return;
 
+    atomic_store(&consumer->leaving, true);
     pthread_mutex_lock(&consumer->lock);
     consumer->closing = true;
     pthread_mutex_unlock(&consumer->lock);

@@ -44,6 +44,7 @@ struct gpupool_consumer {
     _Atomic uint64_t scans;    /* odd while the receiving thread is at the boards */
 
     pthread_mutex_t lock; /* for changing the seats; held across requests to the daemon */
+    atomic_bool leaving;  /* set before a stop or a close takes the lock: ends those requests */
     bool stopped, closing;
     struct producer_seat seats[GPUPOOL_MAX_PRODUCERS];
 };

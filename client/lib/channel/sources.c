@@ -14,13 +14,18 @@ static void source_free(struct source *source, struct party *party, unsigned fla
     free(source);
 }
 
+static bool is_leaving(void *consumer)
+{
+    return atomic_load(&((gpupool_consumer *)consumer)->leaving);
+}
+
 /* *out stays NULL if the producer has nothing for this consumer. */
 static int source_new(gpupool_consumer *consumer, uint64_t producer, struct source **out, struct error *err)
 {
     struct party *party = &consumer->party;
     Wire__ChannelAttach attach = WIRE__CHANNEL_ATTACH__INIT;
-    struct call call = {CALL_INIT, .lasting = true,
-                        .now_or_never = true}; /* a receive must not wait for the next daemon */
+    /* A receive must not wait for the next daemon, nor a close for a stopped one. */
+    struct call call = {CALL_INIT, .lasting = true, .now_or_never = true, .is_moot = is_leaving, .arg = consumer};
     struct source *source = calloc(1, sizeof(*source));
 
     if (!source)
@@ -81,16 +86,33 @@ static int attach_all(gpupool_consumer *consumer, struct roster *roster, struct 
         if (roster->ids[seat] == 0 || roster->ids[seat] == atomic_load(&consumer->seats[seat].producer))
             continue;
         int failure = attach_seat(consumer, seat, roster, err);
+        if (failure == GPUPOOL_E_INTERRUPTED)
+            return failure;
         rc = failure != 0 ? failure : rc;
     }
     return rc;
 }
 
+/* On the wall clock, as ThreadSanitizer does not know pthread_mutex_clocklock(). */
+static bool lock_within_a_slice(gpupool_consumer *consumer)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    struct timespec until = timespec_from_ns((uint64_t)now.tv_nsec + WAIT_SLICE_NS);
+    until.tv_sec += now.tv_sec;
+    return pthread_mutex_timedlock(&consumer->lock, &until) == 0;
+}
+
 int sources_attach(gpupool_consumer *consumer, struct error *err)
 {
+    struct wait wait = wait_begin(consumer->party.pool);
     struct roster roster;
 
-    pthread_mutex_lock(&consumer->lock);
+    /* The keeper may hold the lock while it waits for the daemon. */
+    while (!lock_within_a_slice(consumer))
+        if (wait_is_interrupted(&wait, err))
+            return GPUPOOL_E_INTERRUPTED;
     int rc = attach_all(consumer, &roster, err);
     pthread_mutex_unlock(&consumer->lock);
     return rc;
