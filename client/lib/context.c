@@ -50,7 +50,20 @@ static void context_free(gpupool *pool)
     free(pool);
 }
 
-static int context_start(gpupool *pool, const gpupool_options *options, struct error *err)
+gpupool *context_new(void)
+{
+    gpupool *pool = calloc(1, sizeof(*pool));
+    if (!pool)
+        return NULL;
+
+    pthread_mutex_init(&pool->lock, NULL);
+    list_init(&pool->devices);
+    list_init(&pool->destroy_callbacks);
+    list_init(&pool->process_link);
+    return pool;
+}
+
+int context_start(gpupool *pool, const gpupool_options *options, struct error *err)
 {
     struct device *device;
 
@@ -73,13 +86,9 @@ gpupool_status gpupool_connect(const gpupool_options *options, gpupool **out)
     if (!out)
         return error_set(thread_error(), GPUPOOL_E_INVALID, "gpupool_connect() was given no place for the context");
 
-    gpupool *pool = calloc(1, sizeof(*pool));
+    gpupool *pool = context_new();
     if (!pool)
         return error_no_heap(thread_error());
-    pthread_mutex_init(&pool->lock, NULL);
-    list_init(&pool->devices);
-    list_init(&pool->destroy_callbacks);
-    list_init(&pool->process_link);
 
     int rc = context_start(pool, options, thread_error());
     if (rc != 0)

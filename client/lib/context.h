@@ -62,6 +62,13 @@ struct gpupool {
     struct list process_link; /* fork.c's list of contexts */
 };
 
+/*
+ * The two halves of gpupool_connect(), for a caller that must be able to interrupt it. The first gives NULL without
+ * heap. Whether or not the second succeeds, gpupool_disconnect() frees the context.
+ */
+gpupool *context_new(void);
+int context_start(gpupool *pool, const gpupool_options *options, struct error *err);
+
 /* Where this thread's gpupool_last_error() lives. Public calls pass it down as `err`. */
 struct error *thread_error(void);
 

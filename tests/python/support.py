@@ -39,9 +39,13 @@ def run_python(code, status=0):
     return printed.strip()
 
 
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
 def is_asleep(pid):
     """Whether the main thread is in a system call that waits."""
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+    return state_of(pid) == "S"
 
 
 def ctl(*words):

@@ -119,3 +119,8 @@ def test_a_changed_file_is_loaded_again(pool, tmp_path):
     assert [load().created, load().created] == [True, False]
     file.write_bytes(b"two")
     assert (load()["x"].read(), load().version) == (b"two", 2)
+
+
+def test_any_true_value_replaces(pool):
+    pool.publish("b", {})
+    assert pool.publish("b", {}, replace=2).version == 2

@@ -166,3 +166,9 @@ def test_async_waits_time_out_cancel_and_end_on_close(pool):
             await asyncio.wait_for(consumer.receive_async(), PATIENCE_S)
 
     asyncio.run(main())
+
+
+def test_meta_from_an_array_arrives_whole(pool):
+    consumer, stamps = pool.consumer("c"), np.array([1 << 60, 2 << 60])
+    pool.producer("c", 1).send(b"x", meta=memoryview(stamps))
+    assert consumer.receive().meta == stamps.tobytes()

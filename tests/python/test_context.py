@@ -1,6 +1,8 @@
+import contextlib
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import subprocess
 import threading
@@ -8,7 +10,9 @@ from pathlib import Path
 
 import gpupool
 import pytest
-from support import MIB, PATIENCE_S, ctl, is_asleep, run_python, start_python, stats, wait_until
+from support import MIB, PATIENCE_S, ctl, is_asleep, run_python, start_python, state_of, stats, wait_until
+
+HELLO_TIMEOUT_S = 30  # connecting gives up by itself after this
 
 
 def test_errors_carry_the_librarys_sentence(pool, tmp_path):
@@ -130,6 +134,73 @@ def test_ctrl_c_ends_a_wait_and_the_context_goes_on(wait):
         assert child.communicate(timeout=PATIENCE_S)[0] == "[]\n"
 
 
+CALLS = {
+    "connect": "call = gpupool.connect",
+    "alloc": "call = lambda: pool.empty(1)",
+    "list": "call = pool.bundles",
+    "publish": 'call = lambda: pool.publish("b", {"x": b"x"})',
+    "join": 'call = lambda: pool.consumer("d")',
+    "receive": "call = consumer.receive",
+    "close": "call = consumer.close",
+}
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: state_of(pid) == "T")
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_ctrl_c_ends_a_call_to_a_stopped_daemon(daemon, pool, call):
+    child = start_python(f"""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pool = gpupool.connect()
+        consumer = pool.consumer("c")
+        {call}
+        input("ready\\n")
+        try:
+            print(flush=True)
+            call()
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        print(pool.bundles())
+        """)
+    child.stdout.readline()
+    with contextlib.ExitStack() as stack:
+        with stopped(child.pid):  # so that its consumer has a producer to ask the daemon about
+            producer = pool.producer("c", 1)
+            stack.enter_context(stopped(daemon.pid))
+        print(file=child.stdin, flush=True)
+        child.stdout.readline()
+        wait_until(lambda: is_asleep(child.pid))
+        child.send_signal(signal.SIGINT)
+        assert select.select([child.stdout], [], [], HELLO_TIMEOUT_S / 2)[0]
+        assert child.stdout.readline() == "interrupted\n"
+    producer.close()
+    assert child.communicate(timeout=PATIENCE_S)[0] == "[]\n"
+
+
+def test_connecting_goes_on_after_a_handler_that_returns(daemon):
+    with stopped(daemon.pid):
+        child = start_python("""
+            import signal
+            signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+            print(flush=True)
+            print(gpupool.connect().bundles())
+            """)
+        child.stdout.readline()
+        wait_until(lambda: is_asleep(child.pid))
+        child.terminate()
+        assert child.stdout.readline() == "handled\n"
+    assert child.communicate(timeout=PATIENCE_S)[0] == "[]\n"
+
+
 def test_a_handler_that_returns_ends_no_threads_wait(pool):
     child = start_python("""
         import os, signal, threading
@@ -191,3 +262,23 @@ def test_a_local_daemon_outlives_its_thread_but_not_its_process():
     child.kill()
     child.communicate()
     wait_until(lambda: not socket.parent.exists())
+
+
+MISTAKES = {
+    "a name must be a str, not int": lambda pool: pool.open_bundle(5),
+    "a tag must be a str, not int": lambda pool: pool.publish("b", {1: b"x"}),
+    "a ticket must be a str, not bytes": lambda pool: pool.open(b"0" * 32),
+    "the metadata of 'epoch' must be a str": lambda pool: pool.publish("b", {}, metadata={"epoch": 3}),
+    "source_key must be a str, not PosixPath": lambda pool: pool.publish("b", {}, source_key=Path("x")),
+    "the loader must be a function": lambda pool: pool.open_or_publish("b", {"x": b"x"}),
+    "a shape is an integer or a sequence of integers, not 1000.0": lambda pool: pool.empty(1e3),
+    "give a number of seconds": lambda pool: pool.open_bundle("b", timeout="5s"),
+    "meta must be bytes, not str": lambda pool: pool.producer("c", 1).send(b"x", meta="left"),
+}
+
+
+@pytest.mark.parametrize("said", MISTAKES)
+def test_a_wrong_type_is_named(pool, said):
+    with pytest.raises(TypeError, match=said):
+        MISTAKES[said](pool)
+    assert pool.bundles() == []

@@ -1,13 +1,14 @@
 """GPU memory on the fake driver, whose queued work runs only when something waits for it."""
 
 import ctypes
+import time
 import weakref
 
 import gpupool
 import numpy as np
 import pytest
 from gpupool import _core
-from support import MIB, is_all_returned, leased_bytes, look_inside, run_python, wait_until
+from support import MIB, PATIENCE_S, is_all_returned, leased_bytes, look_inside, run_python, wait_until
 
 pytestmark = pytest.mark.usefixtures("fake")
 
@@ -153,6 +154,26 @@ def test_allocator_hooks(pool, fake, hooks):
         free(segment)
     _core.trim(context)
     assert leased_bytes() == 0
+
+
+def test_allocator_hooks_are_refused_at_once_so_that_a_framework_drops_its_cache(daemon):
+    with gpupool.connect(alloc_timeout=PATIENCE_S) as pool:
+        allocate, free = cupy_hooks(pool._hooks_handle(), None)
+        cached, began = allocate(800 * MIB), time.monotonic()
+        assert allocate(800 * MIB) is None
+        assert time.monotonic() - began < PATIENCE_S
+        free(cached)
+
+
+def test_cuda_without_a_number_is_the_current_gpu(pool, fake):
+    second = ctypes.c_void_p()
+    fake.call("cuDevicePrimaryCtxRetain", ctypes.byref(second), 1)
+    fake.call("cuCtxSetCurrent", second)
+    try:
+        assert pool.empty(1, device="cuda").device == "cuda:1"
+    finally:
+        fake.call("cuCtxSetCurrent", fake.context)
+    assert pool.empty(1, device="cuda").device == "cuda:0"
 
 
 def test_pytorchs_segments_go_back_to_the_context_they_came_from(pool):

@@ -24,13 +24,18 @@ static void restate_timeout(int slice_ms, int timeout_ms)
 
 static int attempt_locked(struct handle *party, attempt_fn *attempt, int timeout_ms, gpupool_cell *out)
 {
-    PyThreadState *thread = PyEval_SaveThread();
+    /* A receive asks the daemon about each new producer, and that has no timeout. */
+    bool may_ask_daemon = party->kind == HANDLE_CONSUMER;
+    PyThreadState *thread = may_ask_daemon ? blocking_begin(party->pool) : PyEval_SaveThread();
 
     handle_lock(party);
     int rc = party->closed ? error_set(thread_error(), GPUPOOL_E_CLOSED, "this end of the channel has been closed")
                            : attempt(party, timeout_ms, out);
     handle_unlock(party);
-    PyEval_RestoreThread(thread);
+    if (may_ask_daemon)
+        blocking_end(thread, &(int){GPUPOOL_OK});
+    else
+        PyEval_RestoreThread(thread);
     return rc;
 }
 

@@ -13,18 +13,29 @@ static void end_context(struct handle *handle)
 static PyObject *core_connect(PyObject *module, PyObject *args)
 {
     gpupool_options options = {.struct_size = sizeof(options)};
-    int sharing, failed;
+    int sharing;
 
     (void)module;
     if (!PyArg_ParseTuple(args, "yzii", &options.socket_path, &options.label, &sharing, &options.alloc_timeout_ms))
         return NULL;
     options.sharing = (gpupool_sharing)sharing;
-    struct handle *context = handle_new(HANDLE_CONTEXT, NULL, end_context);
-    if (!context)
-        return NULL;
-    BLOCKING(failed, NULL, gpupool_connect(&options, &context->pool));
-    context->object = context->pool;
-    return handle_result(context, failed);
+
+    /* A context can be started only once, so each attempt has its own. */
+    for (;;) {
+        struct handle *context = handle_new(HANDLE_CONTEXT, NULL, end_context);
+        if (!context)
+            return NULL;
+        context->object = context->pool = context_new();
+        if (!context->pool) {
+            Py_DECREF(&context->base);
+            return PyErr_NoMemory();
+        }
+        PyThreadState *thread = blocking_begin(context->pool);
+        int failed = context_start(context->pool, &options, thread_error());
+        if (!blocking_end(thread, &failed))
+            return handle_result(context, failed);
+        Py_DECREF(&context->base);
+    }
 }
 
 static PyObject *core_devices(PyObject *module, PyObject *object)
@@ -48,6 +59,16 @@ static PyObject *core_devices(PyObject *module, PyObject *object)
             Py_CLEAR(list);
     }
     return list;
+}
+
+static PyObject *core_current_gpu(PyObject *module, PyObject *unused)
+{
+    struct gpu *gpu;
+    int failed;
+
+    (void)module, (void)unused;
+    BLOCKING(failed, NULL, gpu_current(&gpu, thread_error()));
+    return failed ? NULL : PyLong_FromLong(gpu->ordinal);
 }
 
 static PyObject *core_mem_info(PyObject *module, PyObject *args)
@@ -77,6 +98,7 @@ static PyObject *core_trim(PyObject *module, PyObject *object)
 
 PyMethodDef context_functions[] = {{"connect", core_connect, METH_VARARGS},
                                    {"devices", core_devices, METH_O},
+                                   {"current_gpu", core_current_gpu, METH_NOARGS},
                                    {"mem_info", core_mem_info, METH_VARARGS},
                                    {"trim", core_trim, METH_O},
                                    {0}};

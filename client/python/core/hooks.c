@@ -48,11 +48,11 @@ void gpupool_torch_free(void *address, size_t size, int device, gpupool_stream s
             return;
 }
 
-/* A framework's segments do not hold their context, and may be freed after Python has ended. */
-static PyObject *core_keep_for_good(PyObject *module, PyObject *handle)
+/* A framework's segments do not hold their context or their allocator, and may be freed after Python has ended. */
+static PyObject *core_keep_for_good(PyObject *module, PyObject *object)
 {
     (void)module;
-    Py_INCREF(handle);
+    Py_INCREF(object);
     return Py_NewRef(Py_None);
 }
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex, TypeAlias
 
+from gpupool import _core
 from gpupool._errors import InvalidError
 
 HOST = -1
@@ -17,12 +18,14 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 
 def device_ordinal(device: object) -> int:
-    """Takes "host", "cpu", "cuda", "cuda:N", a CUDA ordinal, or a device of PyTorch or CuPy."""
+    """Takes "host", "cpu", "cuda:N", "cuda" for the current one, an ordinal, or a device of PyTorch or CuPy."""
     text = str(getattr(device, "id", device)).strip().lower()
     if text in ("host", "cpu", "cpu:0", "-1"):
         return HOST
-    if match := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,9})", text):
-        return int(match[1] or 0)
+    if text == "cuda":
+        return _core.current_gpu()
+    if match := re.fullmatch(r"(?:cuda:)?([0-9]{1,9})", text):
+        return int(match[1])
     raise InvalidError(f"{device!r} is no device; give 'host', or 'cuda:0' and so on")
 
 
@@ -32,6 +35,8 @@ def device_name(ordinal: int) -> str:
 
 def milliseconds(seconds: float | None) -> int:
     """None, and anything above 24 days, is for good."""
+    if isinstance(seconds, str):
+        raise TypeError(f"{seconds!r} is text; give a number of seconds, or None for no limit")
     if seconds is None or seconds * 1000 > _INT_MAX:
         return -1
     if not seconds >= 0:
@@ -49,7 +54,10 @@ def stream_handle(stream: Any) -> int:
 
 
 def shape_of(given: ShapeLike) -> Shape:
-    shape = tuple(map(operator.index, given)) if isinstance(given, Iterable) else (operator.index(given),)
+    try:
+        shape = tuple(map(operator.index, given)) if isinstance(given, Iterable) else (operator.index(given),)
+    except TypeError:
+        raise TypeError(f"a shape is an integer or a sequence of integers, not {given!r}") from None
     if len(shape) > MAX_DIMS:
         raise InvalidError(f"the shape has {len(shape)} dimensions; the limit is {MAX_DIMS}")
     for extent in shape:
@@ -62,6 +70,16 @@ def count(name: str, value: int) -> int:
     if not 0 <= operator.index(value) <= _INT_MAX:
         raise InvalidError(f"{name} is {value}, which is negative or too large")
     return value
+
+
+def text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a str, not {type(value).__name__}")
+    return value
+
+
+def text_or_none(what: str, value: object) -> str | None:
+    return None if value is None else text(what, value)
 
 
 def choice(name: str, value: str, values: Mapping[str, int]) -> int:

@@ -5,7 +5,7 @@ import functools
 import struct
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gpupool import _core, _dtypes, _handles, _sources
 from gpupool._arguments import MAX_DIMS, Shape, ShapeLike, milliseconds, shape_of, stream_handle
@@ -40,6 +40,14 @@ def _unpack_header(header: bytes, size: int) -> tuple[_dtypes.DType, Shape, int]
     raise ProtocolError(f"a cell of {size} bytes claims to hold a shape of {extents[:ndim]} in element type {code}")
 
 
+def _bytes_of(meta: Any) -> bytes:
+    """The length of an array counts its elements, not its bytes."""
+    try:
+        return memoryview(meta).tobytes()
+    except TypeError:
+        raise TypeError(f"a cell's meta must be bytes, not {type(meta).__name__}") from None
+
+
 class Cell(Array):
     """One array on a channel.
 
@@ -64,7 +72,7 @@ class Cell(Array):
         """
         if self._readonly:
             raise InvalidError("a received cell cannot be sent; give it to Producer.send(), which copies it")
-        meta = self.meta
+        meta = self.meta if isinstance(self.meta, bytes) else _bytes_of(self.meta)
         if len(meta) > MAX_META:
             raise LimitError(f"a cell's meta has {len(meta)} bytes; the limit is {MAX_META}")
         header = _pack_header(self._dtype.code, self._shape, len(meta))

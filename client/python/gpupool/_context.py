@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar, Unpack
 
-from gpupool import _arguments, _buffer, _bundle, _core, _dtypes, _handles, _queues
-from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of
+from gpupool import _arguments, _buffer, _bundle, _core, _dtypes, _handles, _queues, _sources
+from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of, text, text_or_none
 from gpupool._buffer import Buffer
 from gpupool._bundle import Bundle, BundleInfo
 from gpupool._channel import Consumer, Producer
@@ -45,6 +45,7 @@ def connect(
     seconds for memory. An array put on a multiprocessing queue waits `queue_hold` seconds for its receiver.
     """
     path = os.path.abspath(socket or os.environ.get("GPUPOOL_SOCKET") or _DEFAULT_SOCKET)
+    label = text_or_none("the label", label)
     kind = _arguments.choice("sharing", sharing, _SHARING)
     return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), milliseconds(queue_hold)))
 
@@ -70,10 +71,13 @@ class Context(_handles.Holder):
         return handle
 
     def _hooks_handle(self) -> _core.Handle:
-        """The frameworks' allocators have a connection to themselves, which tells their segments from buffers."""
+        """The frameworks' allocators have a connection to themselves, which tells their segments from buffers.
+
+        It never waits for memory: a framework empties its own cache only after a refusal, and CuPy holds the GIL.
+        """
         if self._hooks is None or self._hooks.forked:
             _ = self._handle
-            self._hooks = _handles.open_session(self._settings, for_hooks=True)
+            self._hooks = _handles.open_session(self._settings._replace(alloc_timeout_ms=0), for_hooks=True)
         return self._hooks
 
     def _adopt(self, child: _Child) -> _Child:
@@ -121,7 +125,7 @@ class Context(_handles.Holder):
     def open(self, ticket: str, shape: ShapeLike | None = None, dtype: object = "uint8") -> Buffer:
         """Opens a ticket from Buffer.share() or gpupool_share(). The default shape covers the whole allocation."""
         extents = None if shape is None else shape_of(shape)
-        return _buffer.open_ticket(self._handle, ticket, _dtypes.parse(dtype), extents)
+        return _buffer.open_ticket(self._handle, text("a ticket", ticket), _dtypes.parse(dtype), extents)
 
     # ---- Bundles ----
 
@@ -141,16 +145,20 @@ class Context(_handles.Holder):
         **options: Unpack[BundleOptions],
     ) -> Draft:
         """Begins a bundle to fill in place, all zero. `blocks` gives a shape and a type for each tag."""
-        specs = tuple((tag, _dtypes.parse(dtype).code, shape_of(shape), None) for tag, (shape, dtype) in blocks.items())
+        specs = tuple(
+            (text("a tag", tag), _dtypes.parse(dtype).code, shape_of(shape), None)
+            for tag, (shape, dtype) in blocks.items()
+        )
         return self._adopt(self._draft(name, specs, replace, options))
 
     def _draft(self, name: str, specs: "tuple[_core.Spec, ...]", replace: bool, options: BundleOptions) -> Draft:
         device, rest = read_options(options, replace=replace)
-        return Draft(_core.bundle_create(self._handle, name, device, rest, specs), device, options)
+        return Draft(_core.bundle_create(self._handle, _name(name), device, rest, specs), device, options)
 
     def open_bundle(self, name: str, *, timeout: float | None = 0, source_key: str | None = None) -> Bundle:
         """Opens the newest version, waiting up to `timeout` for one: with `source_key`, for one that has that key."""
-        handle = _core.bundle_open(self._handle, name, (0, 0, None, source_key, 0), milliseconds(timeout))
+        options = (0, 0, None, text_or_none("source_key", source_key), 0)
+        handle = _core.bundle_open(self._handle, _name(name), options, milliseconds(timeout))
         return Bundle(handle, created=False)
 
     def open_or_publish(
@@ -160,8 +168,10 @@ class Context(_handles.Holder):
 
         If the loader raises or dies, another caller takes over. A bundle with another source_key is replaced.
         """
+        if not callable(loader) or _sources.is_instance(loader, "torch.nn", "Module"):
+            raise TypeError(f"the loader must be a function that returns the arrays, not {type(loader).__name__}")
         device, rest = read_options(options, replace=False)
-        handle, must_load = _core.bundle_open_or_create(self._handle, name, device, rest, milliseconds(timeout))
+        handle, must_load = _core.bundle_open_or_create(self._handle, _name(name), device, rest, milliseconds(timeout))
         if not must_load:
             return Bundle(handle, created=False)
         with Draft(handle, device, options) as draft:
@@ -173,15 +183,15 @@ class Context(_handles.Holder):
 
     def bundles(self, name: str | None = None) -> list[BundleInfo]:
         """Every version that this user may read, of all names or of one."""
-        return [_bundle.info_from(fields) for fields in _core.bundle_list(self._handle, name)]
+        return [_bundle.info_from(fields) for fields in _core.bundle_list(self._handle, text_or_none("a name", name))]
 
     def remove_bundle(self, name: str) -> None:
         """Frees the name at once. Readers keep the bytes until they let go."""
-        _core.bundle_remove(self._handle, name)
+        _core.bundle_remove(self._handle, _name(name))
 
     def spill_bundle(self, name: str) -> None:
         """Moves a bundle that nobody has open from its GPU to host memory, until it is next opened."""
-        _core.bundle_spill(self._handle, name)
+        _core.bundle_spill(self._handle, _name(name))
 
     # ---- Channels ----
 
@@ -208,8 +218,8 @@ class Context(_handles.Holder):
         element, extents = _dtypes.parse(dtype), shape_of(shape)
         counts = count("min_consumers", min_consumers), count("keep_consumers", keep_consumers)
         options = (*_channel_terms(group, mode, delivery, pinned), *counts, False, 0, 0)
-        size = element.nbytes(extents)
-        handle = _core.producer_open(self._handle, name, device_ordinal(device), size, count("cells", cells), options)
+        size, cells = element.nbytes(extents), count("cells", cells)
+        handle = _core.producer_open(self._handle, _name(name), device_ordinal(device), size, cells, options)
         return self._adopt(Producer(handle, element, extents))
 
     def consumer(
@@ -234,8 +244,12 @@ class Context(_handles.Holder):
         held = count("max_held", 2 * bool(latest) if max_held is None else max_held)
         terms = _channel_terms(group, mode, delivery, pinned)
         options = (*terms, 0, 0, latest, held, count("min_producers", min_producers))
-        handle = _core.consumer_open(self._handle, name, options, stream, _arguments.stream_handle(stream))
+        handle = _core.consumer_open(self._handle, _name(name), options, stream, _arguments.stream_handle(stream))
         return self._adopt(Consumer(handle))
+
+
+def _name(name: str) -> str:
+    return text("a name", name)
 
 
 def _channel_terms(

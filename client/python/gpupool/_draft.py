@@ -34,16 +34,18 @@ def read_options(options: BundleOptions, *, replace: bool) -> "tuple[int, _core.
     if unknown := options.keys() - BundleOptions.__optional_keys__:
         raise TypeError(f"a bundle has no option {min(unknown)!r}; it has {', '.join(BundleOptions.__annotations__)}")
     ttl = options.get("ttl")
-    if ttl is not None and not 0 < ttl < 1e15:
-        raise InvalidError(f"ttl is {ttl}; give a positive number of seconds, or None for never")
+    if ttl is not None and (isinstance(ttl, str) or not 0 < ttl < 1e15):
+        raise InvalidError(f"ttl is {ttl!r}; give a positive number of seconds, or None for never")
     flags = (
-        _REPLACE * replace | _SPILLABLE * bool(options.get("spillable")) | _COMMIT_READY * bool(options.get("ready"))
+        _REPLACE * bool(replace)
+        | _SPILLABLE * bool(options.get("spillable"))
+        | _COMMIT_READY * bool(options.get("ready"))
     )
     return _arguments.device_ordinal(options.get("device", "host")), (
         flags,
         _arguments.count("mode", options.get("mode", 0)),
         _arguments.group_name(options.get("group")),
-        options.get("source_key"),
+        _arguments.text_or_none("source_key", options.get("source_key")),
         0 if ttl is None else max(round(ttl * 1000), 1),
     )
 
@@ -62,6 +64,7 @@ class Contents:
         first: dict[Hashable, str] = {}
         specs = []
         for index, (tag, value) in enumerate(arrays.items()):
+            _arguments.text("a tag", tag)
             try:
                 source = _sources.describe(value)
             except InvalidError as error:
@@ -122,7 +125,8 @@ class Draft(Blocks):
         """
         with self._lock:
             for key, value in self.metadata.items():
-                _core.bundle_set_metadata(self._handle, key, value)
+                entry = _arguments.text("a metadata key", key), _arguments.text(f"the metadata of {key!r}", value)
+                _core.bundle_set_metadata(self._handle, *entry)
             stream_handle = _handles.finish_work(self._handle, self._device, stream)
             try:
                 _core.bundle_commit(self._handle, stream_handle)

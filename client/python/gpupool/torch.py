@@ -12,7 +12,7 @@ from gpupool._arguments import HOST
 from gpupool._bundle import Block, Bundle
 from gpupool._context import Context
 from gpupool._draft import NON_PERSISTENT, BundleOptions
-from gpupool._errors import InvalidError
+from gpupool._errors import InvalidError, NoDeviceError
 
 __all__ = ["attach", "attach_or_load", "is_shared", "mem_pool", "state_dict", "unshared"]
 
@@ -38,6 +38,8 @@ def _some(names: list[str]) -> str:
 
 
 def _blocks(bundle: Bundle, prefix: str) -> dict[str, Block]:
+    if not isinstance(bundle, Bundle):
+        raise TypeError(f"give a Bundle, such as pool.open_bundle(name), not a {type(bundle).__name__}")
     blocks = {tag.removeprefix(prefix): bundle[tag] for tag in bundle if tag.startswith(prefix)}
     if prefix and not blocks:
         raise InvalidError(f"no tag of bundle {bundle.name!r} starts with {prefix!r}; it has {_some(list(bundle))}")
@@ -195,19 +197,18 @@ def is_shared(model: torch.nn.Module, *, private: Patterns = ()) -> bool:
     return not unshared(model, private=private)
 
 
-# PyTorch crashes if a pool or its allocator dies before the tensors in it.
-_kept: list[object] = []
-
-
 def mem_pool(pool: Context, **options: Any) -> Any:
     """A torch.cuda.MemPool, made with `options`, that takes its segments from gpupool. It lasts as long as the process.
 
-    Use it with torch.cuda.use_mem_pool(). PyTorch's cache stays on top. All such pools take new segments from the
-    context that was given last.
+    Use it with torch.cuda.use_mem_pool(), on the GPU that is current now. PyTorch's cache stays on top. All such pools
+    take new segments from the context that was given last.
     """
+    if not torch.backends.cuda.is_built():
+        raise NoDeviceError("this PyTorch was built without CUDA, and a MemPool holds only GPU memory")
     _core.set_torch_context(pool._hooks_handle())
     _queues.watch_frameworks()
     allocator = torch.cuda.memory.CUDAPluggableAllocator(_core.__file__, "gpupool_torch_alloc", "gpupool_torch_free")
     made = torch.cuda.MemPool(allocator.allocator(), **options)
-    _kept.extend([allocator, made])
+    # PyTorch crashes if either dies before the tensors in the pool, and Python's exit clears modules in any order.
+    _core.keep_for_good((allocator, made))
     return made

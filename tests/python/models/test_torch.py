@@ -179,3 +179,34 @@ def test_the_gpu_tests_pass_their_rehearsal(monkeypatch):
     monkeypatch.setenv("GPUPOOL_REHEARSAL", "1")
     monkeypatch.setenv("PYTHON", sys.executable)
     subprocess.run(ROOT / "tests/gpu/python/run", check=True)
+
+
+def test_a_mem_pool_and_its_allocator_outlast_the_interpreter(daemon):
+    """Only PyTorch's two C++ classes, which need a GPU, are stand-ins."""
+    printed = run_python("""
+        import ctypes, os, torch
+
+        class Mortal:
+            def __init__(self, *arguments, **options):
+                self.arguments, self.options = arguments, options
+
+            def __del__(self, write=os.write):
+                write(1, b"died")
+
+        torch._C._cuda_customAllocator = torch.cuda.MemPool = Mortal
+        torch.backends.cuda.is_built = lambda: True
+        made = gpupool.torch.mem_pool(gpupool.connect(), no_split=True)
+        allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+        print(bool(allocate(made.arguments[0].arguments[0])(512, -1, None)), made.options)
+        """)
+    assert printed == "True {'no_split': True}"
+
+
+def test_mistakes_are_named(pool, monkeypatch):
+    with pytest.raises(TypeError, match="give a Bundle"):
+        gpupool.torch.attach(Model(), "model")
+    with pytest.raises(TypeError, match="the loader must be a function"):
+        gpupool.torch.attach_or_load(pool, "model", Model(), Model())
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    with pytest.raises(gpupool.NoDeviceError, match="without CUDA"):
+        gpupool.torch.mem_pool(pool)
