@@ -13,7 +13,7 @@ def fake_folder(tmp_path_factory):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ["GPUPOOL_SOCKET"] = str(folder / "no-daemon")
     cache = BUILD / "CMakeCache.txt"
-    if not (BUILD / "fakecuda/libcuda.so.1").exists() or "GPUPOOL_SANITIZE:STRING=\n" not in cache.read_text():
+    if not (BUILD / "fakecuda/libcuda.so.1").exists() or "GPUPOOL_SANITIZE:STRING=thread" in cache.read_text():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return None
     os.environ |= {"LD_LIBRARY_PATH": str(BUILD / "fakecuda"), "FAKECUDA_DIR": str(folder)}
@@ -23,7 +23,7 @@ def fake_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fake(fake_folder):
     if fake_folder is None:
-        pytest.skip(f"{BUILD} has no fake driver, or one that needs a sanitizer")
+        pytest.skip(f"{BUILD} has no fake driver, or one that needs ThreadSanitizer")
     return Driver(ctypes.CDLL(str(BUILD / "fakecuda/libcuda.so.1")))
 
 
