@@ -12,8 +12,8 @@ value, CRLF and a byte order mark make no difference. A mistake is reported with
 its line. A setting may have 190 bytes, and a line 4096.
 
 A _SIZE_ is written like 4096, 512M, 1.5GiB or 2 gb, all powers of 1024, or as a
-share of the device, like 80%. A _TIME_ is written like 500ms, 30s, 5min or 2h.
-A limit may be *unlimited*.
+share of the device, like 80%. A _TIME_ is written like 500ms, 30s, 5min or 2h;
+a bare number is seconds. A limit may be *unlimited*.
 
 A _DEVICE_ is *host*, *gpus* for every GPU, *cuda:*_N_ as the daemon numbers
 them, or a UUID, of which the first 8 digits are enough. Where several sections
@@ -57,8 +57,8 @@ naming the device.
 
 # [users], [user NAME], [users on DEVICE], [user NAME on DEVICE]
 
-The quota of each user, or of one, by login name or uid. With *on*, only
-*max_size* may be set.
+The quota of each user, or of one, by uid or by a login name that exists. With
+*on*, only *max_size* may be set.
 
 *max_size* = _SIZE_
 	The most that the user holds on one device. By default unlimited.

@@ -20,8 +20,9 @@ bundles and channels that they may read.
 
 A _DEVICE_ is *host*, *cuda:*_N_, _N_ or a GPU's UUID. GPUs are numbered as the
 daemon numbers them, whatever *CUDA_VISIBLE_DEVICES* says. A _TIME_ is written
-like 500ms, 30s or 5min. Another user's bundle or channel is '~_USER_/_NAME_',
-in quotes. Put *--* before a name or tag that starts with a dash.
+like 500ms, 30s or 5min; a bare number is seconds. Another user's bundle or
+channel is '~_USER_/_NAME_', in quotes. Put *--* before a name or tag that
+starts with a dash.
 
 # OPTIONS
 
