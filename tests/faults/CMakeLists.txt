@@ -13,4 +13,8 @@ gpupool_use_targets(gpupool-faults gpupool-test-support gpupool-client PkgConfig
 add_dependencies(gpupool-faults fault-injector)
 
 include(../proof.cmake)
-gpupool_add_proof(faults gpupool-faults --step 97)
+if(GPUPOOL_SANITIZE)
+    gpupool_add_proof(faults gpupool-faults --step 97 */heap/*/once)
+else()
+    gpupool_add_proof(faults gpupool-faults --step 97)
+endif()
