@@ -125,8 +125,9 @@ def test_read_only_memory_says_so_and_is_protected(pool):
     copy += 1
     assert (copy.tolist(), block.numpy().tolist()) == ([2, 2, 2], [1, 1, 1])
     code = """
-        import ctypes, resource
+        import ctypes, resource, signal
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # in place of a sanitizer's handler
         block = gpupool.connect().open_bundle("b")["x"]
         ctypes.memset(block.address, 0, 1)
         """
