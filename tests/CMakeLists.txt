@@ -54,7 +54,5 @@ foreach(source IN LISTS sources)
 endforeach()
 
 foreach(folder cli model install systemd)
-    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-        add_subdirectory(${folder})
-    endif()
+    add_subdirectory(${folder})
 endforeach()
