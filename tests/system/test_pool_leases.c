@@ -74,6 +74,25 @@ TEST(empty_leases_go_back_without_a_further_call)
     assert_int_equal(process_mappings(getpid(), "memfd:gpupool"), 0);
 }
 
+TEST(leases_that_are_traded_in_merge_into_one)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "1h"});
+    gpupool *pool = test_connect(NULL);
+    void *small[8];
+
+    alloc_on(pool, 56 * NODE, NULL);
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        small[i] = alloc_on(pool, NODE, NULL);
+    for (size_t i = 0; i < ARRAY_SIZE(small); i++)
+        assert_ok(gpupool_free(pool, small[i]));
+    uint64_t nodes = stats_of(daemon).driver_allocations;
+
+    for (size_t i = 0; i < ARRAY_SIZE(small) / 2; i++)
+        alloc_on(pool, 2 * NODE, NULL);
+    assert_int_equal(stats_of(daemon).driver_allocations, nodes + 1);
+    assert_int_equal(stats_of(daemon).peak_reserved_bytes, 64 * NODE);
+}
+
 TEST(a_recall_takes_empty_leases_and_no_others)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.max_size = "10M", .idle_timeout = "1h"});

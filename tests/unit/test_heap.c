@@ -257,3 +257,17 @@ TEST(an_address_4_gib_above_a_slot_is_not_that_slot)
     span_deinit(&span);
     heap_deinit(&heap);
 }
+
+TEST(a_large_block_goes_to_the_best_fit_and_not_where_its_size_was_last)
+{
+    struct model *model = model_new(0);
+    struct heap *heap = &model->heap;
+    struct carving fitting = heap_alloc(heap, 8 * MIB), loose = heap_alloc(heap, 8 * MIB);
+
+    assert_true(fitting.span->size == 8 * MIB && loose.span->size == 16 * MIB);
+    assert_true(heap_free_plain(heap, fitting.span, fitting.address));
+    assert_true(heap_free_plain(heap, loose.span, loose.address));
+    assert_int_equal(heap_alloc(heap, 8 * MIB).address, fitting.address);
+    assert_int_not_equal(heap_alloc(heap, 16 * MIB).address, 0);
+    model_free(model);
+}

@@ -28,3 +28,11 @@ TEST(a_run_of_one_size_wastes_little_and_needs_few_leases)
         assert_in_range(leases, 1, 600);
     }
 }
+
+TEST(a_lease_takes_the_place_of_those_traded_in_up_to_an_eighth_of_all)
+{
+    assert_int_equal(policy_merged_size(50 * MIB, 4 * GIB, 0), policy_lease_size(50 * MIB, 4 * GIB));
+    assert_int_equal(policy_merged_size(50 * MIB, 4 * GIB, 320 * MIB), 300 * MIB);
+    assert_int_equal(policy_merged_size(50 * MIB, 4 * GIB, 3 * GIB), 500 * MIB);
+    assert_int_equal(policy_merged_size(GIB, 4 * GIB, 3 * GIB), GIB);
+}

@@ -9,6 +9,7 @@ enum {
     SLAB_MAX_SLOTS = 64,
     SLAB_MAX_SIZE = 256 << 10,
     MAX_RESTING = 128, /* bounds the work of merging them */
+    MAX_RESTING_SIZE = 2 << 20,
     CHUNK_RECORDS = 255,
     PAGE_UNITS = HEAP_PAGE / HEAP_ALIGNMENT,
 };
@@ -126,12 +127,19 @@ STEP void block_merge(struct heap *heap, struct block *block)
     bin_insert(heap, block);
 }
 
+/* Resting passes over the best fit, so a large block only rests where there is nothing to merge it with. */
+STEP bool block_may_rest(const struct heap *heap, const struct block *block)
+{
+    return block->size == heap->run_size && heap->n_resting < MAX_RESTING &&
+           (block->size <= MAX_RESTING_SIZE || block->size == block->span->size);
+}
+
 STEP void block_give_back(struct heap *heap, struct block *block)
 {
     block_leave(block);
     if (block->span->closed) {
         block->kind = BLOCK_DEAD;
-    } else if (block->size == heap->run_size && heap->n_resting < MAX_RESTING) {
+    } else if (block_may_rest(heap, block)) {
         block->kind = BLOCK_DEAD;
         block->next = heap->resting;
         heap->resting = block;

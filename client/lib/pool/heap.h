@@ -8,7 +8,7 @@
  * table with an entry per page leads from an address to its block.
  *
  * Programs allocate in runs of one size. A freed block of the size that was last asked for *rests*, unmerged, until
- * that size is wanted again or another is.
+ * that size is wanted again or another is, if it is small or fills its span.
  */
 #pragma once
 

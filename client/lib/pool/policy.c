@@ -5,6 +5,7 @@
 enum {
     GROWTH_DIVISOR = 64, /* a lease adds about this part of the whole, so their count grows with its logarithm */
     STRETCH_DIVISOR = 8, /* or up to this part, and MAX_STRETCH, if that leaves a shorter tail */
+    MERGE_DIVISOR = 8,   /* one allocation keeps a whole lease, so traded ones merge into no more than this part */
 };
 
 #define MAX_STRETCH (64 * MIB)
@@ -35,6 +36,15 @@ uint64_t policy_lease_size(uint64_t size, uint64_t leased_bytes)
         }
     }
     return best;
+}
+
+/* A lease that takes the place of several can serve their sizes too. Otherwise two phases may trade for ever. */
+uint64_t policy_merged_size(uint64_t size, uint64_t leased_bytes, uint64_t traded_bytes)
+{
+    uint64_t each = heap_rounded(size);
+    uint64_t room = min_u64(traded_bytes, leased_bytes / MERGE_DIVISOR);
+
+    return max_u64(policy_lease_size(size, leased_bytes), lease_for(room / each, each));
 }
 
 bool policy_should_trade(uint64_t leased_bytes, uint64_t empty_bytes)

@@ -8,6 +8,9 @@
 /* For an allocation of `size` that fits nowhere, when the context has leased this much on the device. */
 uint64_t policy_lease_size(uint64_t size, uint64_t leased_bytes);
 
+/* The same, when empty leases of `traded_bytes` in all, which count as leased, are traded in for it. */
+uint64_t policy_merged_size(uint64_t size, uint64_t leased_bytes, uint64_t traded_bytes);
+
 /* Whether empty leases that are all too small are worth the wait and the driver calls of handing them back. */
 bool policy_should_trade(uint64_t leased_bytes, uint64_t empty_bytes);
 

@@ -247,7 +247,7 @@ static int grow(struct need *need, struct error *err)
         if (settles_soon(shelf))
             trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
     }
-    wish.size = policy_lease_size(need->size, usage.leased_bytes);
+    wish.size = policy_merged_size(need->size, usage.leased_bytes, wish.n_replaces > 0 ? usage.empty_bytes : 0);
     return take_lease(need, &wish, err);
 }
 
