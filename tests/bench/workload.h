@@ -5,7 +5,7 @@
 
 /* The benchmarks' daemons never hold more host memory than this. */
 #define HOST_BUDGET (8 * GIB)
-#define HOST_BUDGET_TEXT "8GiB"
+#define HOST_BUDGET_TEXT "7.75GiB" /* the cap; the processes need some memory too */
 
 /* Neither call returns from a failure. */
 struct contender {
