@@ -12,7 +12,7 @@
 /* One of the machine's GPUs, served or not. */
 struct found_gpu {
     struct gpu *gpu;
-    char name[16];
+    char name[DEVICE_NAME_SIZE];
 };
 
 static struct config_device config_name(const struct found_gpu *found)

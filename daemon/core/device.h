@@ -6,6 +6,8 @@
 #include "daemon/core/core.h"
 #include "daemon/core/worker.h"
 
+#define DEVICE_NAME_SIZE sizeof("cuda:-2147483648")
+
 /* What a node's bytes are counted as. */
 enum node_use {
     NODE_LEASED,
@@ -18,8 +20,8 @@ enum node_use {
 
 struct device {
     struct core *core;
-    unsigned index; /* in core->devices */
-    char name[16];  /* "host" or "cuda:N" */
+    unsigned index;              /* in core->devices */
+    char name[DEVICE_NAME_SIZE]; /* "host" or "cuda:N" */
     struct uuid uuid;
     struct gpu *gpu; /* NULL on the host */
     uint64_t size;

@@ -247,7 +247,7 @@ TEST(random_kills_lose_no_cell_of_a_queue)
 
 /* ---- Stray writes ---- */
 
-/* Overwrites words in this process's own mappings of the queues, as a wild pointer would. */
+/* Overwrites words of the queues, as a peer's wild pointer would. Atomic, since the library's thread reads them too. */
 static void scribble(uint64_t *random, unsigned words)
 {
     char *maps = file_read("/proc/self/maps"), *rest = maps;
@@ -256,10 +256,10 @@ static void scribble(uint64_t *random, unsigned words)
     for (char *line; (line = strsep(&rest, "\n"));) {
         if (!strstr(line, "memfd:gpupool-channel"))
             continue;
-        volatile uint64_t *start = (uint64_t *)strtoull(line, &line, 16);
-        size_t length = (size_t)((uint64_t *)strtoull(line + 1, NULL, 16) - start);
+        _Atomic uint64_t *start = (_Atomic uint64_t *)strtoull(line, &line, 16);
+        size_t length = (size_t)((_Atomic uint64_t *)strtoull(line + 1, NULL, 16) - start);
         for (unsigned i = 0; i < words; i++) {
-            volatile uint64_t *word = &start[next_random(random) % length];
+            _Atomic uint64_t *word = &start[next_random(random) % length];
             uint64_t junk[] = {0, UINT64_MAX, next_random(random) << 32 | next_random(random),
                                *word ^ UINT64_C(1) << next_random(random) % 64};
             *word = junk[next_random(random) % ARRAY_SIZE(junk)];
