@@ -90,12 +90,12 @@ static int parse_reach(const char *text, struct scope *scope, struct error *err)
 static int parse_heading(struct parser *parser, const char *heading, struct error *err)
 {
     char copy[256], *position = NULL;
-    const char *words[5] = {0};
+    const char *words[] = {"", "", "", "", ""}, *word;
     size_t n = 0;
 
     bool fits = (size_t)snprintf(copy, sizeof(copy), "%s", heading) < sizeof(copy);
-    while (fits && n < ARRAY_SIZE(words) && (words[n] = strtok_r(n ? NULL : copy, " \t\"", &position)))
-        n++;
+    while (fits && n < ARRAY_SIZE(words) && (word = strtok_r(n ? NULL : copy, " \t\"", &position)))
+        words[n++] = word;
     size_t n_who = is(words[0], "users") ? 1 : is(words[0], "user") ? 2 : 0;
     bool on_device = n_who && n == n_who + 2 && is(words[n_who], "on");
 

@@ -239,6 +239,7 @@ bool queue_poll(struct queue *queue, uint64_t count)
 static void wait_until_done(struct queue *queue, uint64_t count)
 {
     want(queue, count);
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the caller holds a reference
     for (progress(); queue->done < count; progress())
         sleep_on(&work_done);
 }
@@ -253,11 +254,11 @@ void queue_finish(struct queue *queue, uint64_t count)
 void queue_finish_all_of(const struct context *context)
 {
     struct queue *waiter = queue_new(NULL, QUEUE_NON_BLOCKING);
-    for (struct queue *queue = busy; queue; queue = queue->next_busy) {
-        if (context && queue->context != context)
+    for (struct queue *other = busy; other; other = other->next_busy) {
+        if (context && other->context != context)
             continue;
-        want(queue, queue->submitted);
-        queue_wait_for(waiter, queue, queue->submitted);
+        want(other, other->submitted);
+        queue_wait_for(waiter, other, other->submitted);
     }
     wait_until_done(waiter, waiter->submitted);
     queue_unref(waiter);

@@ -12,7 +12,7 @@
 static char own_folder[] = "/tmp/gpupool-test-XXXXXX";
 static pid_t folder_owner;
 
-static void say(const char *format, va_list arguments)
+__attribute__((format(printf, 1, 0))) static void say(const char *format, va_list arguments)
 {
     (void)fflush(stdout);
     (void)vfprintf(stderr, format, arguments);

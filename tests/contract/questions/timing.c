@@ -270,7 +270,8 @@ static CUresult time_calls(const struct call *list, size_t n, struct item *item)
     }
     for (size_t i = 0; i < n; i++) {
         qsort(samples[i], SAMPLES, sizeof(uint64_t), compare_u64);
-        answer_text(list[i].name, "%.1f us", (double)samples[i][SAMPLES / 2] / 1000);
+        uint64_t median = samples[i][SAMPLES / 2];
+        answer_text(list[i].name, "%.1f us", (double)median / 1000);
     }
     return CUDA_SUCCESS;
 }
