@@ -98,6 +98,8 @@ STEP struct block *block_take(struct heap *heap, uint64_t size, bool thorough)
         block->above = rest;
         block->size = size;
         bin_insert(heap, rest);
+        /* The table is large and sparse, and the range that is carved next from here would wait for its entry. */
+        __builtin_prefetch(&rest->span->starts[page_of(rest->span, rest->address)], 1);
     }
     return block;
 }
@@ -164,6 +166,21 @@ STEP void merge_resting(struct heap *heap)
         block_merge(heap, block_wake(heap));
 }
 
+STEP struct block *block_of_entry(uintptr_t entry)
+{
+    return (struct block *)(entry & -(uintptr_t)PAGE_UNITS);
+}
+
+/* The whole block or slab that starts in the address's page, if any. */
+STEP struct block *block_in_page(const struct span *span, uint64_t address)
+{
+    uint64_t page = page_of(span, address);
+
+    if (address - span->base >= span->size || !(span->start_bits[page / 64] & bit(page)))
+        return NULL;
+    return block_of_entry(span->starts[page]);
+}
+
 /* The last whole block or slab that starts at or below the address. NULL if there is none in the span. */
 STEP struct block *block_at_or_below(const struct span *span, uint64_t address)
 {
@@ -181,7 +198,7 @@ STEP struct block *block_at_or_below(const struct span *span, uint64_t address)
             return NULL;
         bits = span->start_bits[--word];
     }
-    return (struct block *)(span->starts[word * 64 + highest_bit(bits)] & -(uintptr_t)PAGE_UNITS);
+    return block_of_entry(span->starts[word * 64 + highest_bit(bits)]);
 }
 
 /* ---- Slabs ---- */
@@ -349,19 +366,19 @@ void heap_free(struct heap *heap, const struct range *range)
 
 bool heap_free_plain(struct heap *heap, struct span *span, uint64_t address)
 {
-    struct block *block = block_at_or_below(span, address);
+    struct block *block = block_in_page(span, address);
 
-    if (!block)
-        return false;
-
-    uint64_t offset = address - block->address;
-    if (block->kind == BLOCK_WHOLE) {
-        if (offset != 0 || block->state != RANGE_PLAIN)
-            return false;
+    if (block && block->address == address && block->kind == BLOCK_WHOLE && block->state == RANGE_PLAIN) {
         give_back(heap, block, 0);
         return true;
     }
 
+    /* Only a slot needs the search. */
+    block = block_at_or_below(span, address);
+    if (!block || block->kind != BLOCK_SLAB)
+        return false;
+
+    uint64_t offset = address - block->address;
     uint32_t slot = (uint32_t)offset / (uint32_t)slot_size(block);
     if (slot >= block->slots || slot * slot_size(block) != offset || ((block->vacant | block->marked) & bit(slot)))
         return false;
