@@ -10,44 +10,55 @@ enum {
     SLAB_MAX_SIZE = 256 << 10,
     MAX_RESTING = 128, /* bounds the work of merging them */
     MAX_RESTING_SIZE = 2 << 20,
-    CHUNK_RECORDS = 255,
+    CHUNK_SIZE = 16 << 10,
     PAGE_UNITS = HEAP_PAGE / HEAP_ALIGNMENT,
 };
 
-struct record_chunk {
-    struct block records[CHUNK_RECORDS];
-    struct record_chunk *next;
+/* Side by side, so that in a large heap the two cache lines are fetched together. */
+struct slab {
+    struct block record;
+    uint8_t slack[SLAB_MAX_SLOTS];
+};
+
+/* Is cut into blocks' records, or into slabs. */
+struct chunk {
+    _Alignas(sizeof(struct slab)) char bytes[CHUNK_SIZE - sizeof(struct slab)];
+    struct chunk *next;
 };
 
 /* ---- Records ---- */
 
-STEP void record_put(struct heap *heap, struct block *record)
+STEP void push(struct block **stack, struct block *record)
 {
-    record->next = heap->spare_records;
-    heap->spare_records = record;
+    record->next = *stack;
+    *stack = record;
 }
 
-STEP struct block *record_get(struct heap *heap)
+STEP struct block *pop(struct block **stack)
 {
-    struct block *record = heap->spare_records;
+    struct block *record = *stack;
 
-    heap->spare_records = record->next;
+    *stack = record->next;
     return record;
 }
 
-bool heap_reserve(struct heap *heap)
+static bool add_spares(struct heap *heap, struct block **spares, size_t size)
 {
-    if (heap->spare_records && heap->spare_records->next && heap->spare_records->next->next)
-        return true;
+    struct chunk *chunk = aligned_alloc(_Alignof(struct chunk), sizeof(*chunk));
 
-    struct record_chunk *chunk = aligned_alloc(_Alignof(struct record_chunk), sizeof(*chunk));
     if (!chunk)
         return false;
     chunk->next = heap->chunks;
     heap->chunks = chunk;
-    for (size_t i = CHUNK_RECORDS; i-- > 0;)
-        record_put(heap, &chunk->records[i]);
+    for (size_t i = sizeof(chunk->bytes) / size; i-- > 0;)
+        push(spares, (struct block *)&chunk->bytes[i * size]);
     return true;
+}
+
+bool heap_reserve(struct heap *heap)
+{
+    return (heap->spare_records && heap->spare_records->next) ||
+           add_spares(heap, &heap->spare_records, sizeof(struct block));
 }
 
 /* ---- Blocks ---- */
@@ -87,7 +98,7 @@ STEP struct block *block_take(struct heap *heap, uint64_t size, bool thorough)
         return NULL;
     bin_remove(heap, block);
     if (block->size > size) {
-        struct block *rest = record_get(heap);
+        struct block *rest = pop(&heap->spare_records);
 
         rest->address = block->address + size;
         rest->size = block->size - size;
@@ -112,7 +123,7 @@ STEP void block_absorb_above(struct heap *heap, struct block *block)
     block->size += above->size;
     block->above = above->above;
     block->above->below = block;
-    record_put(heap, above);
+    push(&heap->spare_records, above);
 }
 
 STEP void block_merge(struct heap *heap, struct block *block)
@@ -143,8 +154,7 @@ STEP void block_give_back(struct heap *heap, struct block *block)
         block->kind = BLOCK_DEAD;
     } else if (block_may_rest(heap, block)) {
         block->kind = BLOCK_DEAD;
-        block->next = heap->resting;
-        heap->resting = block;
+        push(&heap->resting, block);
         heap->n_resting++;
     } else {
         block_merge(heap, block);
@@ -153,11 +163,8 @@ STEP void block_give_back(struct heap *heap, struct block *block)
 
 STEP struct block *block_wake(struct heap *heap)
 {
-    struct block *block = heap->resting;
-
-    heap->resting = block->next;
     heap->n_resting--;
-    return block;
+    return pop(&heap->resting);
 }
 
 STEP void merge_resting(struct heap *heap)
@@ -208,6 +215,11 @@ STEP uint64_t slot_size(const struct block *slab)
     return (uint64_t)slab->bin * HEAP_ALIGNMENT;
 }
 
+STEP uint8_t *slot_slack(struct block *slab, uint64_t slot)
+{
+    return &((struct slab *)slab)->slack[slot];
+}
+
 STEP bool slab_is_empty(const struct block *slab)
 {
     return slab->vacant == UINT64_MAX >> (64 - slab->slots);
@@ -219,49 +231,40 @@ static struct block *slab_new(struct heap *heap, unsigned units, bool thorough)
     uint64_t size = (uint64_t)units * HEAP_ALIGNMENT;
     uint64_t fewest = round_up(HEAP_PAGE, size) / size;
     uint64_t slots = min_u64(fewest << min_u64(heap->n_slabs[units], 4), min_u64(SLAB_MAX_SLOTS, SLAB_MAX_SIZE / size));
-    struct slab_annex *annex = heap_reserve(heap) ? malloc(sizeof(*annex) + slots) : NULL;
 
-    if (!annex)
+    if (!heap->spare_slabs && !add_spares(heap, &heap->spare_slabs, sizeof(struct slab)))
         return NULL;
     struct block *cut = block_take(heap, slots * size, thorough);
     if (!cut) {
         slots = fewest;
         cut = block_take(heap, slots * size, thorough);
     }
-    if (!cut) {
-        free(annex);
+    if (!cut)
         return NULL;
-    }
 
-    struct block *slab = record_get(heap);
-    *annex = (struct slab_annex){.cut = cut};
+    struct block *slab = pop(&heap->spare_slabs);
     *slab = (struct block){.address = cut->address,
                            .span = cut->span,
                            .kind = BLOCK_SLAB,
                            .slots = (uint8_t)slots,
                            .bin = (uint16_t)units,
                            .vacant = UINT64_MAX >> (64 - slots),
-                           .annex = annex};
+                           .cut = cut};
     cut->kind = BLOCK_CUT;
     cut->next = slab;
+    cut->parked = 0;
     block_enter(slab);
     heap->n_slabs[units]++;
     chain_push(&heap->slabs[units], slab);
     return slab;
 }
 
-static void slab_free(struct heap *heap, struct block *slab)
-{
-    free(slab->annex);
-    record_put(heap, slab);
-}
-
 __attribute__((noinline)) static void slab_dissolve(struct heap *heap, struct block *slab)
 {
     chain_remove(slab);
     heap->n_slabs[slab->bin]--;
-    block_give_back(heap, slab->annex->cut);
-    slab_free(heap, slab);
+    block_give_back(heap, slab->cut);
+    push(&heap->spare_slabs, slab);
 }
 
 STEP void slab_give_back(struct heap *heap, struct block *slab, unsigned slot)
@@ -269,8 +272,6 @@ STEP void slab_give_back(struct heap *heap, struct block *slab, unsigned slot)
     bool was_full = !slab->vacant;
 
     slab->vacant |= bit(slot);
-    /* The class's next range is likely to go here. */
-    __builtin_prefetch(&slab->annex->slack[slot], 1);
     if (slab->span->closed)
         return;
     if (was_full)
@@ -289,7 +290,7 @@ STEP struct carving carve_slot(struct block *slab, uint64_t size)
     slab->vacant &= slab->vacant - 1;
     if (!slab->vacant)
         chain_remove(slab);
-    slab->annex->slack[slot] = (uint8_t)(slot_size(slab) - size);
+    *slot_slack(slab, slot) = (uint8_t)(slot_size(slab) - size);
     slab->span->taken_bytes += slot_size(slab);
     return (struct carving){.address = slab->address + slot * slot_size(slab), .span = slab->span};
 }
@@ -373,8 +374,9 @@ bool heap_free_plain(struct heap *heap, struct span *span, uint64_t address)
         return true;
     }
 
-    /* Only a slot needs the search. */
+    /* Only a slot needs the search. The next range of its class is likely to take its place. */
     block = block_at_or_below(span, address);
+    __builtin_prefetch((void *)((uintptr_t)block + offsetof(struct slab, slack)), 1);
     if (!block || block->kind != BLOCK_SLAB)
         return false;
 
@@ -401,9 +403,9 @@ bool span_find(const struct span *span, uint64_t address, struct range *out)
             return false;
         range.slot = (unsigned)slot;
         range.address += slot * slot_size(block);
-        range.size = slot_size(block) - block->annex->slack[slot];
+        range.size = slot_size(block) - *slot_slack(block, slot);
         if (block->marked & bit(slot))
-            range.state = block->annex->parked & bit(slot) ? RANGE_PARKED : RANGE_SHARED;
+            range.state = block->cut->parked & bit(slot) ? RANGE_PARKED : RANGE_SHARED;
     } else {
         range.size = block->size - block->slack;
         range.state = block->state;
@@ -421,7 +423,7 @@ void range_set_state(struct range *range, enum range_state state)
 
     if (block->kind == BLOCK_SLAB) {
         block->marked = state != RANGE_PLAIN ? block->marked | slot : block->marked & ~slot;
-        block->annex->parked = state == RANGE_PARKED ? block->annex->parked | slot : block->annex->parked & ~slot;
+        block->cut->parked = state == RANGE_PARKED ? block->cut->parked | slot : block->cut->parked & ~slot;
     } else {
         block->state = (uint8_t)state;
     }
@@ -434,7 +436,7 @@ void range_resize(struct range *range, uint64_t size)
 
     assert(heap_rounded(size) == heap_rounded(range->size));
     if (range->block->kind == BLOCK_SLAB)
-        range->block->annex->slack[range->slot] = slack;
+        *slot_slack(range->block, range->slot) = slack;
     else
         range->block->slack = slack;
     range->size = size;
@@ -465,7 +467,7 @@ void span_deinit(struct span *span)
 
 void heap_add(struct heap *heap, struct span *span)
 {
-    struct block *block = record_get(heap);
+    struct block *block = pop(&heap->spare_records);
 
     *block = (struct block){
         .address = span->base,
@@ -502,9 +504,9 @@ void heap_remove(struct heap *heap, struct span *span)
     heap_close(heap, span);
     for (struct block *block = span->first; block != &heap->edge; block = block->above) {
         if (block->kind == BLOCK_CUT)
-            slab_free(heap, block->next);
+            push(&heap->spare_slabs, block->next);
         span->start_bits[page_of(span, block->address) / 64] = 0;
-        record_put(heap, block);
+        push(&heap->spare_records, block);
     }
     span->first = NULL;
     span->taken_bytes = 0;
@@ -522,7 +524,7 @@ void heap_init(struct heap *heap)
 void heap_deinit(struct heap *heap)
 {
     while (heap->chunks) {
-        struct record_chunk *chunk = heap->chunks;
+        struct chunk *chunk = heap->chunks;
 
         heap->chunks = chunk->next;
         free(chunk);

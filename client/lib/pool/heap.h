@@ -38,17 +38,14 @@ enum block_kind {
     BLOCK_DEAD,  /* neither taken nor on offer: it rests, is in a closed span, or is the heap's edge */
 };
 
-/* What a slab seldom needs. */
-struct slab_annex {
-    struct block *cut;
-    uint64_t parked; /* the marked slots that are RANGE_PARKED */
-    uint8_t slack[]; /* by slot */
-};
-
 /* One cache line. */
 struct block {
     _Alignas(HEAP_PAGE / HEAP_ALIGNMENT) uint64_t address;
-    struct block *next, **previous; /* in its bin, or among its class's slabs that have room */
+    struct block *next; /* in its bin, or among its class's slabs that have room */
+    union {
+        struct block **previous;
+        uint64_t parked; /* of a cut block: the marked slots of its slab that are RANGE_PARKED */
+    };
     struct span *span;
     uint8_t kind;
     uint8_t state; /* of a whole block */
@@ -63,7 +60,7 @@ struct block {
         struct {
             uint64_t vacant; /* a slab's free slots */
             uint64_t marked; /* those whose state is not RANGE_PLAIN */
-            struct slab_annex *annex;
+            struct block *cut;
         };
     };
 };
@@ -90,7 +87,8 @@ struct heap {
     struct block *slabs[HEAP_SLAB_CLASSES];
     uint32_t n_slabs[HEAP_SLAB_CLASSES];
     struct block *bins[HEAP_BIN_WORDS * 64];
-    struct record_chunk *chunks;
+    struct block *spare_slabs;
+    struct chunk *chunks;
 };
 
 /* A taken range. Valid until the heap next changes. */
@@ -123,7 +121,7 @@ void range_resize(struct range *range, uint64_t size);
 void heap_init(struct heap *heap);
 void heap_deinit(struct heap *heap); /* its spans have been removed */
 
-/* Makes sure of the records for one heap_add() and one heap_alloc(). Returns false if malloc fails. */
+/* Makes sure of the records for one heap_add() and one split. Returns false if malloc fails. */
 bool heap_reserve(struct heap *heap);
 
 /* After heap_reserve(). */
