@@ -85,6 +85,16 @@ double bench_time(void (*work)(void *arg), void *arg, double operations);
 /* The median of the nanoseconds that one call takes, for work of some microseconds. It shrugs off a busy machine. */
 double bench_time_each(void (*work)(void *arg), void *arg, size_t calls);
 
+/* One side of a comparison. */
+struct side {
+    double (*measure)(void *arg);
+    void *arg;
+    double median;
+};
+
+/* Measures the sides in turn, several times, so that a machine whose speed drifts treats them alike. */
+void bench_alternate(struct side *sides, size_t n);
+
 /* Keeps this thread, and whatever it starts from now on, on the nth core that the benchmark may use; -1 undoes it. */
 void bench_pin(int nth);
 

@@ -92,6 +92,33 @@ static void report_at_most(const char *work, double ns, const char *peer, double
                                  .target = ratio});
 }
 
+struct malloc_work {
+    const struct workload *workload;
+    const char *name;
+};
+
+static double time_malloc(void *arg)
+{
+    const struct malloc_work *work = arg;
+
+    return workload_time_malloc(work->workload, work->name);
+}
+
+static void compare_with_malloc(const char *work, const struct workload *workload, const char *peer,
+                                struct malloc_work theirs, double ratio)
+{
+    struct daemon *daemon = patient_daemon(GPUPOOL_HOST);
+    struct contender ours = contender_gpupool(GPUPOOL_HOST, NULL);
+    struct script *script = script_new(workload, &ours);
+    struct side sides[] = {{script_time, script}, {time_malloc, &theirs}};
+
+    bench_alternate(sides, ARRAY_SIZE(sides));
+    report_at_most(work, sides[0].median, peer, sides[1].median, ratio);
+    script_free(script);
+    gpupool_disconnect(ours.pool);
+    daemon_finish(daemon);
+}
+
 static void batches(const struct bench_args *args)
 {
     const size_t sizes[] = {SMALLEST, 64 * KIB, MIB, 64 * MIB};
@@ -104,38 +131,45 @@ static void batches(const struct bench_args *args)
 
         snprintf(work, sizeof(work), "batches of %d x %s", BATCH, size_text(sizes[i]).chars);
         if (args->device == GPUPOOL_HOST)
-            report_at_most(work, time_gpupool(&workload, GPUPOOL_HOST, NULL), "tcmalloc (1 MiB, one at a time)",
-                           workload_time_malloc(&single, "tcmalloc"), 1);
+            compare_with_malloc(work, &workload, "tcmalloc (1 MiB, one at a time)",
+                                (struct malloc_work){&single, "tcmalloc"}, 1);
         else
             compare_with_driver(work, workload, args->device);
     }
 }
 BENCHMARK(batches, "batches", BENCH_HOST | BENCH_GPU, "[LARGEST]: 64 of one size, freed in random order")
 
+static const char *fastest_malloc(struct workload workload)
+{
+    const char *const names[] = {"tcmalloc", "jemalloc", "mimalloc"};
+    const char *fastest = NULL;
+    double least = 0;
+
+    workload.pairs /= 4; /* the slowest takes microseconds a pair */
+    for (size_t i = 0; i < ARRAY_SIZE(names); i++) {
+        double ns = workload_time_malloc(&workload, names[i]);
+
+        if (!fastest || ns < least) {
+            fastest = names[i];
+            least = ns;
+        }
+    }
+    return fastest;
+}
+
 static void churn(const struct bench_args *args)
 {
-    const char *const peers[] = {"tcmalloc", "jemalloc", "mimalloc"};
     struct workload workload = {PATTERN_CHURN, SMALLEST, largest_size(args), CHURN_LIVE, pairs_for(args)};
-    const char *best = NULL;
-    double best_ns = 0;
     char work[WORK_TEXT_SIZE];
 
     snprintf(work, sizeof(work), "1,000 live, 512 B to %s, replace one", size_text(workload.largest).chars);
-    if (args->device != GPUPOOL_HOST) {
-        compare_with_driver(work, workload, args->device);
-        return;
-    }
-    double ns = time_gpupool(&workload, GPUPOOL_HOST, NULL);
-    workload.pairs /= 4; /* the slowest takes microseconds a pair */
-    for (size_t i = 0; i < ARRAY_SIZE(peers); i++) {
-        double peer_ns = workload_time_malloc(&workload, peers[i]);
+    if (args->device == GPUPOOL_HOST) {
+        const char *peer = fastest_malloc(workload);
 
-        if (!best || peer_ns < best_ns) {
-            best = peers[i];
-            best_ns = peer_ns;
-        }
+        compare_with_malloc(work, &workload, peer, (struct malloc_work){&workload, peer}, 0.4);
+    } else {
+        compare_with_driver(work, workload, args->device);
     }
-    report_at_most(work, ns, best, best_ns, 0.4);
 }
 BENCHMARK(churn, "churn", BENCH_HOST | BENCH_GPU, "[LARGEST]: 1,000 of mixed sizes, replacing one at random")
 
@@ -165,9 +199,16 @@ static void many(const struct bench_args *args)
     struct workload small = large;
 
     small.live /= 10;
-    report_at_most("64 B to 1 KiB, 1,000,000 live, replace one", time_gpupool(&large, GPUPOOL_HOST, NULL),
-                   "100,000 live", time_gpupool(&small, GPUPOOL_HOST, NULL), 2);
     patient_daemon(GPUPOOL_HOST);
+    struct contender first = contender_gpupool(GPUPOOL_HOST, NULL), second = contender_gpupool(GPUPOOL_HOST, NULL);
+    struct side sides[] = {{script_time, script_new(&large, &first)}, {script_time, script_new(&small, &second)}};
+
+    bench_alternate(sides, ARRAY_SIZE(sides));
+    report_at_most("64 B to 1 KiB, 1,000,000 live, replace one", sides[0].median, "100,000 live", sides[1].median, 2);
+    script_free(sides[0].arg);
+    script_free(sides[1].arg);
+    gpupool_disconnect(first.pool);
+    gpupool_disconnect(second.pool);
     bench_report((struct figure){.work = "bookkeeping for each of them",
                                  .value = bookkeeping_per_allocation(&large),
                                  .unit = "B",
@@ -179,6 +220,8 @@ BENCHMARK(many, "many", BENCH_HOST, "a million small allocations against a hundr
 
 struct team {
     struct script *scripts[2];
+    size_t pairs; /* of each */
+    pthread_t second;
     pthread_barrier_t barrier;
     bool done;
 };
@@ -198,50 +241,67 @@ static void *second_thread(void *arg)
     }
 }
 
-static void run_both(void *arg)
+/* This thread makes and ends the live allocations of both. */
+static void team_start(struct team *team, const struct workload *workload, const struct contender *first,
+                       const struct contender *second)
+{
+    *team =
+        (struct team){.scripts = {script_new(workload, first), script_new(workload, second)}, .pairs = workload->pairs};
+    pthread_barrier_init(&team->barrier, NULL, 2);
+    MUST(pthread_create(&team->second, NULL, second_thread, team) == 0);
+}
+
+static void team_finish(struct team *team)
+{
+    team->done = true;
+    pthread_barrier_wait(&team->barrier);
+    pthread_join(team->second, NULL);
+    pthread_barrier_destroy(&team->barrier);
+    script_free(team->scripts[0]);
+    script_free(team->scripts[1]);
+}
+
+/* Nanoseconds per pair of the two threads together. */
+static double time_both(void *arg)
 {
     struct team *team = arg;
+    uint64_t start = now_ns();
 
     pthread_barrier_wait(&team->barrier);
     script_run(team->scripts[0]);
     pthread_barrier_wait(&team->barrier);
+    return (double)(now_ns() - start) / (double)(2 * team->pairs);
 }
 
-/* Nanoseconds per pair of the two threads together. This one makes and ends the live allocations of both. */
-static double time_two_threads(const struct workload *workload, const struct contender *first,
-                               const struct contender *second)
+static double time_first_alone(void *arg)
 {
-    struct team team = {.scripts = {script_new(workload, first), script_new(workload, second)}};
-    pthread_t thread;
+    struct team *team = arg;
+    uint64_t start = now_ns();
 
-    pthread_barrier_init(&team.barrier, NULL, 2);
-    MUST(pthread_create(&thread, NULL, second_thread, &team) == 0);
-    double ns = bench_time(run_both, &team, 2 * (double)workload->pairs);
-    team.done = true;
-    pthread_barrier_wait(&team.barrier);
-    pthread_join(thread, NULL);
-    pthread_barrier_destroy(&team.barrier);
-    script_free(team.scripts[0]);
-    script_free(team.scripts[1]);
-    return ns;
+    script_run(team->scripts[0]);
+    return (double)(now_ns() - start) / (double)team->pairs;
 }
 
 static void threads(const struct bench_args *args)
 {
     struct workload workload = {PATTERN_CHURN, SMALLEST, MIB, CHURN_LIVE, 4 * pairs_for(args)};
     struct daemon *daemon = patient_daemon(GPUPOOL_HOST);
-    struct contender ours = contender_gpupool(GPUPOOL_HOST, NULL), other = contender_gpupool(GPUPOOL_HOST, NULL);
-    struct script *script = script_new(&workload, &ours);
+    struct contender ours = contender_gpupool(GPUPOOL_HOST, NULL);
+    struct contender first = contender_gpupool(GPUPOOL_HOST, NULL), second = contender_gpupool(GPUPOOL_HOST, NULL);
+    struct team together, apart;
+    struct side sides[] = {{time_both, &together}, {time_first_alone, &apart}, {time_both, &apart}};
 
     bench_pin(0);
-    double alone = bench_time(script_run, script, (double)workload.pairs);
-    script_free(script);
-    double apart = time_two_threads(&workload, &ours, &other);
-    gpupool_disconnect(other.pool);
-    double together = time_two_threads(&workload, &ours, &ours);
-    report_faster("two threads on one context", together, "one thread", alone, 1.7);
+    team_start(&together, &workload, &ours, &ours);
+    team_start(&apart, &workload, &first, &second);
+    bench_alternate(sides, ARRAY_SIZE(sides));
+    report_faster("two threads on one context", sides[0].median, "one thread", sides[1].median, 1.7);
     /* Threads that share nothing show what the machine's two cores can give. */
-    report_faster("the same", together, "a context each", apart, 0);
+    report_faster("the same", sides[0].median, "a context each", sides[2].median, 0);
+    team_finish(&together);
+    team_finish(&apart);
+    gpupool_disconnect(first.pool);
+    gpupool_disconnect(second.pool);
 
     BENCH_OK(gpupool_trim(ours.pool));
     bench_report((struct figure){.work = "still leased after frees from the other thread",

@@ -10,6 +10,7 @@
 
 enum {
     RUNS = 9,
+    TURNS = 21,
     QUICK_CALLS = 20,
     ROUND_TRIPS = 20000,
 };
@@ -58,6 +59,20 @@ double bench_time_each(void (*work)(void *arg), void *arg, size_t calls)
     double ns = bench_percentile(samples, n, 0.5);
     free(samples);
     return ns;
+}
+
+void bench_alternate(struct side *sides, size_t n)
+{
+    size_t turns = report_settings.args.quick ? 1 : TURNS;
+    double(*samples)[TURNS] = calloc(n, sizeof(*samples));
+
+    MUST(samples);
+    for (size_t turn = 0; turn < turns; turn++)
+        for (size_t i = 0; i < n; i++)
+            samples[i][turn] = sides[i].measure(sides[i].arg);
+    for (size_t i = 0; i < n; i++)
+        sides[i].median = bench_percentile(samples[i], turns, 0.5);
+    free(samples);
 }
 
 static cpu_set_t allowed_cores;

@@ -8,10 +8,13 @@
 
 enum {
     PREFETCH_STEPS = 8,
-    TIMED_RUNS = 5,
+    TIMED_RUNS = 3,
     SLICE_PAIRS = 2048,         /* short enough that most slices run without losing their core */
     POOL_RELEASE_THRESHOLD = 4, /* a CUmemPool_attribute */
 };
+
+/* With the gaps between them, the live allocations must fit under the cap. */
+#define MAX_LIVE_BYTES (11 * GIB / 2)
 
 struct step {
     uint32_t slot; /* to free */
@@ -42,6 +45,27 @@ static void shuffle_slots(struct step *batch, size_t count, uint64_t *seed)
     }
 }
 
+/* Returns the sizes that the steps leave in the slots, which is how every run finds them. */
+static uint32_t *draw_churn(const struct workload *workload, struct step *steps, uint64_t *seed)
+{
+    uint32_t *sizes = calloc(workload->live, sizeof(*sizes));
+    uint64_t live_bytes = 0;
+
+    MUST(sizes);
+    for (size_t i = 0; i < workload->live + workload->pairs; i++) {
+        size_t slot = i < workload->live ? i : bench_random(seed) % workload->live;
+
+        live_bytes -= sizes[slot];
+        do
+            sizes[slot] = (uint32_t)random_size(seed, workload->smallest, workload->largest);
+        while (live_bytes + sizes[slot] > MAX_LIVE_BYTES && sizes[slot] > MIB);
+        live_bytes += sizes[slot];
+        if (i >= workload->live)
+            *steps++ = (struct step){.slot = (uint32_t)slot, .size = sizes[slot]};
+    }
+    return sizes;
+}
+
 struct script *script_new(const struct workload *workload, const struct contender *contender)
 {
     struct script *script = malloc(sizeof(*script));
@@ -54,13 +78,18 @@ struct script *script_new(const struct workload *workload, const struct contende
                               .live = calloc(workload->live, sizeof(void *)),
                               .steps = calloc(n_steps + PREFETCH_STEPS, sizeof(struct step))};
     MUST(script->live && script->steps);
-    for (size_t i = 0; i < n_steps; i++)
-        script->steps[i] = (struct step){.slot = (uint32_t)(bench_random(&seed) % workload->live),
-                                         .size = (uint32_t)random_size(&seed, workload->smallest, workload->largest)};
-    for (size_t i = 0; workload->pattern == PATTERN_BATCHES && i < n_steps; i += workload->live)
-        shuffle_slots(&script->steps[i], workload->live, &seed);
-    for (size_t i = 0; workload->pattern == PATTERN_CHURN && i < workload->live; i++)
-        script->live[i] = contender->alloc(contender, script->steps[i].size);
+    if (workload->pattern == PATTERN_BATCHES) {
+        for (size_t i = 0; i < n_steps; i++)
+            script->steps[i].size = (uint32_t)random_size(&seed, workload->smallest, workload->largest);
+        for (size_t i = 0; i < n_steps; i += workload->live)
+            shuffle_slots(&script->steps[i], workload->live, &seed);
+        return script;
+    }
+
+    uint32_t *sizes = draw_churn(workload, script->steps, &seed);
+    for (size_t i = 0; i < workload->live; i++)
+        script->live[i] = contender->alloc(contender, sizes[i]);
+    free(sizes);
     return script;
 }
 
@@ -104,10 +133,10 @@ void script_free(struct script *script)
     free(script);
 }
 
-double workload_time(const struct workload *workload, const struct contender *contender)
+double script_time(void *arg)
 {
-    struct script *script = script_new(workload, contender);
-    size_t slice = min_u64(workload->pairs, SLICE_PAIRS), n_slices = workload->pairs / slice;
+    struct script *script = arg;
+    size_t slice = min_u64(script->workload.pairs, SLICE_PAIRS), n_slices = script->workload.pairs / slice;
     double *samples = calloc(TIMED_RUNS * n_slices, sizeof(double));
 
     MUST(samples);
@@ -120,6 +149,14 @@ double workload_time(const struct workload *workload, const struct contender *co
     }
     double ns = bench_percentile(samples, TIMED_RUNS * n_slices, 0.5);
     free(samples);
+    return ns;
+}
+
+double workload_time(const struct workload *workload, const struct contender *contender)
+{
+    struct script *script = script_new(workload, contender);
+    double ns = script_time(script);
+
     script_free(script);
     return ns;
 }
@@ -129,7 +166,7 @@ double workload_time(const struct workload *workload, const struct contender *co
 struct daemon *patient_daemon(int device)
 {
     return daemon_start(
-        &(struct daemon_options){.idle_timeout = "1h", .max_size = device == GPUPOOL_HOST ? HOST_BUDGET_TEXT : "100%"});
+        &(struct daemon_options){.idle_timeout = "1h", .max_size = device == GPUPOOL_HOST ? HOST_CAP_TEXT : "100%"});
 }
 
 static void *pool_alloc(const struct contender *contender, size_t size)

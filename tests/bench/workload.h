@@ -3,9 +3,9 @@
 
 #include "tests/bench/bench.h"
 
-/* The benchmarks' daemons never hold more host memory than this. */
+/* No benchmark takes more host memory than this. The daemon's cap leaves some to the processes. */
 #define HOST_BUDGET (8 * GIB)
-#define HOST_BUDGET_TEXT "7.75GiB" /* the cap; the processes need some memory too */
+#define HOST_CAP_TEXT "7.75GiB"
 
 /* Neither call returns from a failure. */
 struct contender {
@@ -21,7 +21,8 @@ enum pattern {
     PATTERN_CHURN,   /* `live` allocations stay, and one at random is replaced */
 };
 
-/* Sizes are log-uniform from `smallest` to `largest`. */
+/* Sizes are log-uniform from `smallest` to `largest`, but in a churn, a large one that would make 5.5 GiB live is drawn
+ * again. */
 struct workload {
     enum pattern pattern;
     size_t smallest, largest;
@@ -37,6 +38,9 @@ void script_run(void *script);
 void script_free(struct script *script);
 
 /* Nanoseconds per pair, warm: the median over many short slices. */
+double script_time(void *script);
+
+/* The same, with a script of its own. */
 double workload_time(const struct workload *workload, const struct contender *contender);
 
 /* The same for a malloc, preloaded into a process of its own. Skips the benchmark if it is not installed. */
