@@ -25,7 +25,7 @@ int connection_new(gpupool *pool, struct error *err)
         (struct link){.fd = -1, .max_size = PROTOCOL_MAX_REPLY, .track_fd = fd_track, .close_fd = fd_close};
     link_init(&connection->link);
     list_init(&connection->pending);
-    connection->events.fd = -1;
+    connection->events.fd = connection->hello_events_fd = -1;
     pool->connection = connection;
 
     /* The daemon keeps all sessions' shares in one table, so ids must not collide with another process's. */
@@ -49,6 +49,7 @@ void connection_free(gpupool *pool)
     link_close(&connection->link);
     notes_close(&connection->notes);
     fd_close(connection->events.fd);
+    fd_close(connection->hello_events_fd);
     map_for_each(struct held, held, &connection->held, link)
         free(held);
     map_clear(&connection->held);
@@ -203,16 +204,14 @@ int connection_ensure(gpupool *pool, struct wait *wait, uint64_t deadline, struc
         return rc;
     connection->connecting = true;
     pthread_mutex_unlock(&connection->lock);
-    link_close(&connection->link);
     rc = greeting_exchange(pool, &greeting, wait, deadline, err);
-    if (rc != 0)
-        link_close(&connection->link);
     pthread_mutex_lock(&connection->lock);
 
     connection->connecting = false;
     if (rc == 0)
         adopt(pool, &greeting);
-    release_late(pool);
+    if (!connection_is_declaring(connection))
+        release_late(pool);
     pthread_cond_broadcast(&connection->changed);
     return rc;
 }

@@ -30,7 +30,8 @@ struct connection {
     struct link link;
     struct note_writer notes;
     bool up, reading, connecting;
-    bool gave_up; /* on a call, whose reply may yet come */
+    bool gave_up;        /* on a call, whose reply may yet come */
+    int hello_events_fd; /* while a hello is in the link and its reply is unread; else -1. It is the connector's */
 
     uint64_t run; /* of the latest connection */
     uint64_t last_id;
@@ -45,6 +46,12 @@ void connection_free(gpupool *pool); /* accepts a context without one */
 
 /* With the lock held, which it drops while it waits: connects, unless the connection is up. */
 int connection_ensure(gpupool *pool, struct wait *wait, uint64_t deadline, struct error *err);
+
+/* With the lock held: whether the daemon may be reading a list of holds that was made earlier. */
+static inline bool connection_is_declaring(const struct connection *connection)
+{
+    return connection->connecting || connection->hello_events_fd >= 0;
+}
 
 /* With the lock held: marks the connection as lost, and wakes whoever waits on it. */
 void connection_drop(struct connection *connection);

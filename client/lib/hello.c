@@ -93,8 +93,9 @@ static int open_socket(gpupool *pool, struct wait *wait, uint64_t deadline, stru
     return rc;
 }
 
-static int send_hello(struct link *link, struct greeting *greeting, struct error *err)
+static int send_hello(struct connection *connection, struct greeting *greeting, struct error *err)
 {
+    struct link *link = &connection->link;
     Wire__Request request = WIRE__REQUEST__INIT;
     int pair[2] = {-1, -1};
     int rc = 0;
@@ -106,10 +107,10 @@ static int send_hello(struct link *link, struct greeting *greeting, struct error
         rc = error_errno(err, "cannot open this process's pidfd");
     else if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0)
         rc = error_errno(err, "cannot make a socket for events");
-    greeting->events_fd = fd_track(pair[0]);
+    connection->hello_events_fd = fd_track(pair[0]);
     int fds[2] = {pidfd, fd_track(pair[1])};
     fork_allow();
-    if (rc == 0 && (greeting->events_fd < 0 || fds[1] < 0))
+    if (rc == 0 && (connection->hello_events_fd < 0 || fds[1] < 0))
         rc = error_no_heap(err);
 
     request.id = greeting->id;
@@ -122,8 +123,9 @@ static int send_hello(struct link *link, struct greeting *greeting, struct error
     return rc;
 }
 
-static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, uint64_t deadline, bool *hung_up,
-                       struct error *err)
+/* LINK_AGAIN if the wait was cut short. Anything but LINK_OK sets *err. */
+static enum link_result await_reply(gpupool *pool, struct frame *frame, struct wait *wait, uint64_t deadline,
+                                    struct error *err)
 {
     struct link *link = &pool->connection->link;
     enum link_result result;
@@ -132,16 +134,14 @@ static int await_reply(gpupool *pool, struct frame *frame, struct wait *wait, ui
         result = link_flush(link, err);
         if (result != LINK_FAILED)
             result = link_await(link, false, result == LINK_AGAIN, err);
-        *hung_up = result == LINK_CLOSED;
-        if (*hung_up)
-            return error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s hung up without a word; see its log",
-                             pool->options.socket_path);
-        if (result == LINK_FAILED)
+        if (result == LINK_CLOSED)
+            error_set(err, GPUPOOL_E_NO_DAEMON, "the daemon at %s hung up without a word; see its log",
+                      pool->options.socket_path);
+        if (result == LINK_CLOSED || result == LINK_FAILED ||
+            (result == LINK_AGAIN && keep_waiting(pool->options.socket_path, wait, deadline, err) != 0))
             break;
-        if (result == LINK_AGAIN && keep_waiting(pool->options.socket_path, wait, deadline, err) != 0)
-            return (int)err->status;
     }
-    return result == LINK_OK ? 0 : error_with_status(err, err->status);
+    return result;
 }
 
 static int read_welcome(const struct link *link, const struct frame *frame, struct greeting *greeting,
@@ -160,35 +160,46 @@ static int read_welcome(const struct link *link, const struct frame *frame, stru
     return rc;
 }
 
+static void hang_up(struct connection *connection)
+{
+    link_close(&connection->link);
+    fd_close(connection->hello_events_fd);
+    connection->hello_events_fd = -1;
+}
+
+static enum link_result try_once(gpupool *pool, struct greeting *greeting, struct wait *wait, uint64_t deadline,
+                                 struct error *err)
+{
+    struct connection *connection = pool->connection;
+    struct frame frame;
+
+    if (connection->hello_events_fd < 0) {
+        link_close(&connection->link);
+        if (open_socket(pool, wait, deadline, err) != 0 || send_hello(connection, greeting, err) != 0)
+            return LINK_FAILED;
+    }
+    enum link_result result = await_reply(pool, &frame, wait, deadline, err);
+    return result == LINK_OK && read_welcome(&connection->link, &frame, greeting, err) != 0 ? LINK_FAILED : result;
+}
+
 int greeting_exchange(gpupool *pool, struct greeting *greeting, struct wait *wait, uint64_t deadline, struct error *err)
 {
-    struct link *link = &pool->connection->link;
-    struct frame frame;
-    int rc;
+    struct connection *connection = pool->connection;
+    enum link_result result = LINK_CLOSED;
 
     deadline = min_u64(deadline, deadline_after(HELLO_TIMEOUT_MS));
     read_command(greeting->command);
-    for (int attempt = 1;; attempt++) {
-        bool hung_up = false;
-
-        rc = open_socket(pool, wait, deadline, err);
-        if (rc == 0)
-            rc = send_hello(link, greeting, err);
-        if (rc == 0)
-            rc = await_reply(pool, &frame, wait, deadline, &hung_up, err);
-        if (!hung_up || attempt == MAX_HANG_UPS)
-            break;
-        link_close(link);
-        fd_close(greeting->events_fd);
-        greeting->events_fd = -1;
+    for (int attempt = 0; attempt < MAX_HANG_UPS && result == LINK_CLOSED; attempt++) {
+        result = try_once(pool, greeting, wait, deadline, err);
+        if (result == LINK_CLOSED || result == LINK_FAILED)
+            hang_up(connection);
     }
-    if (rc == 0)
-        rc = read_welcome(link, &frame, greeting, err);
-
     free(greeting->hello.held);
-    if (rc != 0) {
+    if (result != LINK_OK) {
         wire__reply__free_unpacked(greeting->reply, NULL);
-        fd_close(greeting->events_fd);
+        return error_with_status(err, err->status);
     }
-    return rc;
+    greeting->events_fd = connection->hello_events_fd;
+    connection->hello_events_fd = -1;
+    return 0;
 }

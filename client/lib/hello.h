@@ -15,6 +15,10 @@ struct greeting {
 /* With the connection's lock held: lists the lasting holds. They must not be freed until the exchange is over. */
 int greeting_prepare(gpupool *pool, struct greeting *greeting, struct error *err);
 
-/* Without it: connects the connection's link, which is closed, and says hello. Frees what prepare made. */
+/*
+ * Without it: connects the connection's link afresh, and says hello. Frees what prepare made.
+ * If the wait for the reply is cut short, the hello stays in the link and the next exchange waits on. Hanging up could
+ * come just after the daemon has resumed the session, and would end it.
+ */
 int greeting_exchange(gpupool *pool, struct greeting *greeting, struct wait *wait, uint64_t deadline,
                       struct error *err);

@@ -222,7 +222,7 @@ static void forget(struct connection *connection, uint64_t id)
 {
     struct held *held = map_get(&connection->held, id, struct held, link);
 
-    if (held && connection->connecting) {
+    if (held && connection_is_declaring(connection)) {
         held->released = true;
     } else if (held) {
         map_remove(&connection->held, &held->link);

@@ -147,7 +147,7 @@ TEST_ON(SURVIVING, a_producer_that_was_not_introduced_in_time_neither_blocks_the
     child_finish(child);
 }
 
-/* The library gives a hello up after a while, and the socket's backlog keeps it for the next daemon. */
+/* A client may give a hello up, and the socket's backlog keeps it for the next daemon. */
 TEST_ON(ON_HOST, a_consumer_outlasts_a_gap_in_which_it_gave_up_a_hello)
 {
     struct daemon *daemon = start_managed();
