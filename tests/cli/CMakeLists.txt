@@ -10,7 +10,12 @@ endif()
 
 set(pytest ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
-gpupool_add_test(cli/host "${pytest};-m;not gpu" "cli;host" ${environment})
+# gpupoolctl's own code has a second thread only in top.
+set(selection "")
+if(GPUPOOL_SANITIZE MATCHES thread)
+    set(selection ";-k;test_top")
+endif()
+gpupool_add_test(cli/host "${pytest};-m;not gpu${selection}" "cli;host" ${environment})
 if(TARGET fakecuda)
     add_dependencies(cli-holder fakecuda)
     gpupool_add_test(cli/gpu "${pytest};-m;gpu" "cli;gpu" ${environment})

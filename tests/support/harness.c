@@ -69,6 +69,14 @@ unsigned test_rounds(unsigned count)
     return scale ? count * (unsigned)strtoul(scale, NULL, 10) : count;
 }
 
+unsigned test_long_rounds(unsigned count)
+{
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+    count /= 5;
+#endif
+    return test_rounds(count);
+}
+
 void test_choose_variant(void)
 {
     const char *name = getenv("GPUPOOL_TEST_DEVICE");

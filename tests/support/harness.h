@@ -87,6 +87,9 @@ void *test_alloc(gpupool *pool, size_t size, unsigned char value);
 /* `count`, times $GPUPOOL_TEST_SCALE: how long a repeating test goes on. */
 unsigned test_rounds(unsigned count);
 
+/* The same for the longest runs across processes. A sanitizer makes them slow and learns nothing from their length. */
+unsigned test_long_rounds(unsigned count);
+
 /* For the runner. */
 void test_choose_variant(void);
 void test_run(const struct test *test);

@@ -132,7 +132,7 @@ TEST(a_loader_killed_halfway_publishes_nothing)
 
     sample_publish(pool, "model", 64 * KIB, 0x11, NULL);
     MUST(pthread_create(&poller, NULL, poll_model, test_connect(NULL)) == 0);
-    for (unsigned round = 0; round < test_rounds(test_variant == ON_HOST ? 100 : 20); round++) {
+    for (unsigned round = 0; round < test_long_rounds(test_variant == ON_HOST ? 100 : 20); round++) {
         struct child *loader = child_start("half_loader", NULL);
         child_await(loader);
         assert_named_sample(pool, "model", 0x11);

@@ -225,7 +225,7 @@ static void kill_at_random(bool queue)
 
     assert_ok(gpupool_producer_cell(survivor.producer, 0, &cell));
     survivor.own_id = cell.producer_id;
-    for (unsigned round = test_rounds(test_device == GPUPOOL_HOST ? 250 : 25); round > 0; round--)
+    for (unsigned round = test_device == GPUPOOL_HOST ? test_long_rounds(250) : test_rounds(25); round > 0; round--)
         kill_round(&survivor, &random);
     assert_true(survivor.from_others > 0 && (queue || survivor.next[0] == survivor.sent));
 
@@ -301,7 +301,7 @@ TEST_ON(ON_HOST, stray_writes_to_the_queues_cause_errors_and_nothing_worse)
     gpupool *pool = start_pool();
     uint64_t random = 3;
 
-    for (unsigned round = 0; round < test_rounds(300); round++) {
+    for (unsigned round = 0; round < test_long_rounds(300); round++) {
         gpupool_producer *producer = open_producer(pool, 3, kinds[round % 3]);
         gpupool_consumer *consumer = open_consumer(pool, kinds[round % 3]);
         bool heavy = round % 10 == 0;

@@ -148,7 +148,7 @@ enum {
 /* Ten million with $GPUPOOL_TEST_SCALE=10. Every stream starts just below the wrap-around of its positions. */
 static unsigned long_run(void)
 {
-    return test_rounds(1000000);
+    return test_long_rounds(1000000);
 }
 
 ROLE(counting_producer)
