@@ -267,8 +267,10 @@ void waiter_advance(struct holder *waiter)
         stop_waiting(waiter);
         return;
     }
-    if (rc != ANSWERED)
-        waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), rc != 0 ? &err : NULL);
+    if (rc == 0)
+        waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), NULL);
+    else if (rc != ANSWERED)
+        waiter->title->registry->hooks.answer(waiter->hold.session, hold_id(&waiter->hold), &err);
     hold_end(&waiter->hold, HOLD_RELEASED);
 }
 
