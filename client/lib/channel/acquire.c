@@ -6,7 +6,8 @@
 #include "common/text.h"
 
 enum {
-    MAX_PAUSES = 32
+    MAX_PAUSES = 32,
+    CROWDED_LAPS = 16, /* through all the cells: how long a full channel is expected to fill again */
 };
 
 static unsigned count_seats(uint64_t mask)
@@ -160,8 +161,10 @@ gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupo
     if (rc != 0)
         return rc;
     rc = try_acquire(&producer->party, out, false);
-    if (rc == NOT_YET)
+    if (rc == NOT_YET) {
+        producer->crowded_until = producer->n_sent + (uint64_t)CROWDED_LAPS * producer->cells.board.n_cells;
         rc = wait_for(producer, try_acquire, out, timeout_ms);
+    }
     return rc == NOT_YET ? explain_timeout(producer, false) : rc;
 }
 

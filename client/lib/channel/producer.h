@@ -23,6 +23,7 @@ struct gpupool_producer {
     struct list sent; /* oldest first, so that the newest stays longest for `latest` consumers */
     uint64_t last_receipt;
     uint64_t n_sent;
+    uint64_t crowded_until;  /* in terms of n_sent: it lately found no cell free, so its consumers are behind */
     uint64_t last_reclaimed; /* the highest sequence number; cells sent before it are being held for longer */
 
     /* Sends wait here behind an asynchronous one. While it is empty, only the user's thread publishes. */

@@ -64,10 +64,14 @@ static int check_send(gpupool_producer *producer, const gpupool_cell *cell, cons
     return 0;
 }
 
-/* Has the cells that are next to be acquired on their way to this core meanwhile. */
+/*
+ * Has the cells that are next to be acquired on their way to this core meanwhile. In a crowded channel most of those
+ * are still to be read, and fetching them would take their cache lines from the slower side.
+ */
 static void prepare_next(gpupool_producer *producer)
 {
-    unsigned left = (unsigned)min_u64(producer->cells.board.n_cells / 4, MAX_PREPARED);
+    unsigned most = producer->n_sent < producer->crowded_until ? 1 : MAX_PREPARED;
+    unsigned left = (unsigned)min_u64(producer->cells.board.n_cells / 4, most);
 
     list_for_each(struct own_cell, cell, &producer->sent, link) {
         if (left-- == 0 || cell->sequence + 1 == producer->n_sent)
