@@ -199,7 +199,7 @@ static void report_polling(size_t size, const double ns[TRANSPORTS])
     bench_report((struct figure){work, ns[CHANNEL], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 3});
     if (roudi_start)
         bench_report((struct figure){work, ns[CHANNEL], "ns", "iceoryx", ns[ICEORYX], GOAL_TIMES_FASTER, 4});
-    snprintf(work, sizeof(work), "the same, touching only the metadata");
+    snprintf(work, sizeof(work), "one way, polling, metadata only, cells of %s", size_text(size).chars);
     bench_report((struct figure){work, ns[META], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 3});
 }
 

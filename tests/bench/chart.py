@@ -35,8 +35,35 @@ def read(lines: Iterable[str]) -> list[Figure]:
     return figures
 
 
+def outcome(figure: Figure) -> float:
+    return float(figure.get("ratio", figure["value"]))
+
+
+def median_runs(figures: list[Figure]) -> list[Figure]:
+    """Of a figure that was measured several times, the run with the median outcome; its "runs" are all of them."""
+    groups: dict[tuple[Any, ...], list[Figure]] = {}
+    for figure in figures:
+        groups.setdefault((figure["benchmark"], figure["device"], figure["work"], figure.get("peer")), []).append(
+            figure
+        )
+    ordered = [sorted(runs, key=outcome) for runs in groups.values()]
+    return [runs[len(runs) // 2] | {"runs": runs} for runs in ordered]
+
+
+def spread(figure: Figure, form: str) -> str:
+    low, high = (format(outcome(figure["runs"][end]), form) for end in (0, -1))
+    return "" if low == high else f" ({low} to {high})"
+
+
+def verdict(figure: Figure) -> str:
+    misses, runs = sum(not run["met"] for run in figure["runs"]), len(figure["runs"])
+    if misses in (0, runs):
+        return "**missed**" if misses else "met"
+    return f"met in {runs - misses} of {runs}" if figure["met"] else f"**missed** in {misses} of {runs}"
+
+
 def quantity(value: float, unit: str) -> str:
-    return f"{value:,.0f} {unit}".strip() if value >= 100 else f"{value:.4g} {unit}".strip()
+    return f"{value:,.0f} {unit}".strip() if value >= 100 else f"{value:.{3 if unit else 4}g} {unit}".strip()
 
 
 def text(x: float, y: float, content: str, attributes: str = "") -> str:
@@ -74,24 +101,25 @@ def table(figures: list[Figure]) -> Iterator[str]:
     yield "| benchmark | work | gpupool | peer or floor | ratio | target |"
     yield "|---|---|--:|---|--:|---|"
     for figure in figures:
-        peer = ratio = target = ""
+        value, peer, ratio, target = quantity(figure["value"], figure["unit"]), "", "", ""
         if "peer" in figure:
             peer = f"{figure['peer']}: {quantity(figure['peer_value'], figure['unit'])}"
-            ratio = f"{figure['ratio']:.2f}"
+            ratio = f"{figure['ratio']:.2f}{spread(figure, '.2f')}"
+        else:
+            value += spread(figure, ",.0f" if figure["value"] >= 100 else ".3g")
         if "goal" in figure:
             goal, number = figure["goal"], f"{figure['target']:g}"
             target = f"{number} {goal}" if goal == "times faster" else f"{goal} {number}"
-            target += ": met" if figure["met"] else ": **missed**"
-        value = quantity(figure["value"], figure["unit"])
+            target += f": {verdict(figure)}"
         cells = [f"`{figure['benchmark']}`", figure["work"], value, peer, ratio, target]
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="It reads standard input.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="It reads standard input, which may hold many runs.")
     parser.add_argument("--table", action="store_true", help="write a Markdown table instead of SVG")
     render = table if parser.parse_args().table else chart
-    print("\n".join(render(read(sys.stdin))))
+    print("\n".join(render(median_runs(read(sys.stdin)))))
 
 
 if __name__ == "__main__":
