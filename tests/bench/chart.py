@@ -14,7 +14,7 @@ Figure = dict[str, Any]
 
 ROW = 26
 TOP = 64
-LABELS = 400
+LABELS = 450
 BARS = 330
 WIDTH = LABELS + BARS + 270
 PALETTE = {"ours": "#1f6fb2", "missed": "#c2410c", "peer": "#c7ccd1", "text": "#1c2126", "paper": "#ffffff"}
