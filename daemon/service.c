@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
@@ -13,13 +14,12 @@
 #include "daemon/server/server.h"
 #include "daemon/socket.h"
 
-static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
-
 struct service {
     const struct config_flags *flags;
     struct config *config;
     struct event_base *loop;
-    struct event *signals[ARRAY_SIZE(handled_signals)];
+    int signal_fd;
+    struct event *signals;
     struct event *watchdog;
     struct listening_socket socket;
     struct server *server;
@@ -44,15 +44,38 @@ static void reload(struct service *service)
     sd_notify(0, "READY=1");
 }
 
-static void on_signal(evutil_socket_t signal, short what, void *arg)
+static void on_signal(evutil_socket_t fd, short what, void *arg)
 {
     struct service *service = arg;
+    struct signalfd_siginfo info;
 
     (void)what;
-    if (signal == SIGHUP)
+    if (read(fd, &info, sizeof(info)) != sizeof(info))
+        return;
+    if (info.ssi_signo == SIGHUP)
         reload(service);
     else
         event_base_loopbreak(service->loop);
+}
+
+/*
+ * Blocked before any thread starts, so that they interrupt no call, not even on the driver's threads.
+ * A handler could also miss one: GCC 12's ThreadSanitizer drops a signal that meets the loop's first wait.
+ */
+static int watch_signals(struct service *service, struct error *err)
+{
+    sigset_t handled;
+
+    sigemptyset(&handled);
+    sigaddset(&handled, SIGTERM);
+    sigaddset(&handled, SIGINT);
+    sigaddset(&handled, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &handled, NULL);
+    service->signal_fd = signalfd(-1, &handled, SFD_CLOEXEC | SFD_NONBLOCK);
+    if (service->signal_fd < 0)
+        return error_errno(err, "cannot watch for signals");
+    service->signals = event_new(service->loop, service->signal_fd, EV_READ | EV_PERSIST, on_signal, service);
+    return service->signals && event_add(service->signals, NULL) == 0 ? 0 : error_no_heap(err);
 }
 
 static void on_watchdog(evutil_socket_t fd, short what, void *arg)
@@ -74,11 +97,6 @@ static int start_loop(struct service *service, struct error *err)
     service->loop = event_base_new();
     if (!service->loop)
         return error_errno(err, "cannot make the event loop");
-    for (size_t i = 0; i < ARRAY_SIZE(handled_signals); i++) {
-        service->signals[i] = evsignal_new(service->loop, handled_signals[i], on_signal, service);
-        if (!service->signals[i] || event_add(service->signals[i], NULL) < 0)
-            return error_errno(err, "cannot watch for signals");
-    }
     if (sd_watchdog_enabled(0, &watchdog_us) <= 0)
         return 0;
 
@@ -180,13 +198,15 @@ static void raise_file_limit(void)
 
 int service_run(const struct config_flags *flags, struct error *err)
 {
-    struct service service = {.flags = flags, .socket = {LISTENING_SOCKET_INIT}};
+    struct service service = {.flags = flags, .signal_fd = -1, .socket = {LISTENING_SOCKET_INIT}};
 
     signal(SIGPIPE, SIG_IGN);
     raise_file_limit();
     int rc = config_load(flags, &service.config, err);
     if (rc == 0)
         rc = start_loop(&service, err);
+    if (rc == 0)
+        rc = watch_signals(&service, err);
     if (rc == 0)
         rc = start_server(&service, err);
     if (rc == 0) {
@@ -202,9 +222,10 @@ int service_run(const struct config_flags *flags, struct error *err)
     server_free(service.server);
     socket_close(&service.socket);
     timer_free(service.watchdog);
-    for (size_t i = 0; i < ARRAY_SIZE(service.signals); i++)
-        if (service.signals[i])
-            event_free(service.signals[i]);
+    if (service.signals)
+        event_free(service.signals);
+    if (service.signal_fd >= 0)
+        close(service.signal_fd);
     if (service.loop)
         event_base_free(service.loop);
     config_free(service.config);

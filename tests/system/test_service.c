@@ -141,6 +141,17 @@ TEST_ON(ON_HOST, the_service_manager_hears_ready_watchdog_and_stopping)
     assert_int_equal(manager_heard(daemon->manager, "STOPPING=1"), 1);
 }
 
+TEST_ON(ON_HOST, a_signal_sent_the_moment_it_is_ready_stops_it)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.managed = true});
+
+    for (unsigned round = 0; round < test_rounds(20); round++) {
+        MUST(kill(daemon->pid, round % 2 ? SIGTERM : SIGINT) == 0);
+        assert_int_equal(daemon_wait(daemon), 0);
+        daemon_launch(daemon);
+    }
+}
+
 TEST(a_reload_applies_new_limits_and_keeps_the_old_if_the_file_is_wrong)
 {
     struct daemon *daemon = daemon_start(
