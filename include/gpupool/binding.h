@@ -1,0 +1,78 @@
+/*
+ * Calls for those who bind the library to a language with finalisers, as the Python package does. A C program needs
+ * none of them, and <gpupool/gpupool.h> leaves them out.
+ *
+ * A binding does not know which streams have used an array, so only a wait for all GPU work makes its memory safe to
+ * reuse. That wait would spoil a graph capture, and a finaliser can run at any time. So a finaliser only *defers*, and
+ * the wait happens in a later call of the program's.
+ */
+#ifndef GPUPOOL_BINDING_H
+#define GPUPOOL_BINDING_H
+
+#include <gpupool/context.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/*
+ * gpupool_connect() in two steps, so that gpupool_interrupt() can end the second. The first gives NULL if the heap is
+ * full. Whether or not the second succeeds, gpupool_disconnect() frees the context.
+ */
+GPUPOOL_API gpupool *gpupool_context_new(void);
+GPUPOOL_API gpupool_status gpupool_context_start(gpupool *pool, const gpupool_options *options);
+
+/* Whether the context belongs to the parent of this process. */
+GPUPOOL_API int gpupool_is_forked(const gpupool *pool);
+
+/* Withdraws an interrupt that has not ended any wait yet. */
+GPUPOOL_API void gpupool_cancel_interrupt(gpupool *pool);
+
+/* Sets what gpupool_last_error() gives on this thread. `text` may be that very string. */
+GPUPOOL_API void gpupool_set_last_error(const char *text);
+
+/* The GPU of this thread's current CUDA context, or 0 if it has none. */
+GPUPOOL_API gpupool_status gpupool_current_device(int *out);
+
+/* Like gpupool_alloc(), but no stream has work left on the memory, so any stream may use it at once. */
+GPUPOOL_API gpupool_status gpupool_alloc_ready(gpupool *pool, int device, size_t size, uint32_t flags, void **out);
+
+/* A flag for it: a graph may be being captured, so fail rather than wait for all GPU work. */
+#define GPUPOOL_ALLOC_CAPTURING 1U
+
+/*
+ * Like gpupool_free(), after the work queued so far on every stream of every GPU. Makes no driver call that could spoil
+ * a capture. GPU memory then waits for gpupool_synchronize(), gpupool_trim() or gpupool_catch_up().
+ */
+GPUPOOL_API gpupool_status gpupool_free_deferred(gpupool *pool, void *ptr);
+
+/* Waits for this process's work on every GPU that it uses, and then completes the deferred frees. */
+GPUPOOL_API gpupool_status gpupool_synchronize(gpupool *pool);
+
+/*
+ * The same, but only if it is due: 32 MiB or 1,024 frees are deferred, or the daemon has asked for their memory. It
+ * costs nothing otherwise. gpupool_alloc(), gpupool_alloc_ready() and gpupool_open() begin with it.
+ */
+GPUPOOL_API gpupool_status gpupool_catch_up(gpupool *pool);
+
+/*
+ * Adds to the bytes that `gpupoolctl clients` shows as waiting for the program's next call, or subtracts if negative.
+ * For the bundles and cells that the binding itself has put off closing. Never blocks.
+ */
+GPUPOOL_API void gpupool_count_deferred(gpupool *pool, int device, int64_t bytes);
+
+/* Copies to or from memory on `device`, after all the GPU work queued so far. Complete on return. */
+GPUPOOL_API gpupool_status gpupool_upload(int device, void *to, const void *from_host, size_t size);
+GPUPOOL_API gpupool_status gpupool_download(int device, void *to_host, const void *from, size_t size);
+
+/* Makes `stream` wait for the work queued so far on the GPU's default stream. Does nothing during a capture. */
+GPUPOOL_API gpupool_status gpupool_follow_default_stream(int device, gpupool_stream stream);
+
+/* Sets *out to whether the stream is being captured into a graph. */
+GPUPOOL_API gpupool_status gpupool_stream_is_capturing(int device, gpupool_stream stream, int *out);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
