@@ -7,8 +7,8 @@
  * while that is also the last that it has sent, so a note never overtakes. It then looks at the invitation again; if
  * that has been withdrawn meanwhile, it sends any request. The daemon withdraws first, and then reads once more.
  *
- * Meanwhile the daemon returns ended shares through the page too, in place of Unshared. If some are still there when it
- * withdraws, it sends an empty Unshared event.
+ * The daemon returns ended shares through the page too, as far as they fit, before it handles each request. If some lie
+ * there for long, it sends an empty Unshared event. From protocol version 2 on, they come in no other way.
  */
 #pragma once
 

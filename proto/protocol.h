@@ -10,7 +10,7 @@
 #include "proto/gpupool.pb-c.h"
 
 enum {
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     PROTOCOL_MAX_REQUEST = 4 << 20, /* bytes */
     PROTOCOL_MAX_REPLY = 256 << 20,
     PROTOCOL_MAX_FDS = 8,      /* in one message */

@@ -24,9 +24,10 @@ static void print_table(const Wire__Clients *clients, const Wire__Stats *stats)
     for (size_t i = 0; i < clients->n_clients; i++) {
         const Wire__Client *client = clients->clients[i];
         for (size_t d = 0; d < client->n_usage; d++)
-            if (*client->usage[d]->ipc_refusal)
-                print_line(stdout, "%s uses VMM on %s, as its driver refused an IPC handle: %s",
-                           client_name(client).chars, client->usage[d]->device, client->usage[d]->ipc_refusal);
+            if (client->usage[d]->deferred_bytes > 0)
+                print_line(stdout, "%s has freed %s on %s that waits for its next call of gpupool.",
+                           client_name(client).chars, size_text(client->usage[d]->deferred_bytes).chars,
+                           client->usage[d]->device);
     }
 }
 

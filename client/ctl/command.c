@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-#include "client/lib/device.h"
+#include "client/lib/session/device.h"
 #include "common/units.h"
 
 const char *option_value(const struct invocation *ctl, const char *name)

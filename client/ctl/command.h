@@ -1,7 +1,7 @@
 /* A command describes its arguments and options. main.c parses them, prints the help and reports the error. */
 #pragma once
 
-#include "client/lib/rpc.h"
+#include "client/lib/session/rpc.h"
 
 enum {
     MAX_OPTIONS = 12,

@@ -110,7 +110,7 @@ static json_t *usage_json(const Wire__Usage *usage)
     json_t *kinds = json_set_array(object, "sharing");
     for (size_t i = 0; i < usage->n_kinds; i++)
         json_push(kinds, json_text(kind_name(usage->kinds[i])));
-    json_set_text(object, "ipc_refusal", *usage->ipc_refusal ? usage->ipc_refusal : NULL);
+    json_set_number(object, "deferred_bytes", usage->deferred_bytes);
     return object;
 }
 

@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 
-# With every symbol reachable: for gpupoolctl, the Python module and unit tests.
+# With every symbol reachable: for gpupoolctl and unit tests.
 add_library(gpupool-client-internal STATIC ${sources})
 target_link_libraries(gpupool-client-internal PUBLIC gpupool-proto)
 set(archives $<TARGET_FILE:gpupool-client-internal> $<TARGET_FILE:gpupool-proto> $<TARGET_FILE:gpupool-common>)

@@ -1,20 +1,37 @@
-#include "client/lib/context.h"
-
+/* Making and ending a context. This file puts the layers together, and nothing includes it. */
+#include <gpupool/binding.h>
 #include <stdlib.h>
 
-#include "client/lib/connection.h"
-#include "client/lib/device.h"
-#include "client/lib/fork.h"
-#include "client/lib/keeper.h"
-#include "client/lib/options.h"
+#include "client/lib/bundle/handle.h"
+#include "client/lib/channel/registry.h"
+#include "client/lib/fence/barrier.h"
+#include "client/lib/fence/deferral.h"
+#include "client/lib/session/fork.h"
+#include "client/lib/session/options.h"
+#include "client/lib/ticket/open.h"
+#include "client/lib/ticket/share.h"
+#include "client/lib/upkeep.h"
 
 /* A stopped daemon must not keep a program from ending. It takes everything back anyway when it sees the hang-up. */
 enum {
     GOODBYE_TIMEOUT_MS = 2000
 };
 
-const struct part *const parts[PART_COUNT] = {
-    [PART_POOL] = &pool_part, [PART_BUNDLES] = &bundle_part, [PART_CHANNELS] = &channel_part};
+static const struct listener *const listeners[] = {&upkeep_listener, &bundle_listener, &channel_listener, NULL};
+
+static void forget_tickets(struct allocator *allocator)
+{
+    shares_forget(allocator);
+    opens_forget(allocator);
+    attachments_forget(allocator);
+}
+
+static const struct ticket_hooks ticket_hooks = {
+    .collect = shares_collect, .hand_back = attachments_hand_back, .forget = forget_tickets};
+
+/* They make no driver call. */
+static int (*const constructors[])(gpupool *pool, struct error *err) = {
+    deferrals_new, shares_new, opens_new, attachments_new, upkeep_new, bundles_new, channels_new};
 
 struct destroy_callback {
     struct list link;
@@ -22,27 +39,47 @@ struct destroy_callback {
     void *arg;
 };
 
-int context_check(const gpupool *pool, struct error *err)
+/* Waits for the GPU work, and hands back every lease and ticket. */
+static void end_allocators(gpupool *pool)
 {
-    if (!pool)
-        return error_set(err, GPUPOOL_E_INVALID, "the context is NULL; make one with gpupool_connect()");
-    if (pool->forked)
-        return error_set(err, GPUPOOL_E_FORKED,
-                         "this context belongs to the parent process; call gpupool_connect() again after a fork");
-    return 0;
+    bool uses_gpu = false;
+    struct error ignored;
+
+    for_each_allocator(allocator, pool)
+        uses_gpu |= allocator->gpu != NULL;
+    /* If there is no telling whether the work has stopped, nobody else may get these nodes. */
+    unsigned flags = uses_gpu && barrier_wait(&ignored) != 0 ? RELEASE_TAINTED : 0;
+
+    opens_leave_to_children(pool);
+    deferrals_flush(pool);
+    for_each_allocator(allocator, pool) {
+        shares_forget(allocator);
+        opens_forget(allocator);
+    }
+    allocators_free(pool, flags);
+    attachments_free(pool, flags);
+    pool->attachments = NULL;
 }
 
 static void context_free(gpupool *pool)
 {
-    keeper_stop(pool);
-    for (int i = PART_COUNT - 1; i >= 0; i--)
-        if (pool->parts[i])
-            parts[i]->stop(pool->parts[i]);
-    if (pool->connection && pool->connection->welcome)
+    background_stop(pool);
+    channels_free(pool);
+    bundles_free(pool);
+    if (pool->allocators)
+        end_allocators(pool);
+    if (pool->connection && pool->connection->welcome) {
+        waits_begin(pool);
         rpc_goodbye(pool, deadline_after(GOODBYE_TIMEOUT_MS));
+    }
 
+    upkeep_free(pool);
+    attachments_free(pool, 0);
+    opens_free(pool);
+    shares_free(pool);
+    deferrals_free(pool);
     connection_free(pool);
-    keeper_free(pool);
+    background_free(pool);
     devices_free(pool);
     fork_unwatch(pool);
     context_options_free(&pool->options);
@@ -50,12 +87,13 @@ static void context_free(gpupool *pool)
     free(pool);
 }
 
-gpupool *context_new(void)
+gpupool *gpupool_context_new(void)
 {
     gpupool *pool = calloc(1, sizeof(*pool));
     if (!pool)
         return NULL;
 
+    pool->wake_fd = -1;
     pthread_mutex_init(&pool->lock, NULL);
     list_init(&pool->devices);
     list_init(&pool->destroy_callbacks);
@@ -63,22 +101,29 @@ gpupool *context_new(void)
     return pool;
 }
 
-int context_start(gpupool *pool, const gpupool_options *options, struct error *err)
+gpupool_status gpupool_context_start(gpupool *pool, const gpupool_options *options)
 {
+    struct error *err = thread_error();
     struct device *device;
 
-    int rc = context_options_copy(&pool->options, options, err);
+    int rc = context_check(pool, err);
+    if (rc == 0 && pool->options.struct_size != 0)
+        return error_set(err, GPUPOOL_E_INVALID, "a context can be started only once; make a new one");
+    if (rc == 0)
+        rc = context_options_copy(&pool->options, options, err);
     if (rc == 0)
         rc = fork_watch(pool, err);
     if (rc == 0)
-        rc = keeper_new(pool, err);
+        rc = background_new(pool, listeners, err);
     if (rc == 0)
-        rc = connection_new(pool, err);
+        rc = rpc_connect(pool, err);
     for (size_t i = 0; rc == 0 && i < pool->options.n_devices; i++)
         rc = device_by_ordinal(pool, pool->options.devices[i], &device, err);
-    for (int i = 0; rc == 0 && i < PART_COUNT; i++)
-        rc = parts[i]->start(pool, &pool->parts[i], err);
-    return rc == 0 ? keeper_start(pool, err) : rc;
+    for (size_t i = 0; rc == 0 && i < ARRAY_SIZE(constructors); i++)
+        rc = constructors[i](pool, err);
+    if (rc == 0)
+        rc = allocators_new(pool, &ticket_hooks, err);
+    return rc == 0 ? background_start(pool, err) : rc;
 }
 
 gpupool_status gpupool_connect(const gpupool_options *options, gpupool **out)
@@ -86,11 +131,11 @@ gpupool_status gpupool_connect(const gpupool_options *options, gpupool **out)
     if (!out)
         return error_set(thread_error(), GPUPOOL_E_INVALID, "gpupool_connect() was given no place for the context");
 
-    gpupool *pool = context_new();
+    gpupool *pool = gpupool_context_new();
     if (!pool)
         return error_no_heap(thread_error());
 
-    int rc = context_start(pool, options, thread_error());
+    int rc = gpupool_context_start(pool, options);
     if (rc != 0)
         context_free(pool);
     else
@@ -140,54 +185,6 @@ gpupool_status gpupool_on_destroy(gpupool *pool, void (*fn)(void *), void *arg)
     list_append(pool->destroy_callbacks.next, &callback->link); /* before the first */
     pthread_mutex_unlock(&pool->lock);
     return GPUPOOL_OK;
-}
-
-void context_notify(gpupool *pool, gpupool_event event)
-{
-    event.struct_size = sizeof(event);
-    if (pool->options.notify)
-        pool->options.notify(&event, pool->options.notify_arg);
-}
-
-void gpupool_interrupt(gpupool *pool)
-{
-    if (pool)
-        atomic_fetch_add(&pool->interrupts, 1);
-}
-
-bool wait_is_interrupted(struct wait *wait, struct error *err)
-{
-    unsigned interrupts = atomic_load(&wait->pool->interrupts);
-    bool interrupted;
-
-    /* An interrupt is meant for the application's threads. Only disconnecting ends a wait of the keeper's. */
-    if (!keeper_is_caller(wait->pool, &interrupted)) {
-        interrupted = interrupts != wait->reported;
-        if (interrupted)
-            atomic_store(&wait->pool->interrupts_reported, interrupts);
-    }
-    if (interrupted)
-        error_set(err, GPUPOOL_E_INTERRUPTED, "the wait was interrupted");
-    return interrupted;
-}
-
-gpupool_status gpupool_find(gpupool *pool, const void *inside, gpupool_range *out)
-{
-    int rc = context_check(pool, thread_error());
-    if (rc != 0)
-        return rc;
-    if (!out)
-        return error_set(thread_error(), GPUPOOL_E_INVALID, "gpupool_find() was given no place for the range");
-
-    for (int i = 0; i < PART_COUNT; i++) {
-        gpupool_range range = {0};
-        if (pool->parts[i] && parts[i]->find && parts[i]->find(pool->parts[i], inside, &range)) {
-            *out = range;
-            return GPUPOOL_OK;
-        }
-    }
-    return error_set(thread_error(), GPUPOOL_E_NOT_FOUND, "%p is not inside anything that this context handed out",
-                     inside);
 }
 
 const char *gpupool_version(void)

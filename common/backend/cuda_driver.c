@@ -6,16 +6,22 @@
 
 #include "common/backend/host.h"
 
+/* A call that waits behind an endless kernel must not keep the process from ending. */
+#define EXIT_PATIENCE_NS (5 * NS_PER_S)
+
 struct cuda_functions cuda;
 
 static struct {
     pthread_mutex_t lock;
     atomic_bool loaded, exiting, watches_forks;
+    atomic_uint n_guarded; /* guarded threads that are inside the driver */
     bool started;
     bool forked; /* during or after cuInit, which leaves the child's driver unusable */
     struct cuda_gpu *gpus;
     int count;
 } driver = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+static _Thread_local bool is_guarded;
 
 static const char *remedy(CUresult result)
 {
@@ -30,6 +36,8 @@ static const char *remedy(CUresult result)
         return "; the GPU's compute mode allows one process: run nvidia-smi -c DEFAULT";
     case CUDA_ERROR_SYSTEM_DRIVER_MISMATCH:
         return "; libcuda and the kernel module differ: reboot, or reload the module";
+    case CUDA_ERROR_SYSTEM_NOT_READY:
+        return "; on a machine with NVSwitch, start nvidia-fabricmanager";
     case CUDA_ERROR_OPERATING_SYSTEM:
         return "; a sandbox or the open-file limit may have denied the driver a system call";
     default:
@@ -78,13 +86,14 @@ CUmemAllocationProp cuda_vmm_properties(struct gpu *gpu)
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
         .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = cuda_gpu_of(gpu)->device},
+        /* Network cards can reach memory from cuMemAlloc by itself, but VMM memory only if it was made so. */
+        .allocFlags.gpuDirectRDMACapable = cuda_gpu_of(gpu)->has_rdma,
     };
 }
 
 static int describe_vmm(struct cuda_gpu *out, struct error *err)
 {
-    CUmemAllocationProp properties = cuda_vmm_properties(&out->gpu);
-    int vmm = 0, fds = 0;
+    int vmm = 0, fds = 0, rdma = 0;
     size_t granularity = HOST_GRANULARITY;
 
     int rc = CUDA_CALL(err, cuDeviceGetAttribute, &vmm, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
@@ -92,6 +101,12 @@ static int describe_vmm(struct cuda_gpu *out, struct error *err)
     if (rc == 0)
         rc = CUDA_CALL(err, cuDeviceGetAttribute, &fds, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
                        out->device);
+    if (rc == 0)
+        rc = CUDA_CALL(err, cuDeviceGetAttribute, &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                       out->device);
+    out->has_rdma = rdma;
+
+    CUmemAllocationProp properties = cuda_vmm_properties(&out->gpu);
     if (rc == 0 && vmm && fds)
         rc = CUDA_CALL(err, cuMemGetAllocationGranularity, &granularity, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     out->gpu.has_vmm = vmm && fds;
@@ -105,6 +120,7 @@ static int describe(int ordinal, struct cuda_gpu *out, struct error *err)
     struct gpu *gpu = &out->gpu;
     CUuuid uuid = {0};
     size_t size = 0;
+    int pins_read_only = 0;
 
     *out =
         (struct cuda_gpu){.gpu = {.ops = &cuda_gpu_ops, .ordinal = ordinal}, .retain_lock = PTHREAD_MUTEX_INITIALIZER};
@@ -119,14 +135,59 @@ static int describe(int ordinal, struct cuda_gpu *out, struct error *err)
         rc = CUDA_CALL(err, cuDeviceTotalMem_v2, &size, out->device);
     if (rc == 0)
         rc = CUDA_CALL(err, cuDeviceGetAttribute, &gpu->compute_mode, CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, out->device);
+    if (rc == 0)
+        rc = CUDA_CALL(err, cuDeviceGetAttribute, &pins_read_only,
+                       CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, out->device);
+    gpu->pins_read_only = pins_read_only;
     memcpy(gpu->uuid.bytes, uuid.bytes, sizeof(gpu->uuid.bytes));
     gpu->size = size;
     return rc == 0 ? describe_vmm(out, err) : rc;
 }
 
+static int find_peers(struct cuda_gpu *gpu, const struct cuda_gpu *all, int count, struct error *err)
+{
+    int rc = 0;
+
+    for (const struct cuda_gpu *other = all; rc == 0 && other < all + count && gpu->n_peers < MAX_PEERS; other++) {
+        int reaches = 0;
+
+        if (other != gpu)
+            rc = CUDA_CALL(err, cuDeviceCanAccessPeer, &reaches, other->device, gpu->device);
+        if (reaches)
+            gpu->peers[gpu->n_peers++] = other->device;
+    }
+    return rc;
+}
+
+void gpu_guard_thread_at_exit(void)
+{
+    is_guarded = true;
+}
+
+/* A guarded thread counts itself before it looks at the flag, and exit does the reverse, so one sees the other. */
+int driver_enter(struct error *err)
+{
+    if (is_guarded)
+        driver.n_guarded++;
+    if (driver.exiting && !driver.forked)
+        return driver_leave(error_set(err, GPUPOOL_E_DRIVER, "the process is exiting, and CUDA with it"));
+    return 0;
+}
+
+int driver_leave(int rc)
+{
+    if (is_guarded)
+        driver.n_guarded--;
+    return rc;
+}
+
 static void note_exit(void)
 {
-    atomic_store(&driver.exiting, true);
+    uint64_t deadline = now_ns() + EXIT_PATIENCE_NS;
+
+    driver.exiting = true;
+    while (driver.n_guarded > 0 && !driver.forked && now_ns() < deadline)
+        nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
 }
 
 static void note_fork(void)
@@ -140,17 +201,23 @@ static void note_fork(void)
 
 static int find_gpus(struct error *err)
 {
+    static bool watches_start;
     int count = 0;
 
     int rc = resolve_functions(err);
-    if (rc == 0)
-        rc = CUDA_CALL(err, cuInit, 0);
+    if (rc != 0)
+        return rc;
+    /* This handler is for an exit that begins while a guarded thread is in cuInit. */
+    if (!watches_start && atexit(note_exit) != 0)
+        return error_no_heap(err);
+    watches_start = true;
+    rc = CUDA_CALL(err, cuInit, 0);
     if (rc == 0)
         rc = CUDA_CALL(err, cuDeviceGetCount, &count);
     if (rc != 0)
         return rc;
 
-    /* Registered after cuInit, so that it runs before the driver's own exit handlers. */
+    /* And this one is registered after cuInit, so that it runs before the driver's own exit handlers. */
     if (!driver.started && atexit(note_exit) != 0)
         return error_no_heap(err);
     driver.started = true;
@@ -160,6 +227,8 @@ static int find_gpus(struct error *err)
         return error_no_heap(err);
     for (int i = 0; i < count && rc == 0; i++)
         rc = describe(i, &gpus[i], err);
+    for (int i = 0; i < count && rc == 0; i++)
+        rc = find_peers(&gpus[i], gpus, count, err);
     if (rc != 0) {
         free(gpus);
         return rc;
@@ -184,7 +253,9 @@ int gpu_count(int *out, struct error *err)
             return error_no_heap(err);
         atomic_store(&driver.watches_forks, true);
         pthread_mutex_lock(&driver.lock);
-        int rc = atomic_load(&driver.loaded) ? 0 : find_gpus(err);
+        int rc = driver_enter(err);
+        if (rc == 0)
+            rc = driver_leave(atomic_load(&driver.loaded) ? 0 : find_gpus(err));
         pthread_mutex_unlock(&driver.lock);
         if (rc != 0)
             return error_with_status(err, rc == GPUPOOL_E_SYSTEM ? GPUPOOL_E_SYSTEM : GPUPOOL_E_NO_DEVICE);
@@ -208,30 +279,34 @@ int gpu_by_ordinal(int ordinal, struct gpu **out, struct error *err)
     return 0;
 }
 
+int gpu_count_if_loaded(void)
+{
+    return atomic_load(&driver.loaded) && !driver.forked ? driver.count : 0;
+}
+
+int gpu_of_device(CUdevice device, struct gpu **out, struct error *err)
+{
+    int ordinal = 0;
+
+    while (ordinal < driver.count && driver.gpus[ordinal].device != device)
+        ordinal++;
+    return gpu_by_ordinal(ordinal, out, err);
+}
+
 int gpu_current(struct gpu **out, struct error *err)
 {
-    CUdevice device;
-    int count, ordinal = 0;
+    struct gpu_context current;
+    int count;
 
     int rc = gpu_count(&count, err);
-    if (rc != 0)
-        return rc;
-    if (gpu_process_is_exiting())
-        return error_set(err, GPUPOOL_E_DRIVER, "the process is exiting, and CUDA with it");
-
-    CUresult result = cuda.cuCtxGetDevice(&device);
-    if (result == CUDA_SUCCESS) {
-        while (ordinal < count && driver.gpus[ordinal].device != device)
-            ordinal++;
-    } else if (result != CUDA_ERROR_INVALID_CONTEXT && result != CUDA_ERROR_CONTEXT_IS_DESTROYED) {
-        return cuda_status(result, "cuCtxGetDevice", err);
-    }
-    return gpu_by_ordinal(ordinal, out, err);
+    if (rc == 0)
+        rc = cuda_current_context(&current, err);
+    return rc != 0 ? rc : gpu_by_ordinal(current.id ? current.gpu->ordinal : 0, out, err);
 }
 
 bool gpu_process_is_exiting(void)
 {
-    return atomic_load_explicit(&driver.exiting, memory_order_relaxed) && !driver.forked;
+    return atomic_load_explicit(&driver.exiting, memory_order_relaxed) && gpu_count_if_loaded() > 0;
 }
 
 const struct backend *backend_of(unsigned kind)

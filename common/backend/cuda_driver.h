@@ -13,7 +13,7 @@
 #define CUDA_FUNCTIONS(X)                                                                                              \
     X(cuInit) X(cuGetErrorName)                                                                                        \
     X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetUuid_v2) X(cuDeviceTotalMem_v2)                 \
-    X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId)                                                                     \
+    X(cuDeviceGetAttribute) X(cuDeviceGetPCIBusId) X(cuDeviceCanAccessPeer)                                            \
     X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxGetState)                          \
     X(cuCtxPushCurrent_v2) X(cuCtxPopCurrent_v2) X(cuCtxGetCurrent) X(cuCtxGetDevice) X(cuCtxGetId)                    \
     X(cuCtxSynchronize) X(cuThreadExchangeStreamCaptureMode)                                                           \
@@ -25,7 +25,7 @@
     X(cuMemcpyHtoDAsync_v2) X(cuMemcpyDtoHAsync_v2)                                                                    \
     X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostRegister_v2) X(cuMemHostUnregister)                                  \
     X(cuStreamCreate) X(cuStreamDestroy_v2) X(cuStreamSynchronize) X(cuStreamGetId) X(cuStreamIsCapturing)             \
-    X(cuStreamWaitEvent) X(cuStreamAddCallback)                                                                        \
+    X(cuStreamGetCtx) X(cuStreamWaitEvent) X(cuStreamAddCallback)                                                      \
     X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize) X(cuEventDestroy_v2)
 // clang-format on
 
@@ -38,11 +38,19 @@ struct cuda_functions {
 /* Filled in before any struct gpu exists. */
 extern struct cuda_functions cuda;
 
+enum {
+    MAX_PEERS = 127 /* the largest NVLink domain has 72 GPUs */
+};
+
 struct cuda_gpu {
     struct gpu gpu;
     CUdevice device;
+    bool has_rdma;             /* for VMM memory */
+    CUdevice peers[MAX_PEERS]; /* the GPUs whose kernels can reach this one's memory */
+    unsigned n_peers;
+
     pthread_mutex_t retain_lock;
-    _Atomic(CUcontext) context;  /* NULL until retained */
+    _Atomic(CUcontext) context;  /* the primary one; NULL until retained */
     _Atomic uint64_t context_id; /* as last seen */
 };
 
@@ -55,30 +63,53 @@ static inline struct cuda_gpu *cuda_gpu_of(struct gpu *gpu)
 int cuda_status(CUresult result, const char *function, struct error *err);
 #define CUDA_CALL(err, function, ...) cuda_status(cuda.function(__VA_ARGS__), #function, err)
 
-/* The time for which the GPU's primary context is this thread's current one. */
+/* Brackets every use of the driver. Entering fails once the process is exiting. */
+int driver_enter(struct error *err);
+int driver_leave(int rc); /* returns rc */
+
+int gpu_of_device(CUdevice device, struct gpu **out, struct error *err);
+
+/* The time for which a context is this thread's current one. */
 struct scope {
-    uint64_t context_id;
-    bool pushed, relaxed;
+    bool entered, pushed, relaxed;
     CUstreamCaptureMode mode;
 };
 
-/* Makes the context if there is none, or if it has been reset. */
-int scope_enter(struct gpu *gpu, struct scope *scope, struct error *err);
+/* In relaxed capture mode. With an id of 0, it leaves the thread's context as it is. */
+int scope_enter(const struct gpu_context *context, struct scope *scope, struct error *err);
 
-/* Makes no context: scope->context_id is 0 if there is none. */
-int scope_enter_if_active(struct gpu *gpu, struct scope *scope, struct error *err);
+/* For calls that no capture mode forbids, which saves two calls. */
+int scope_enter_quickly(const struct gpu_context *context, struct scope *scope, struct error *err);
 
-/* For the allocator's fast path: it trusts the context last seen, and leaves the capture mode alone. */
-int scope_enter_quickly(struct gpu *gpu, struct scope *scope, struct error *err);
+/* Enters the working context of the GPU, and says which that is. */
+int scope_enter_gpu(struct gpu *gpu, struct gpu_context *out, struct scope *scope, struct error *err);
 
-/* Enters only if the context with this id still exists. What belonged to another is gone already. */
-bool scope_enter_existing(struct gpu *gpu, uint64_t context_id, struct scope *scope);
+/* For freeing. Enters only if the context still exists: what belonged to one that was reset is gone already. */
+bool scope_enter_to_free(const struct gpu_context *context, struct scope *scope);
 
 /* Returns rc. */
 int scope_leave(struct scope *scope, int rc);
 
-uint64_t cuda_context_id(struct gpu *gpu);
-void cuda_context_release(struct gpu *gpu);
+/* These are operations of struct gpu_ops. */
+int cuda_primary_context(struct gpu *gpu, bool create, struct gpu_context *out, struct error *err);
+uint64_t cuda_primary_id(struct gpu *gpu);
+void cuda_primary_release(struct gpu *gpu);
+int cuda_current_context(struct gpu_context *out, struct error *err);
+int cuda_working_context(struct gpu *gpu, struct gpu_context *out, struct error *err);
+
+/* Fills in all that is known of a context, from its handle. */
+int cuda_describe_context(CUcontext handle, struct gpu_context *out, struct error *err);
+
+static inline bool context_was_reset(const struct gpu_context *context)
+{
+    return context->primary && cuda_primary_id(context->gpu) != context->id;
+}
+
+/* Whether a call failed only because the thread has no context, or a dead one. */
+static inline bool lacks_context(CUresult result)
+{
+    return result == CUDA_ERROR_INVALID_CONTEXT || result == CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
 
 /* What a VMM node of this GPU is made of. */
 CUmemAllocationProp cuda_vmm_properties(struct gpu *gpu);

@@ -3,88 +3,117 @@
 
 #include "common/backend/cuda_driver.h"
 
-/* The body of an operation that is one driver call in the GPU's context. */
-#define RETURN_IN_SCOPE(enter, function, ...)                                                                          \
+/* The body of an operation that is one driver call in a context. */
+#define RETURN_IN_SCOPE(enter, context, function, ...)                                                                 \
     struct scope scope;                                                                                                \
-    int rc = enter(gpu, &scope, err);                                                                                  \
-    return rc != 0 ? rc : scope_leave(&scope, CUDA_CALL(err, function, __VA_ARGS__))
+    int rc = enter(context, &scope, err);                                                                              \
+    return rc != 0 ? rc : scope_leave(&scope, cuda_status(cuda.function(__VA_ARGS__), #function, err))
 
-static int context_sync(struct gpu *gpu, struct error *err)
+/* The same for one that frees something. */
+#define FREE_IN_SCOPE(context, function, ...)                                                                          \
+    struct scope scope;                                                                                                \
+    if (scope_enter_to_free(context, &scope))                                                                          \
+    scope_leave(&scope, (int)cuda.function(__VA_ARGS__))
+
+static int context_sync(const struct gpu_context *context, struct error *err)
 {
-    struct scope scope;
-
-    int rc = scope_enter_if_active(gpu, &scope, err);
-    if (rc != 0 || scope.context_id == 0)
-        return rc;
-    return scope_leave(&scope, cuda_status(cuda.cuCtxSynchronize(), "cuCtxSynchronize", err));
+    RETURN_IN_SCOPE(scope_enter, context, cuCtxSynchronize, );
 }
 
 static int free_memory(struct gpu *gpu, uint64_t *out, struct error *err)
 {
+    struct gpu_context context;
+    struct scope scope;
     size_t total;
-    RETURN_IN_SCOPE(scope_enter, cuMemGetInfo_v2, out, &total);
+
+    int rc = scope_enter_gpu(gpu, &context, &scope, err);
+    return rc != 0 ? rc : scope_leave(&scope, CUDA_CALL(err, cuMemGetInfo_v2, out, &total));
 }
 
-static int stream_create(struct gpu *gpu, gpupool_stream *out, struct error *err)
-{
-    RETURN_IN_SCOPE(scope_enter, cuStreamCreate, (CUstream *)out, CU_STREAM_NON_BLOCKING);
-}
-
-/* Enters the context last seen, unless it has been reset since. */
-static bool enter_to_free(struct gpu *gpu, struct scope *scope)
-{
-    return scope_enter_existing(gpu, atomic_load(&cuda_gpu_of(gpu)->context_id), scope);
-}
-
-static void stream_destroy(struct gpu *gpu, gpupool_stream stream)
-{
-    struct scope scope;
-
-    if (enter_to_free(gpu, &scope))
-        scope_leave(&scope, (int)cuda.cuStreamDestroy_v2(stream));
-}
-
-static int stream_sync(struct gpu *gpu, gpupool_stream stream, struct error *err)
-{
-    struct scope scope;
-
-    int rc = scope_enter_if_active(gpu, &scope, err);
-    if (rc != 0 || scope.context_id == 0)
-        return rc;
-    return scope_leave(&scope, CUDA_CALL(err, cuStreamSynchronize, stream));
-}
-
-static int stream_id(struct gpu *gpu, gpupool_stream stream, uint64_t *out, struct error *err)
-{
-    unsigned long long id = 0;
-    struct scope scope;
-
-    int rc = scope_enter_quickly(gpu, &scope, err);
-    if (rc == 0)
-        rc = scope_leave(&scope, CUDA_CALL(err, cuStreamGetId, stream, &id));
-    *out = id;
-    return rc;
-}
-
-static int stream_is_capturing(struct gpu *gpu, gpupool_stream stream, bool *out, struct error *err)
+static CUresult ask_if_capturing(gpupool_stream handle, bool *out)
 {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    struct scope scope;
+    CUresult result = cuda.cuStreamIsCapturing(handle, &status);
 
-    int rc = scope_enter_quickly(gpu, &scope, err);
-    if (rc != 0)
-        return rc;
     /* The legacy stream answers with this error while a blocking stream is being captured. */
-    CUresult result = cuda.cuStreamIsCapturing(stream, &status);
     *out = result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || status != CU_STREAM_CAPTURE_STATUS_NONE;
-    return scope_leave(&scope, *out ? 0 : cuda_status(result, "cuStreamIsCapturing", err));
+    return *out ? CUDA_SUCCESS : result;
 }
 
-static int stream_wait(struct gpu *gpu, gpupool_stream stream, const struct gpu_event *event, struct error *err)
+static int stream_is_capturing(const struct gpu_stream *stream, bool *out, struct error *err)
 {
-    if (!event->handle || event->context != atomic_load(&cuda_gpu_of(gpu)->context_id))
-        return 0;
-    RETURN_IN_SCOPE(scope_enter_quickly, cuStreamWaitEvent, stream, event->handle, 0);
+    struct scope scope;
+
+    *out = false;
+    int rc = scope_enter_quickly(&stream->context, &scope, err);
+    return rc != 0
+               ? rc
+               : scope_leave(&scope, cuda_status(ask_if_capturing(stream->handle, out), "cuStreamIsCapturing", err));
+}
+
+/* A stream never changes its context, so the answer for the last one is kept. */
+static int identify_stream(gpupool_stream handle, struct gpu_stream *out, uint64_t *id, struct error *err)
+{
+    static _Thread_local struct {
+        unsigned long long id;
+        struct gpu_context context;
+    } last;
+    unsigned long long found = 0;
+    CUcontext context = NULL;
+
+    int rc = CUDA_CALL(err, cuStreamGetId, handle, &found);
+    if (rc == 0 && (last.id != found || last.context.id == 0)) {
+        rc = CUDA_CALL(err, cuStreamGetCtx, handle, &context);
+        if (rc == 0)
+            rc = cuda_describe_context(context, &last.context, err);
+    }
+    if (rc != 0)
+        return rc;
+    *id = last.id = found;
+    *out = (struct gpu_stream){.context = last.context, .handle = handle};
+    return 0;
+}
+
+static int stream_inspect(struct gpu *gpu, gpupool_stream handle, struct gpu_stream *out, uint64_t *id, bool *capturing,
+                          struct error *err)
+{
+    struct gpu_context context;
+    struct scope scope;
+
+    int rc = cuda_current_context(&context, err);
+    bool has_context = context.id != 0;
+    if (rc == 0 && !has_context)
+        rc = cuda_primary_context(gpu, true, &context, err);
+    if (rc == 0)
+        rc = scope_enter_quickly(has_context ? &(struct gpu_context){0} : &context, &scope, err);
+    if (rc != 0)
+        return rc;
+    /* In this order, since asking a capturing stream for its id spoils the capture. */
+    rc = cuda_status(ask_if_capturing(handle, capturing), "cuStreamIsCapturing", err);
+    if (rc == 0 && !*capturing)
+        rc = identify_stream(handle, out, id, err);
+    return scope_leave(&scope, rc);
+}
+
+static int stream_create(const struct gpu_context *context, struct gpu_stream *out, struct error *err)
+{
+    *out = (struct gpu_stream){.context = *context};
+    RETURN_IN_SCOPE(scope_enter, context, cuStreamCreate, (CUstream *)&out->handle, CU_STREAM_NON_BLOCKING);
+}
+
+static void stream_destroy(const struct gpu_stream *stream)
+{
+    FREE_IN_SCOPE(&stream->context, cuStreamDestroy_v2, stream->handle);
+}
+
+static int stream_sync(const struct gpu_stream *stream, struct error *err)
+{
+    RETURN_IN_SCOPE(scope_enter, &stream->context, cuStreamSynchronize, stream->handle);
+}
+
+static int stream_wait(const struct gpu_stream *stream, const struct gpu_event *event, struct error *err)
+{
+    RETURN_IN_SCOPE(scope_enter_quickly, &stream->context, cuStreamWaitEvent, stream->handle, event->handle, 0);
 }
 
 struct callback {
@@ -102,7 +131,7 @@ static void run_callback(CUstream stream, CUresult status, void *arg)
 }
 
 /* Not cuLaunchHostFunc, which is skipped after a fault, so that whoever waits for it would wait for good. */
-static int stream_callback(struct gpu *gpu, gpupool_stream stream, void (*fn)(void *arg, bool failed), void *arg,
+static int stream_callback(const struct gpu_stream *stream, void (*fn)(void *arg, bool failed), void *arg,
                            struct error *err)
 {
     struct callback *callback = malloc(sizeof(*callback));
@@ -111,114 +140,109 @@ static int stream_callback(struct gpu *gpu, gpupool_stream stream, void (*fn)(vo
     if (!callback)
         return error_no_heap(err);
     *callback = (struct callback){.fn = fn, .arg = arg};
-    int rc = scope_enter_quickly(gpu, &scope, err);
+    int rc = scope_enter_quickly(&stream->context, &scope, err);
     if (rc == 0)
-        rc = scope_leave(&scope, CUDA_CALL(err, cuStreamAddCallback, stream, run_callback, callback, 0));
+        rc = scope_leave(&scope, CUDA_CALL(err, cuStreamAddCallback, stream->handle, run_callback, callback, 0));
     if (rc != 0)
         free(callback);
     return rc;
 }
 
-static int event_record(struct gpu *gpu, struct gpu_event *event, gpupool_stream stream, struct error *err)
+static void event_destroy(struct gpu_event *event)
+{
+    if (event->handle) {
+        FREE_IN_SCOPE(&event->context, cuEventDestroy_v2, event->handle);
+    }
+    *event = (struct gpu_event){0};
+}
+
+static int event_record(struct gpu_event *event, const struct gpu_stream *stream, struct error *err)
 {
     struct scope scope;
 
-    int rc = scope_enter_quickly(gpu, &scope, err);
-    if (rc != 0)
-        return rc;
-    if (!event->handle || event->context != scope.context_id) {
+    /* An event can be recorded only in the context that made it. */
+    if (event->context.id != stream->context.id)
+        event_destroy(event);
+    int rc = scope_enter_quickly(&stream->context, &scope, err);
+    if (rc == 0 && !event->handle) {
         CUevent made = NULL;
+
         rc = CUDA_CALL(err, cuEventCreate, &made, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
-        *event = (struct gpu_event){.handle = rc == 0 ? made : NULL, .context = scope.context_id};
+        if (rc == 0)
+            *event = (struct gpu_event){.handle = made, .context = stream->context};
     }
     if (rc == 0)
-        rc = CUDA_CALL(err, cuEventRecord, event->handle, stream);
+        rc = CUDA_CALL(err, cuEventRecord, event->handle, stream->handle);
     return scope_leave(&scope, rc);
 }
 
-static int event_check(struct gpu *gpu, const struct gpu_event *event, bool wait, bool *done, struct error *err)
+static int event_check(const struct gpu_event *event, bool wait, bool *done, struct error *err)
 {
-    CUresult result = CUDA_SUCCESS;
     struct scope scope;
 
-    *done = false;
-    int rc = scope_enter_if_active(gpu, &scope, err);
+    *done = !event->handle || context_was_reset(&event->context);
+    if (*done)
+        return 0;
+    int rc = scope_enter(&event->context, &scope, err);
     if (rc != 0)
         return rc;
-    if (event->handle && event->context == scope.context_id)
-        result = wait ? cuda.cuEventSynchronize(event->handle) : cuda.cuEventQuery(event->handle);
+    CUresult result = wait ? cuda.cuEventSynchronize(event->handle) : cuda.cuEventQuery(event->handle);
     *done = result == CUDA_SUCCESS;
     if (result != CUDA_ERROR_NOT_READY)
         rc = cuda_status(result, wait ? "cuEventSynchronize" : "cuEventQuery", err);
     return scope_leave(&scope, rc);
 }
 
-static int event_query(struct gpu *gpu, const struct gpu_event *event, bool *done, struct error *err)
+static int event_query(const struct gpu_event *event, bool *done, struct error *err)
 {
-    return event_check(gpu, event, false, done, err);
+    return event_check(event, false, done, err);
 }
 
-static int event_sync(struct gpu *gpu, const struct gpu_event *event, struct error *err)
+static int event_sync(const struct gpu_event *event, struct error *err)
 {
     bool done;
 
-    return event_check(gpu, event, true, &done, err);
+    return event_check(event, true, &done, err);
 }
 
-static void event_destroy(struct gpu *gpu, struct gpu_event *event)
+static int pinned_alloc(const struct gpu_context *context, size_t size, void **out, struct error *err)
 {
-    struct scope scope;
-
-    if (event->handle && scope_enter_existing(gpu, event->context, &scope))
-        scope_leave(&scope, (int)cuda.cuEventDestroy_v2(event->handle));
-    *event = (struct gpu_event){0};
+    RETURN_IN_SCOPE(scope_enter, context, cuMemHostAlloc, out, size, 0);
 }
 
-static int pinned_alloc(struct gpu *gpu, size_t size, void **out, struct error *err)
+static void pinned_free(const struct gpu_context *context, void *memory)
 {
-    RETURN_IN_SCOPE(scope_enter, cuMemHostAlloc, out, size, 0);
+    FREE_IN_SCOPE(context, cuMemFreeHost, memory);
 }
 
-static void pinned_free(struct gpu *gpu, void *memory)
-{
-    struct scope scope;
-
-    if (enter_to_free(gpu, &scope))
-        scope_leave(&scope, (int)cuda.cuMemFreeHost(memory));
-}
-
-static int pin(struct gpu *gpu, void *memory, size_t size, bool read_only, struct error *err)
+static int pin(const struct gpu_context *context, void *memory, size_t size, bool read_only, struct error *err)
 {
     unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | (read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
-    RETURN_IN_SCOPE(scope_enter, cuMemHostRegister_v2, memory, size, flags);
+    RETURN_IN_SCOPE(scope_enter, context, cuMemHostRegister_v2, memory, size, flags);
 }
 
-static void unpin(struct gpu *gpu, void *memory)
+static void unpin(const struct gpu_context *context, void *memory)
 {
-    struct scope scope;
-
-    if (enter_to_free(gpu, &scope))
-        scope_leave(&scope, (int)cuda.cuMemHostUnregister(memory));
+    FREE_IN_SCOPE(context, cuMemHostUnregister, memory);
 }
 
-static int copy_to_device(struct gpu *gpu, void *to, const void *from, size_t size, gpupool_stream stream,
-                          struct error *err)
+static int copy_to_device(const struct gpu_stream *stream, void *to, const void *from, size_t size, struct error *err)
 {
-    RETURN_IN_SCOPE(scope_enter, cuMemcpyHtoDAsync_v2, (CUdeviceptr)to, from, size, stream);
+    RETURN_IN_SCOPE(scope_enter, &stream->context, cuMemcpyHtoDAsync_v2, (CUdeviceptr)to, from, size, stream->handle);
 }
 
-static int copy_to_host(struct gpu *gpu, void *to, const void *from, size_t size, gpupool_stream stream,
-                        struct error *err)
+static int copy_to_host(const struct gpu_stream *stream, void *to, const void *from, size_t size, struct error *err)
 {
-    RETURN_IN_SCOPE(scope_enter, cuMemcpyDtoHAsync_v2, to, (CUdeviceptr)from, size, stream);
+    RETURN_IN_SCOPE(scope_enter, &stream->context, cuMemcpyDtoHAsync_v2, to, (CUdeviceptr)from, size, stream->handle);
 }
 
 int cuda_clear_slice(struct backing *backing, struct error *err)
 {
     uint64_t slice = min_u64(backing->view.size - backing->filled, GIB);
+    struct gpu_context context;
     struct scope scope;
 
-    int rc = scope_enter(backing->view.gpu, &scope, err);
+    int rc = scope_enter_gpu(backing->view.gpu, &context, &scope, err);
     if (rc != 0)
         return rc;
     /* A memset returns before it has run, even this one. */
@@ -233,15 +257,18 @@ int cuda_clear_slice(struct backing *backing, struct error *err)
 }
 
 const struct gpu_ops cuda_gpu_ops = {
-    .context_id = cuda_context_id,
+    .primary_context = cuda_primary_context,
+    .primary_id = cuda_primary_id,
+    .primary_release = cuda_primary_release,
+    .current_context = cuda_current_context,
+    .working_context = cuda_working_context,
     .context_sync = context_sync,
-    .context_release = cuda_context_release,
     .free_memory = free_memory,
+    .stream_inspect = stream_inspect,
+    .stream_is_capturing = stream_is_capturing,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
     .stream_sync = stream_sync,
-    .stream_id = stream_id,
-    .stream_is_capturing = stream_is_capturing,
     .stream_wait = stream_wait,
     .stream_callback = stream_callback,
     .event_record = event_record,

@@ -1,37 +1,48 @@
-/* VMM nodes. The exported descriptor alone keeps the memory, so it is all that the daemon holds once a node is clear.
+/*
+ * VMM nodes. The exported descriptor alone keeps the memory, so it is all that the daemon holds once a node is clear.
+ * A mapping belongs to the process and not to a context: every context can use it, and it outlives them all.
  */
 #include <unistd.h>
 
 #include "common/backend/cuda_driver.h"
 
-static int set_access(const struct view *view, CUdeviceptr base, bool read_only, struct error *err)
+static int enter(const struct view *view, struct scope *scope, struct error *err)
 {
-    CUmemAccessDesc access = {
-        .location = cuda_vmm_properties(view->gpu).location,
-        .flags = read_only ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-    };
+    struct gpu_context context;
 
-    return CUDA_CALL(err, cuMemSetAccess, base, view->size, &access, 1);
+    return scope_enter_gpu(view->gpu, &context, scope, err);
+}
+
+/* Undoing a mapping is no reason to make a context. */
+static bool enter_to_free(const struct view *view, struct scope *scope)
+{
+    struct gpu_context context;
+    struct error ignored;
+
+    if (cuda_primary_context(view->gpu, false, &context, &ignored) != 0 || context.id == 0)
+        context = (struct gpu_context){0};
+    return scope_enter_to_free(&context, scope);
+}
+
+static int vmm_reserve(struct view *view, struct error *err)
+{
+    CUdeviceptr base = 0;
+    struct scope scope;
+
+    int rc = enter(view, &scope, err);
+    if (rc == 0)
+        rc = CUDA_CALL(err, cuMemAddressReserve, &base, view->size, view->gpu->granularity, 0, 0);
+    view->base = rc == 0 ? (void *)base : NULL;
+    return scope_leave(&scope, rc);
 }
 
 /* Takes the handle: the mapping keeps the memory without it. */
-static int map_handle(struct view *view, CUmemGenericAllocationHandle handle, bool read_only, struct error *err)
+static int map_handle(struct view *view, CUmemGenericAllocationHandle handle, struct error *err)
 {
-    CUdeviceptr base = 0;
+    int rc = CUDA_CALL(err, cuMemMap, (CUdeviceptr)view->base, view->size, 0, handle, 0);
 
-    int rc = CUDA_CALL(err, cuMemAddressReserve, &base, view->size, view->gpu->granularity, 0, 0);
-    if (rc == 0) {
-        rc = CUDA_CALL(err, cuMemMap, base, view->size, 0, handle, 0);
-        if (rc == 0) {
-            rc = set_access(view, base, read_only, err);
-            if (rc != 0)
-                cuda.cuMemUnmap(base, view->size);
-        }
-        if (rc != 0)
-            cuda.cuMemAddressFree(base, view->size);
-    }
+    view->mapped = rc == 0;
     cuda.cuMemRelease(handle);
-    view->base = rc == 0 ? (void *)base : NULL;
     return rc;
 }
 
@@ -40,39 +51,53 @@ static int vmm_map(struct view *view, const struct node_handle *handle, unsigned
     CUmemGenericAllocationHandle imported;
     struct scope scope;
 
-    int rc = scope_enter(view->gpu, &scope, err);
-    if (rc != 0)
-        return rc;
-    view->context = scope.context_id;
+    (void)flags;
+    int rc = enter(view, &scope, err);
     /* Import takes the descriptor's value, where export took its address. */
-    rc = CUDA_CALL(err, cuMemImportFromShareableHandle, &imported, (void *)(intptr_t)handle->fd,
-                   CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     if (rc == 0)
-        rc = map_handle(view, imported, flags & MAP_NODE_READ_ONLY, err);
-    return scope_leave(&scope, rc);
+        rc = CUDA_CALL(err, cuMemImportFromShareableHandle, &imported, (void *)(intptr_t)handle->fd,
+                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    return scope_leave(&scope, rc != 0 ? rc : map_handle(view, imported, err));
 }
 
-static int vmm_protect(struct view *view, const struct node_handle *handle, struct error *err)
+static int vmm_set_access(struct view *view, const struct node_handle *handle, unsigned flags, struct error *err)
 {
+    const struct cuda_gpu *gpu = cuda_gpu_of(view->gpu);
+    size_t count = 1 + (flags & MAP_NODE_PEERS ? gpu->n_peers : 0);
+    CUmemAccessDesc access[1 + MAX_PEERS];
     struct scope scope;
 
     (void)handle;
-    int rc = scope_enter(view->gpu, &scope, err);
-    return rc != 0 ? rc : scope_leave(&scope, set_access(view, (CUdeviceptr)view->base, true, err));
+    for (size_t i = 0; i < count; i++)
+        access[i] = (CUmemAccessDesc){
+            .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = i == 0 ? gpu->device : gpu->peers[i - 1]},
+            .flags = flags & MAP_NODE_READ_ONLY ? CU_MEM_ACCESS_FLAGS_PROT_READ : CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    int rc = enter(view, &scope, err);
+    if (rc != 0)
+        return rc;
+    CUresult result = cuda.cuMemSetAccess((CUdeviceptr)view->base, view->size, access, count);
+    /* Without NVSwitch a GPU can have only eight peers at once. Its own kernels must still get their memory. */
+    while (result == CUDA_ERROR_TOO_MANY_PEERS && --count > 0)
+        result = cuda.cuMemSetAccess((CUdeviceptr)view->base, view->size, access, count);
+    view->writable = !(flags & MAP_NODE_READ_ONLY);
+    return scope_leave(&scope, cuda_status(result, "cuMemSetAccess", err));
 }
 
-/* A VMM mapping belongs to the process and not to a context, so it has to be undone after a reset too. */
 static void vmm_unmap(struct view *view)
 {
-    struct error ignored;
     struct scope scope;
 
-    if (!gpu_process_is_exiting()) {
-        scope_enter_if_active(view->gpu, &scope, &ignored);
-        cuda.cuMemUnmap((CUdeviceptr)view->base, view->size);
-        cuda.cuMemAddressFree((CUdeviceptr)view->base, view->size);
-        scope_leave(&scope, 0);
-    }
+    if (enter_to_free(view, &scope))
+        scope_leave(&scope, (int)cuda.cuMemUnmap((CUdeviceptr)view->base, view->size));
+    view->mapped = false;
+}
+
+static void vmm_unreserve(struct view *view)
+{
+    struct scope scope;
+
+    if (enter_to_free(view, &scope))
+        scope_leave(&scope, (int)cuda.cuMemAddressFree((CUdeviceptr)view->base, view->size));
     view->base = NULL;
 }
 
@@ -84,19 +109,22 @@ static int vmm_create(struct backing *backing, struct error *err)
     int fd = -1;
 
     backing->handle.fd = -1;
-    int rc = scope_enter(backing->view.gpu, &scope, err);
+    int rc = enter(&backing->view, &scope, err);
     if (rc == 0)
         rc = CUDA_CALL(err, cuMemCreate, &handle, backing->view.size, &properties, 0);
     if (rc != 0)
         return scope_leave(&scope, rc);
 
     rc = CUDA_CALL(err, cuMemExportToShareableHandle, &fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
-    if (rc != 0) {
-        cuda.cuMemRelease(handle);
-        return scope_leave(&scope, rc);
+    if (rc == 0) {
+        backing->handle.fd = fd;
+        rc = vmm_reserve(&backing->view, err);
     }
-    backing->handle.fd = fd;
-    return scope_leave(&scope, map_handle(&backing->view, handle, false, err));
+    if (rc == 0)
+        rc = map_handle(&backing->view, handle, err);
+    else
+        cuda.cuMemRelease(handle);
+    return scope_leave(&scope, rc != 0 ? rc : vmm_set_access(&backing->view, &backing->handle, 0, err));
 }
 
 static int vmm_fill(struct backing *backing, struct error *err)
@@ -104,15 +132,14 @@ static int vmm_fill(struct backing *backing, struct error *err)
     int rc = cuda_clear_slice(backing, err);
 
     if (backing->filled == backing->view.size)
-        vmm_unmap(&backing->view);
+        view_close(&vmm_backend, &backing->view);
     return rc;
 }
 
 static bool vmm_destroy(struct backing *backing, bool unused)
 {
     (void)unused;
-    if (backing->view.base)
-        vmm_unmap(&backing->view);
+    view_close(&vmm_backend, &backing->view);
     if (backing->handle.fd >= 0)
         close(backing->handle.fd);
     return true;
@@ -123,7 +150,9 @@ const struct backend vmm_backend = {
     .create = vmm_create,
     .fill = vmm_fill,
     .destroy = vmm_destroy,
+    .reserve = vmm_reserve,
     .map = vmm_map,
-    .protect = vmm_protect,
+    .set_access = vmm_set_access,
     .unmap = vmm_unmap,
+    .unreserve = vmm_unreserve,
 };

@@ -58,18 +58,23 @@ static bool host_destroy(struct backing *backing, bool unused)
     return true;
 }
 
-/* Reserves an aligned range of addresses. */
-static char *reserve_aligned(uint64_t size)
+static void *map_nothing(void *at, uint64_t size, int how)
 {
-    char *start = mmap(NULL, size + HOST_GRANULARITY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return mmap(at, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | how, -1, 0);
+}
+
+static int host_reserve(struct view *view, struct error *err)
+{
+    char *start = map_nothing(NULL, view->size + HOST_GRANULARITY, 0);
     if (start == MAP_FAILED)
-        return NULL;
+        return error_errno(err, "cannot map a host node of %s", size_text(view->size).chars);
 
     size_t before = round_up((uintptr_t)start, HOST_GRANULARITY) - (uintptr_t)start;
     if (before > 0)
         munmap(start, before);
-    munmap(start + before + size, HOST_GRANULARITY - before);
-    return start + before;
+    munmap(start + before + view->size, HOST_GRANULARITY - before);
+    view->base = start + before;
+    return 0;
 }
 
 static int host_map(struct view *view, const struct node_handle *handle, unsigned flags, struct error *err)
@@ -86,27 +91,36 @@ static int host_map(struct view *view, const struct node_handle *handle, unsigne
     /* Before Linux 6.7 a write-sealed file cannot be mapped shared. Its bytes never change, so private is the same. */
     int how = (read_only && (seals & F_SEAL_WRITE) ? MAP_PRIVATE : MAP_SHARED) | MAP_FIXED |
               (flags & MAP_NODE_POPULATE ? MAP_POPULATE : 0);
-    char *base = reserve_aligned(view->size);
-    if (!base || mmap(base, view->size, PROT_READ | (read_only ? 0 : PROT_WRITE), how, handle->fd, 0) == MAP_FAILED ||
-        ((flags & MAP_NODE_NO_FORK) && madvise(base, view->size, MADV_DONTFORK) < 0)) {
-        int rc = error_errno(err, "cannot map a host node of %s", size_text(view->size).chars);
-        if (base)
-            munmap(base, view->size);
-        return rc;
-    }
-    view->base = base;
+    view->mapped =
+        mmap(view->base, view->size, PROT_READ | (read_only ? 0 : PROT_WRITE), how, handle->fd, 0) != MAP_FAILED;
+    view->writable = view->mapped && !read_only;
+    if (!view->mapped || ((flags & MAP_NODE_NO_FORK) && madvise(view->base, view->size, MADV_DONTFORK) < 0))
+        return error_errno(err, "cannot map a host node of %s", size_text(view->size).chars);
     return 0;
 }
 
-/* A shared mapping of a writable descriptor blocks F_SEAL_WRITE whatever its protection, so this one is private. */
-static int host_protect(struct view *view, const struct node_handle *handle, struct error *err)
+/* mmap() has set the access already, so there is work to do only when it changes. */
+static int host_set_access(struct view *view, const struct node_handle *handle, unsigned flags, struct error *err)
 {
+    if (view->writable == !(flags & MAP_NODE_READ_ONLY))
+        return 0;
+    if (!view->writable)
+        return host_map(view, handle, flags, err);
+    /* A shared mapping of a writable descriptor blocks F_SEAL_WRITE whatever its protection, so this one is private. */
     if (mmap(view->base, view->size, PROT_READ, MAP_PRIVATE | MAP_FIXED, handle->fd, 0) == MAP_FAILED)
         return error_errno(err, "cannot map a host node of %s for reading", size_text(view->size).chars);
+    view->writable = false;
     return 0;
 }
 
+/* If this fails, the node stays mapped until the addresses are used again or given up. */
 static void host_unmap(struct view *view)
+{
+    map_nothing(view->base, view->size, MAP_FIXED);
+    view->mapped = false;
+}
+
+static void host_unreserve(struct view *view)
 {
     munmap(view->base, view->size);
     view->base = NULL;
@@ -140,7 +154,9 @@ const struct backend host_backend = {
     .create = host_create,
     .fill = host_fill,
     .destroy = host_destroy,
+    .reserve = host_reserve,
     .map = host_map,
-    .protect = host_protect,
+    .set_access = host_set_access,
     .unmap = host_unmap,
+    .unreserve = host_unreserve,
 };

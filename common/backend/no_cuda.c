@@ -20,6 +20,11 @@ int gpu_by_ordinal(int ordinal, struct gpu **out, struct error *err)
     return no_gpu(err);
 }
 
+int gpu_count_if_loaded(void)
+{
+    return 0;
+}
+
 int gpu_current(struct gpu **out, struct error *err)
 {
     return gpu_by_ordinal(0, out, err);
@@ -28,6 +33,10 @@ int gpu_current(struct gpu **out, struct error *err)
 bool gpu_process_is_exiting(void)
 {
     return false;
+}
+
+void gpu_guard_thread_at_exit(void)
+{
 }
 
 const struct backend *backend_of(unsigned kind)

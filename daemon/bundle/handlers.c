@@ -36,7 +36,7 @@ static int read_settings(const struct request *request, const Wire__BundleSettin
 
     int rc = server_device(request->server, given->device, &out->device, err);
     if (rc == 0)
-        rc = device_choose_kind(out->device, (gpupool_sharing)given->sharing, true, &out->kind, err);
+        rc = device_choose_kind(out->device, (gpupool_sharing)given->sharing, &out->kind, err);
     if (rc == 0)
         rc = access_init(&out->access, &request->session->peer, given->has_group, given->group, given->mode, err);
     return rc != 0 ? rc : read_source_key(given->source_key, out->source_key, err);

@@ -92,21 +92,21 @@ static int upload(struct transfer *transfer, struct slice slice)
 {
     struct gpu *gpu = transfer->gpu;
     struct error *err = &transfer->err;
-    int rc = slice.event->handle ? gpu->ops->event_sync(gpu, slice.event, err) : 0;
+    int rc = slice.event->handle ? gpu->ops->event_sync(slice.event, err) : 0;
 
     if (rc == 0)
         rc = copy_on_host(transfer, slice);
     if (rc == 0)
-        rc = gpu->ops->copy_to_device(gpu, slice.on_gpu, slice.stage, slice.size, transfer->stream, err);
-    return rc != 0 ? rc : gpu->ops->event_record(gpu, slice.event, transfer->stream, err);
+        rc = gpu->ops->copy_to_device(&transfer->stream, slice.on_gpu, slice.stage, slice.size, err);
+    return rc != 0 ? rc : gpu->ops->event_record(slice.event, &transfer->stream, err);
 }
 
 static int start_download(struct transfer *transfer, struct slice slice)
 {
     struct gpu *gpu = transfer->gpu;
-    int rc = gpu->ops->copy_to_host(gpu, slice.stage, slice.on_gpu, slice.size, transfer->stream, &transfer->err);
+    int rc = gpu->ops->copy_to_host(&transfer->stream, slice.stage, slice.on_gpu, slice.size, &transfer->err);
 
-    return rc != 0 ? rc : gpu->ops->event_record(gpu, slice.event, transfer->stream, &transfer->err);
+    return rc != 0 ? rc : gpu->ops->event_record(slice.event, &transfer->stream, &transfer->err);
 }
 
 static int download(struct transfer *transfer, uint64_t index)
@@ -117,13 +117,14 @@ static int download(struct transfer *transfer, uint64_t index)
     if (rc == 0 && slice.offset + slice.size < transfer->size)
         rc = start_download(transfer, slice_at(transfer, index + 1));
     if (rc == 0)
-        rc = transfer->gpu->ops->event_sync(transfer->gpu, slice.event, &transfer->err);
+        rc = transfer->gpu->ops->event_sync(slice.event, &transfer->err);
     return rc != 0 ? rc : copy_on_host(transfer, slice);
 }
 
 static int begin(struct transfer *transfer)
 {
     struct gpu *gpu = transfer->gpu;
+    struct gpu_context context;
     void *staging = NULL;
     int rc = 0;
 
@@ -133,14 +134,15 @@ static int begin(struct transfer *transfer)
         transfer->view = transfer->backing->view;
     } else {
         transfer->view = (struct view){.gpu = gpu, .size = transfer->node_size};
-        rc = backend_of(transfer->kind)
-                 ->map(&transfer->view, &transfer->backing->handle, transfer->to_host ? MAP_NODE_READ_ONLY : 0,
-                       &transfer->err);
+        rc = view_open(backend_of(transfer->kind), &transfer->view, &transfer->backing->handle,
+                       transfer->to_host ? MAP_NODE_READ_ONLY : 0, &transfer->err);
     }
     if (rc == 0)
-        rc = gpu->ops->stream_create(gpu, &transfer->stream, &transfer->err);
+        rc = gpu->ops->primary_context(gpu, true, &context, &transfer->err);
     if (rc == 0)
-        rc = gpu->ops->pinned_alloc(gpu, 2 * transfer->slice_size, &staging, &transfer->err);
+        rc = gpu->ops->stream_create(&context, &transfer->stream, &transfer->err);
+    if (rc == 0)
+        rc = gpu->ops->pinned_alloc(&context, 2 * transfer->slice_size, &staging, &transfer->err);
     transfer->staging = staging;
     return rc;
 }
@@ -150,21 +152,21 @@ static void finish(struct transfer *transfer)
 {
     struct gpu *gpu = transfer->gpu;
 
-    if (transfer->stream) {
+    if (transfer->stream.handle) {
         struct error later;
-        int rc = gpu->ops->stream_sync(gpu, transfer->stream, transfer->status ? &later : &transfer->err);
+        int rc = gpu->ops->stream_sync(&transfer->stream, transfer->status ? &later : &transfer->err);
 
         transfer->status = transfer->status ? transfer->status : rc;
-        gpu->ops->stream_destroy(gpu, transfer->stream);
+        gpu->ops->stream_destroy(&transfer->stream);
     }
     for (size_t i = 0; i < ARRAY_SIZE(transfer->events); i++) {
         if (transfer->events[i].handle)
-            gpu->ops->event_destroy(gpu, &transfer->events[i]);
+            gpu->ops->event_destroy(&transfer->events[i]);
     }
     if (transfer->staging)
-        gpu->ops->pinned_free(gpu, transfer->staging);
-    if (transfer->view.base && transfer->kind != NODE_IPC)
-        backend_of(transfer->kind)->unmap(&transfer->view);
+        gpu->ops->pinned_free(&transfer->stream.context, transfer->staging);
+    if (transfer->kind != NODE_IPC)
+        view_close(backend_of(transfer->kind), &transfer->view);
 }
 
 bool transfer_step(struct transfer *transfer, bool cancelled)

@@ -21,7 +21,7 @@ struct transfer {
     struct error err;
 
     struct view view;
-    gpupool_stream stream;
+    struct gpu_stream stream;
     char *staging;
     struct gpu_event events[2];
     uint64_t slice_size, next_slice;

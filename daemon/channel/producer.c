@@ -260,7 +260,7 @@ static int check_request(struct channels *channels, const struct session *sessio
     if (rc == 0)
         rc = server_device(channels->server, produce->device, &spec->device, err);
     if (rc == 0)
-        rc = device_choose_kind(spec->device, (gpupool_sharing)produce->sharing, true, &spec->kind, err);
+        rc = device_choose_kind(spec->device, (gpupool_sharing)produce->sharing, &spec->kind, err);
     spec->min_size = cell_stride(produce->cell_size) * produce->cells;
     return rc;
 }

@@ -8,9 +8,12 @@
 
 enum {
     MAX_RULES = 20000,
-    /* A session takes three descriptors and a node one, so one user at these limits leaves others room. */
+    /*
+     * A session takes up to four descriptors and a node one. That is enough for 100 GiB in the smallest nodes, and one
+     * user at these limits leaves others room.
+     */
     DEFAULT_SESSIONS = 2048,
-    DEFAULT_DESCRIPTORS = 16384,
+    DEFAULT_DESCRIPTORS = 65536,
     DEFAULT_OBJECTS = 1 << 20,
 };
 

@@ -67,7 +67,7 @@ static void grant(struct claim *claim, struct node *node)
 /* The smallest of at least the preferred size, else the largest; of equals the warmest, so that the others expire. */
 static struct node *best_idle_node(const struct claim_spec *spec, uint64_t quota_room)
 {
-    uint64_t max_size = min_u64(2 * spec->size, quota_room);
+    uint64_t max_size = min_u64(spec->max_size ? max_u64(spec->max_size, spec->size) : 2 * spec->size, quota_room);
     struct node *best = NULL;
 
     for (struct list *link = spec->device->idle.prev; link != &spec->device->idle; link = link->prev) {

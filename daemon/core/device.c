@@ -95,8 +95,7 @@ int device_find(struct core *core, const struct uuid *uuid, struct device **out,
     return error_with_status(err, GPUPOOL_E_NO_DEVICE);
 }
 
-int device_choose_kind(const struct device *device, gpupool_sharing wish, bool lasting, enum node_kind *out,
-                       struct error *err)
+int device_choose_kind(const struct device *device, gpupool_sharing asked, enum node_kind *out, struct error *err)
 {
     gpupool_sharing forced = device->core->config->sharing;
 
@@ -104,19 +103,19 @@ int device_choose_kind(const struct device *device, gpupool_sharing wish, bool l
         *out = NODE_HOST;
         return 0;
     }
-    if (wish > GPUPOOL_SHARING_VMM)
-        return error_set(err, GPUPOOL_E_INVALID, "this daemon knows no kind of sharing with the number %u", wish);
-    if (forced != GPUPOOL_SHARING_AUTO && wish != GPUPOOL_SHARING_AUTO && wish != forced)
+    if (asked > GPUPOOL_SHARING_VMM)
+        return error_set(err, GPUPOOL_E_INVALID, "this daemon knows no kind of sharing with the number %u", asked);
+    if (forced != GPUPOOL_SHARING_AUTO && asked != GPUPOOL_SHARING_AUTO && asked != forced)
         return error_set(err, GPUPOOL_E_INVALID,
                          "this client needs sharing = %s, but the daemon's config has sharing = %s; set one of them "
                          "to auto",
-                         sharing_name(wish), sharing_name(forced));
+                         sharing_name(asked), sharing_name(forced));
 
-    gpupool_sharing chosen = forced != GPUPOOL_SHARING_AUTO ? forced : wish;
+    gpupool_sharing chosen = forced != GPUPOOL_SHARING_AUTO ? forced : asked;
     if (chosen == GPUPOOL_SHARING_VMM && !device->gpu->has_vmm)
         return error_set(err, GPUPOOL_E_NO_DEVICE, "%s cannot share memory by VMM descriptor; set sharing = ipc",
                          device->name);
-    bool vmm = chosen == GPUPOOL_SHARING_VMM || (chosen == GPUPOOL_SHARING_AUTO && lasting && device->gpu->has_vmm);
+    bool vmm = chosen == GPUPOOL_SHARING_VMM || (chosen == GPUPOOL_SHARING_AUTO && device->gpu->has_vmm);
     *out = vmm ? NODE_VMM : NODE_IPC;
     return 0;
 }

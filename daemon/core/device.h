@@ -67,8 +67,7 @@ struct config_device device_config_name(const struct device *device);
 int device_find(struct core *core, const struct uuid *uuid, struct device **out, struct error *err);
 
 /*
- * The kind of node to make, given the daemon's setting and the client's wish. `lasting` is for bundles and channels,
- * which prefer VMM. Fails if the two settings conflict, or the device lacks the kind.
+ * The kind of node to make, given the daemon's setting and the client's. If both are auto it is VMM where the GPU has
+ * that. Fails if the two settings conflict, or the device lacks the kind.
  */
-int device_choose_kind(const struct device *device, gpupool_sharing wish, bool lasting, enum node_kind *out,
-                       struct error *err);
+int device_choose_kind(const struct device *device, gpupool_sharing asked, enum node_kind *out, struct error *err);

@@ -21,6 +21,7 @@ struct hold_type {
     /* Whether, after a hang-up, it lasts until the process exits. If NULL: only if its node is NODE_IPC. */
     bool (*waits_for_exit)(const struct hold *hold);
     bool is_lease;
+    bool is_open; /* of a ticket */
 };
 
 struct hold {

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "daemon/core/hold.h"
+#include "daemon/core/presence.h"
 #include "daemon/core/recall.h"
 #include "daemon/core/share.h"
 
@@ -12,10 +13,34 @@ enum {
     SESSION_DESCRIPTORS = 3 /* its socket, its event socket and its pidfd */
 };
 
+static void free_if_empty(struct session *session)
+{
+    if (session->holds.count == 0)
+        session_free(session);
+}
+
+/* Ends the holds that `stays` does not pick, and frees the session if that was all of them. */
+static void abandon_holds(struct session *session, bool (*stays)(const struct hold *hold))
+{
+    session->state = SESSION_HUNG_UP;
+    session->client = NULL;
+    map_for_each(struct hold, hold, &session->holds, link)
+        if (!stays(hold))
+            hold_end(hold, HOLD_ABANDONED);
+    if (session->presence)
+        presence_watch(session->presence, free_if_empty);
+    recalls_check(session->core);
+    free_if_empty(session);
+}
+
 static void on_exit_seen(evutil_socket_t fd, short what, void *arg)
 {
+    struct session *session = arg;
+
     (void)fd, (void)what;
-    session_free(arg);
+    if (session->client)
+        session->core->hooks.close(session);
+    abandon_holds(session, presence_keeps);
 }
 
 static int charge_session(struct session *session, bool restored, struct error *err)
@@ -75,15 +100,7 @@ static bool waits_for_exit(const struct hold *hold)
 
 void session_hang_up(struct session *session)
 {
-    session->state = SESSION_HUNG_UP;
-    session->client = NULL;
-    map_for_each(struct hold, hold, &session->holds, link)
-        if (!waits_for_exit(hold))
-            hold_end(hold, HOLD_ABANDONED);
-    if (session->holds.count == 0)
-        session_free(session);
-    else
-        recalls_check(session->core);
+    abandon_holds(session, waits_for_exit);
 }
 
 void session_unrecord(struct session *session)
@@ -112,10 +129,9 @@ void session_free(struct session *session)
     if (session->exit_watch)
         event_free(session->exit_watch);
     close(session->pidfd);
+    presence_close(session->presence);
     charge_refund(&session->charge);
     charge_refund(&session->descriptors);
-    for (size_t i = 0; i < core->n_devices; i++)
-        free(session->devices[i].ipc_refusal);
     free(session->peer.groups);
     free(session);
 }

@@ -42,6 +42,7 @@ struct session {
 
     int pidfd;
     struct event *exit_watch;
+    struct presence *presence; /* NULL until it uses tickets */
     struct map holds;
     struct charge charge, descriptors;
     ledger_slot slot;
@@ -55,8 +56,8 @@ struct session {
     bool silent; /* it let a recall time out, so nobody waits for it until it has answered */
 
     struct session_device {
-        uint64_t n_mapped; /* leases and attachments */
-        char *ipc_refusal;
+        uint64_t n_mapped;       /* leases and attachments */
+        uint64_t deferred_bytes; /* that wait for the program's next call, as it last said */
     } devices[];
 };
 

@@ -73,7 +73,7 @@ static bool release_context(struct job *job)
 {
     struct gpu *gpu = container_of(job, struct upkeep, release)->device->gpu;
 
-    gpu->ops->context_release(gpu);
+    gpu->ops->primary_release(gpu);
     return true;
 }
 

@@ -26,6 +26,7 @@ struct client {
     struct event *turn;     /* for messages that have been read and not handled, and for closing */
     struct event *unshared; /* gathers ended shares into one event */
     uint64_t consumed;      /* bytes of requests handled */
+    unsigned protocol;      /* the version that was agreed at the hello */
     unsigned n_waiting;     /* requests for figures that have not been answered */
     bool paused, failed;
 };

@@ -62,6 +62,8 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
         return handle_release(request);
     case WIRE__REQUEST__BODY_LEASE:
         return lease_handle(request, err);
+    case WIRE__REQUEST__BODY_DEFERRED:
+        return lease_handle_deferred(request);
     case WIRE__REQUEST__BODY_SHARE:
         return ticket_handle_share(request, err);
     case WIRE__REQUEST__BODY_PROLONG:

@@ -93,6 +93,7 @@ static void attach(struct client *client, struct session *session, const Wire__H
 
     client->peer.groups = NULL;
     client->session = session;
+    client->protocol = (unsigned)min_u64(hello->protocol, PROTOCOL_VERSION);
     client->greeter->n_greeting--;
     client->greeter = NULL;
 }
@@ -105,7 +106,7 @@ static void welcome(struct session *session, const Wire__Request *request, bool 
 
     for (size_t i = 0; i < core->n_devices; i++)
         device_describe(core->devices[i], devices[i]);
-    message.protocol = (uint32_t)min_u64(request->hello->protocol, PROTOCOL_VERSION);
+    message.protocol = session->client->protocol;
     message.session = session_id(session);
     message.resumed = resumed;
     message.idle_timeout_ms = core->config->idle_timeout_ms;

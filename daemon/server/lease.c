@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "daemon/core/claim.h"
-#include "daemon/log.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
 
@@ -90,16 +89,6 @@ static void end_replaced(struct session *session, const Wire__Lease *message)
     }
 }
 
-static void note_ipc_refusal(struct session *session, const struct device *device, const char *reason)
-{
-    char **noted = &session->devices[device->index].ipc_refusal;
-
-    if (!*reason || *noted || !(*noted = strndup(reason, PROTOCOL_MAX_TEXT)))
-        return;
-    log_info("%s cannot open CUDA IPC handles on %s, and asks for VMM descriptors: %s", session_name(session).chars,
-             device->name, *noted);
-}
-
 int lease_handle(struct request *request, struct error *err)
 {
     const Wire__Lease *message = request->message->lease;
@@ -110,6 +99,7 @@ int lease_handle(struct request *request, struct error *err)
         .use = NODE_LEASED,
         .min_size = message->min_size,
         .size = message->size,
+        .max_size = message->max_size,
         .timeout_ms = message->timeout_ms,
         .after_frees = message->n_replaces > 0,
         .done = on_claimed,
@@ -120,8 +110,7 @@ int lease_handle(struct request *request, struct error *err)
     int rc = server_device(request->server, message->device, &spec.device, err);
     if (rc != 0)
         return rc;
-    note_ipc_refusal(session, spec.device, message->ipc_refusal);
-    rc = device_choose_kind(spec.device, message->sharing ? (gpupool_sharing)message->sharing : session->sharing, false,
+    rc = device_choose_kind(spec.device, message->sharing ? (gpupool_sharing)message->sharing : session->sharing,
                             &spec.kind, err);
     if (rc != 0)
         return rc;
@@ -135,6 +124,17 @@ int lease_handle(struct request *request, struct error *err)
     else
         free(lease);
     return rc;
+}
+
+int lease_handle_deferred(struct request *request)
+{
+    const Wire__Deferred *message = request->message->deferred;
+    struct device *device;
+    struct error ignored;
+
+    if (server_device(request->server, message->device, &device, &ignored) == 0)
+        request->session->devices[device->index].deferred_bytes = message->bytes;
+    return 0;
 }
 
 int lease_attach(struct request *request, struct node *node, struct error *err)

@@ -4,6 +4,7 @@
 #include "daemon/server/server.h"
 
 int lease_handle(struct request *request, struct error *err);
+int lease_handle_deferred(struct request *request);
 
 /* Replies with the node. */
 int lease_attach(struct request *request, struct node *node, struct error *err);

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "daemon/core/presence.h"
 #include "daemon/core/share.h"
 #include "daemon/server/reply.h"
 #include "proto/notes.h"
@@ -56,17 +57,28 @@ void notes_read_all(struct server *server)
         return_shares(reader);
 }
 
-static void withdraw(struct note_reader *reader)
+static void point_out_returns(struct note_reader *reader)
 {
     Wire__Unshared none = WIRE__UNSHARED__INIT;
     Wire__Event event = WIRE__EVENT__INIT;
 
-    reader->page->invitation = 0;
-    list_remove(&reader->link);
     event.body_case = WIRE__EVENT__BODY_UNSHARED;
     event.unshared = &none;
     if (reader->page->n_taken != reader->n_returned)
         client_send_event(reader->client, &event);
+}
+
+void notes_return_shares(struct note_reader *reader)
+{
+    return_shares(reader);
+    point_out_returns(reader);
+}
+
+static void withdraw(struct note_reader *reader)
+{
+    reader->page->invitation = 0;
+    list_remove(&reader->link);
+    point_out_returns(reader);
 }
 
 static void on_look(evutil_socket_t fd, short what, void *arg)
@@ -115,7 +127,8 @@ int notes_handle(struct client *client, uint64_t id, struct error *err)
 {
     struct reply reply = {REPLY_INIT, .fds = {-1}, .n_fds = 1};
 
-    if (client->notes)
+    /* From version 2 on a client cannot do without its page, so one that failed to map it may ask for another. */
+    if (client->notes && client->protocol < 2)
         return error_set(err, GPUPOOL_E_EXISTS, "this connection has a page for notes already");
     struct note_reader *reader = calloc(1, sizeof(*reader));
     if (!reader)
@@ -125,7 +138,10 @@ int notes_handle(struct client *client, uint64_t id, struct error *err)
     reader->look = evtimer_new(client->server->core->loop, on_look, reader);
 
     int rc = reader->look ? make_page(&reader->page, &reply.fds[0], err) : error_no_heap(err);
+    if (rc == 0 && client->protocol >= 2)
+        rc = presence_open(client->session, &reply.fds[reply.n_fds++], err);
     if (rc == 0) {
+        notes_free(client->notes);
         client->notes = reader;
         reply_send(client->session, id, &reply);
     } else {

@@ -11,3 +11,6 @@ void notes_before_request(struct client *client, uint64_t id);
 
 /* Handles the notes of every client that is invited. Not from within a handler. */
 void notes_read_all(struct server *server);
+
+/* Puts the client's ended shares in its page, as far as they fit, and tells it if any lie there. */
+void notes_return_shares(struct note_reader *reader);

@@ -165,14 +165,13 @@ static bool describe_client(const struct session *session, uint64_t now, Wire__C
 
     for (size_t i = 0; out->usage && i < core->n_devices; i++) {
         struct usage usage = session_usage(session, core->devices[i]);
-        char *ipc_refusal = session->devices[i].ipc_refusal;
-        if (usage.bytes == 0 && !ipc_refusal)
+        if (usage.bytes == 0)
             continue;
         Wire__Usage *described = out->usage[out->n_usage++];
         described->device = core->devices[i]->name;
         described->bytes = usage.bytes;
         described->leased_bytes = usage.leased_bytes;
-        described->ipc_refusal = ipc_refusal ? ipc_refusal : "";
+        described->deferred_bytes = min_u64(session->devices[i].deferred_bytes, usage.bytes);
         describe_kinds(usage.kinds, described);
     }
     return out->usage != NULL;

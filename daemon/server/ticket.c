@@ -9,6 +9,7 @@
 #include "daemon/core/share.h"
 #include "daemon/server/client.h"
 #include "daemon/server/lease.h"
+#include "daemon/server/notes.h"
 #include "daemon/server/reply.h"
 
 /* More than a socket holds: whatever was in it at first has been read by then, however fast its client writes. */
@@ -118,7 +119,7 @@ static bool open_waits_for_exit(const struct hold *hold)
     return hold->node != NULL;
 }
 
-static const struct hold_type open_type = {.end = open_end, .waits_for_exit = open_waits_for_exit};
+static const struct hold_type open_type = {.end = open_end, .waits_for_exit = open_waits_for_exit, .is_open = true};
 
 int ticket_handle_open(struct request *request, struct error *err)
 {
@@ -254,6 +255,10 @@ static Wire__Unshared collect(struct session *session, uint64_t ids[UNSHARED_BAT
 
 void ticket_send_unshared(struct session *session)
 {
+    if (session->client && session->client->notes && session->client->protocol >= 2) {
+        notes_return_shares(session->client->notes);
+        return;
+    }
     while (session->n_unshared > 0) {
         uint64_t ids[UNSHARED_BATCH];
         Wire__Unshared unshared = collect(session, ids);

@@ -233,7 +233,7 @@ static struct client_stats read_client(const Wire__Client *client)
         const Wire__Usage *usage = client->usage[i];
         stats.bytes += usage->bytes;
         stats.leased_bytes += usage->leased_bytes;
-        stats.refused_ipc |= *usage->ipc_refusal != '\0';
+        stats.deferred_bytes += usage->deferred_bytes;
         for (size_t k = 0; k < usage->n_kinds; k++)
             stats.kinds |= 1U << usage->kinds[k];
     }

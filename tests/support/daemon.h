@@ -61,9 +61,8 @@ struct client_stats {
     char label[PROTOCOL_MAX_TEXT + 1];
     Wire__Client__State state;
     bool silent;
-    uint64_t bytes, leased_bytes; /* over all devices */
-    unsigned kinds;               /* a bit for each Wire__Kind that it holds */
-    bool refused_ipc;
+    uint64_t bytes, leased_bytes, deferred_bytes; /* over all devices */
+    unsigned kinds;                               /* a bit for each Wire__Kind that it holds */
 };
 
 struct device_stats daemon_stats(const struct daemon *daemon, int device);

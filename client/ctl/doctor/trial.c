@@ -2,6 +2,7 @@
  * The checks that use the driver. Each step is a process of its own: sharing then really crosses processes, and a
  * driver that hangs or crashes is a finding rather than the end of the report.
  */
+#include <gpupool/binding.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -9,7 +10,7 @@
 #include <unistd.h>
 
 #include "client/ctl/doctor/checks.h"
-#include "client/lib/device.h"
+#include "client/lib/session/device.h"
 
 enum {
     TRIAL_SIZE = 4096,
@@ -98,16 +99,6 @@ static void make_pattern(uint8_t pattern[TRIAL_SIZE])
         pattern[i] = (uint8_t)(i % 251 + 1);
 }
 
-static int copy(struct gpu *gpu, void *to, const void *from, bool upload, struct error *err)
-{
-    if (!gpu) {
-        memcpy(to, from, TRIAL_SIZE);
-        return 0;
-    }
-    int rc = (upload ? gpu->ops->copy_to_device : gpu->ops->copy_to_host)(gpu, to, from, TRIAL_SIZE, NULL, err);
-    return rc != 0 ? rc : gpu->ops->stream_sync(gpu, NULL, err);
-}
-
 static int connect_to_device(struct trial *trial, struct invocation *ctl, struct device **out, struct error *err)
 {
     int rc = ctl_connect(ctl, err);
@@ -127,7 +118,7 @@ static int allocate_and_share(struct trial *trial, struct invocation *ctl, struc
     if (rc == 0)
         rc = library_result(gpupool_alloc(ctl->pool, device->ordinal, TRIAL_SIZE, &memory), err);
     if (rc == 0)
-        rc = copy(device->gpu, memory, pattern, true, err);
+        rc = library_result(gpupool_upload(device->ordinal, memory, pattern, TRIAL_SIZE), err);
     return rc != 0 ? rc : library_result(gpupool_share(ctl->pool, memory, &options, &trial->ticket), err);
 }
 
@@ -142,7 +133,7 @@ static int open_and_compare(struct trial *trial, struct invocation *ctl, struct 
     if (rc == 0)
         rc = library_result(gpupool_open(ctl->pool, &trial->ticket, &memory, NULL), err);
     if (rc == 0)
-        rc = copy(device->gpu, found, memory, false, err);
+        rc = library_result(gpupool_download(device->ordinal, found, memory, TRIAL_SIZE), err);
     if (rc == 0 && memcmp(found, pattern, TRIAL_SIZE) != 0)
         return error_set(err, GPUPOOL_E_DRIVER, "it read other bytes than were written");
     return rc;

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "client/lib/bundle/file_limit.h"
-#include "client/lib/fork.h"
+#include "client/lib/session/fork.h"
 #include "common/text.h"
 #include "proto/bundle_limits.h"
 

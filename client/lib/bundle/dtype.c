@@ -1,6 +1,6 @@
 #include <strings.h>
 
-#include "client/lib/context.h"
+#include "client/lib/session/session.h"
 #include "common/text.h"
 
 static const struct {

@@ -11,7 +11,8 @@
 
 #include "client/lib/bundle/file_limit.h"
 #include "client/lib/bundle/plan.h"
-#include "client/lib/keeper.h"
+#include "client/lib/session/background.h"
+#include "client/lib/session/options.h"
 #include "common/cpus.h"
 
 #define DEFAULT_STAGE_SIZE (4 * MIB)
@@ -33,7 +34,7 @@ struct filling {
     gpupool_bundle *bundle;
     gpupool_fill_options options;
     struct gpu *gpu; /* NULL on the host */
-    gpupool_stream stream;
+    struct gpu_stream stream;
 
     pthread_mutex_t lock; /* for the rest */
     pthread_cond_t stage_returned, thread_ended;
@@ -53,58 +54,58 @@ static void fail(struct filling *filling, const struct error *err)
 }
 
 /* Says whether all the bytes went. If not, reading them through the mapping works, or finds the cause. */
-static bool write_to_node(int node, uint64_t offset, const struct span *span)
+static bool write_to_node(int node, uint64_t offset, const struct extent *extent)
 {
-    off_t file_offset = (off_t)span->file_offset;
+    off_t file_offset = (off_t)extent->file_offset;
 
-    if (offset + span->size > file_size_limit())
+    if (offset + extent->size > file_size_limit())
         return false;
-    if (span->memory)
-        return pwrite(node, span->memory, span->size, (off_t)offset) == (ssize_t)span->size;
+    if (extent->memory)
+        return pwrite(node, extent->memory, extent->size, (off_t)offset) == (ssize_t)extent->size;
     return lseek(node, (off_t)offset, SEEK_SET) >= 0 &&
-           sendfile(node, span->fd, &file_offset, span->size) == (ssize_t)span->size;
+           sendfile(node, extent->fd, &file_offset, extent->size) == (ssize_t)extent->size;
 }
 
 /*
  * Writing to the node's descriptor takes half the time of writing to its mapping, as no page is cleared, mapped and
  * unmapped again. But the kernel lets one thread at a time do it, so whoever finds it taken uses the mapping.
  */
-static int copy_on_host(gpupool_bundle *bundle, const struct span *span, struct error *err)
+static int copy_on_host(gpupool_bundle *bundle, const struct extent *extent, struct error *err)
 {
-    if (span->size >= MIN_POPULATED) {
+    if (extent->size >= MIN_POPULATED) {
         if (!atomic_exchange(&bundle->draft_fd_taken, true)) {
             bool written =
-                write_to_node(bundle->draft_fd, (uint64_t)(span->to - (char *)bundle->mapping->view.base), span);
+                write_to_node(bundle->draft_fd, (uint64_t)(extent->to - (char *)bundle->mapping->view.base), extent);
             atomic_store(&bundle->draft_fd_taken, false);
             if (written)
                 return 0;
         }
 
-        size_t before = (uintptr_t)span->to % (size_t)getpagesize();
-        madvise(span->to - before, before + span->size, MADV_POPULATE_WRITE);
+        size_t before = (uintptr_t)extent->to % (size_t)getpagesize();
+        madvise(extent->to - before, before + extent->size, MADV_POPULATE_WRITE);
     }
-    return span_read(span, span->to, err);
+    return extent_read(extent, extent->to, err);
 }
 
 static int upload(struct filling *filling, struct staging *stage, struct batch batch, struct error *err)
 {
     struct gpu *gpu = filling->gpu;
     void *memory = stage->memory;
-    int rc = memory ? gpu->ops->event_sync(gpu, &stage->copied, err)
-                    : gpu->ops->pinned_alloc(gpu, filling->options.stage_size, &memory, err);
+    int rc = memory ? gpu->ops->event_sync(&stage->copied, err)
+                    : gpu->ops->pinned_alloc(&filling->stream.context, filling->options.stage_size, &memory, err);
     if (rc != 0)
         return rc;
 
     stage->memory = memory;
     for (char *at = memory; rc == 0 && batch.size > 0;) {
-        struct span span = batch_shift(&batch);
+        struct extent extent = batch_shift(&batch);
 
-        rc = span_read(&span, at, err);
+        rc = extent_read(&extent, at, err);
         if (rc == 0)
-            rc = gpu->ops->copy_to_device(gpu, span.to, at, span.size, filling->stream, err);
-        at += span.size;
+            rc = gpu->ops->copy_to_device(&filling->stream, extent.to, at, extent.size, err);
+        at += extent.size;
     }
-    return rc != 0 ? rc : gpu->ops->event_record(gpu, &stage->copied, filling->stream, err);
+    return rc != 0 ? rc : gpu->ops->event_record(&stage->copied, &filling->stream, err);
 }
 
 /* Pinning a stage costs more than it saves on a little host memory, which the driver can stage by itself. */
@@ -119,9 +120,9 @@ static int copy_directly(struct filling *filling, struct batch batch, struct err
     int rc = 0;
 
     while (rc == 0 && batch.size > 0) {
-        struct span span = batch_shift(&batch);
-        rc = gpu ? gpu->ops->copy_to_device(gpu, span.to, span.memory, span.size, filling->stream, err)
-                 : copy_on_host(filling->bundle, &span, err);
+        struct extent extent = batch_shift(&batch);
+        rc = gpu ? gpu->ops->copy_to_device(&filling->stream, extent.to, extent.memory, extent.size, err)
+                 : copy_on_host(filling->bundle, &extent, err);
     }
     return rc;
 }
@@ -172,7 +173,6 @@ static int report(const struct filling *filling, uint64_t done, struct error *er
 /* With the lock held: returns once no thread is running. */
 static void supervise(struct filling *filling)
 {
-    struct wait wait = wait_begin(filling->bundle->pool);
     uint64_t next = now_ns() + WAIT_SLICE_NS;
     struct error err;
 
@@ -187,7 +187,7 @@ static void supervise(struct filling *filling)
 
         uint64_t done = filling->done;
         pthread_mutex_unlock(&filling->lock);
-        bool ended = wait_is_interrupted(&wait, &err) || report(filling, done, &err) != 0;
+        bool ended = wait_is_interrupted(filling->bundle->pool, &err) || report(filling, done, &err) != 0;
         pthread_mutex_lock(&filling->lock);
         if (ended)
             fail(filling, &err);
@@ -218,9 +218,11 @@ static void copy_all(struct filling *filling)
     const gpupool_fill_options *options = &filling->options;
     uint64_t n_batches = (filling->plan.size + options->stage_size - 1) / options->stage_size;
     struct gpu *gpu = filling->gpu;
+    struct gpu_context context;
     struct error err;
 
-    if (gpu && gpu->ops->stream_create(gpu, &filling->stream, &filling->failure) != 0)
+    if (gpu && (gpu->ops->working_context(gpu, &context, &filling->failure) != 0 ||
+                gpu->ops->stream_create(&context, &filling->stream, &filling->failure) != 0))
         return;
     if (n_batches == 1) {
         filling->n_running = 1;
@@ -229,10 +231,10 @@ static void copy_all(struct filling *filling)
         run_threads(filling,
                     (unsigned)min_u64(min_u64(options->threads, n_batches), gpu ? options->stages : MAX_THREADS));
     }
-    if (gpu && gpu->ops->stream_sync(gpu, filling->stream, &err) != 0)
+    if (gpu && gpu->ops->stream_sync(&filling->stream, &err) != 0)
         fail(filling, &err);
     if (gpu)
-        gpu->ops->stream_destroy(gpu, filling->stream);
+        gpu->ops->stream_destroy(&filling->stream);
 }
 
 static int run(struct filling *filling, struct error *err)
@@ -249,9 +251,9 @@ static int run(struct filling *filling, struct error *err)
     filling->options.stage_size = min_u64(filling->options.stage_size, filling->plan.size);
     copy_all(filling);
     for (unsigned i = 0; i < n_stages; i++) {
-        gpu->ops->event_destroy(gpu, &stages[i].copied);
+        gpu->ops->event_destroy(&stages[i].copied);
         if (stages[i].memory)
-            gpu->ops->pinned_free(gpu, stages[i].memory);
+            gpu->ops->pinned_free(&filling->stream.context, stages[i].memory);
     }
     free(stages);
     if (filling->failure.status != GPUPOOL_OK)

@@ -1,4 +1,4 @@
-/* The context's part: its handles, and the news of their names. */
+/* A context's bundle handles, and the news of their names. */
 #include "client/lib/bundle/handle.h"
 
 #include <inttypes.h>
@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "client/lib/bundle/request.h"
-#include "client/lib/fork.h"
-#include "client/lib/keeper.h"
+#include "client/lib/fence/barrier.h"
+#include "client/lib/session/fork.h"
 
 struct bundles {
     gpupool *pool;
@@ -17,14 +17,9 @@ struct bundles {
     bool must_ask;
 };
 
-static struct bundles *bundles_of(gpupool *pool)
-{
-    return pool->parts[PART_BUNDLES];
-}
-
 uint64_t bundle_news_mark(gpupool *pool)
 {
-    struct bundles *bundles = bundles_of(pool);
+    struct bundles *bundles = pool->bundles;
 
     pthread_mutex_lock(&bundles->lock);
     uint64_t mark = bundles->dropped_news;
@@ -34,7 +29,7 @@ uint64_t bundle_news_mark(gpupool *pool)
 
 int bundle_handle_new(gpupool *pool, uint64_t hold, gpupool_bundle **out, struct error *err)
 {
-    struct bundles *bundles = bundles_of(pool);
+    struct bundles *bundles = pool->bundles;
     gpupool_bundle *bundle = malloc(sizeof(*bundle));
 
     if (!bundle) {
@@ -51,7 +46,7 @@ int bundle_handle_new(gpupool *pool, uint64_t hold, gpupool_bundle **out, struct
 
 void bundle_handle_set_mapping(gpupool_bundle *bundle, struct mapping *mapping, struct device *device)
 {
-    struct bundles *bundles = bundles_of(bundle->pool);
+    struct bundles *bundles = bundle->pool->bundles;
 
     pthread_mutex_lock(&bundles->lock);
     bundle->mapping = mapping;
@@ -61,7 +56,7 @@ void bundle_handle_set_mapping(gpupool_bundle *bundle, struct mapping *mapping, 
 
 void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
 {
-    struct bundles *bundles = bundles_of(bundle->pool);
+    struct bundles *bundles = bundle->pool->bundles;
 
     bundle->stage = STAGE_OPEN;
     pthread_mutex_lock(&bundles->lock);
@@ -71,7 +66,7 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
     bundles->must_ask |= missed;
     pthread_mutex_unlock(&bundles->lock);
     if (missed)
-        keeper_wake(bundle->pool);
+        session_wake(bundle->pool);
 }
 
 void gpupool_bundle_close(gpupool_bundle *bundle)
@@ -79,7 +74,7 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
     if (!bundle || bundle->pool->forked)
         return;
 
-    struct bundles *bundles = bundles_of(bundle->pool);
+    struct bundles *bundles = bundle->pool->bundles;
     unsigned flags = 0;
 
     pthread_mutex_lock(&bundles->lock);
@@ -87,11 +82,10 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
     pthread_mutex_unlock(&bundles->lock);
 
     if (bundle->mapping) {
-        struct gpu *gpu = bundle->device->gpu;
         struct error ignored;
 
         /* Unmapping does not wait for kernels, and the streams that use the blocks are unknown. */
-        if (gpu && gpu->ops->context_sync(gpu, &ignored) != 0)
+        if (bundle->device->gpu && barrier_wait(&ignored) != 0)
             flags = RELEASE_TAINTED;
         flags |= mapping_put(bundle->mapping);
     }
@@ -201,9 +195,9 @@ static bool ask(struct bundles *bundles, const uint64_t *holds, size_t n)
     return true;
 }
 
-static uint64_t bundles_tick(void *state, uint64_t now)
+static uint64_t bundles_tick(gpupool *pool, uint64_t now)
 {
-    struct bundles *bundles = state;
+    struct bundles *bundles = pool->bundles;
     size_t n;
     uint64_t *holds = begin_asking(bundles, &n);
     bool failed = n > 0 && !ask(bundles, holds, n);
@@ -215,15 +209,15 @@ static uint64_t bundles_tick(void *state, uint64_t now)
     return again ? now + NS_PER_S : NEVER;
 }
 
-static void bundles_event(void *state, const Wire__Event *event)
+static void bundles_event(gpupool *pool, const Wire__Event *event)
 {
     if (event->body_case == WIRE__EVENT__BODY_BUNDLE)
-        hear(state, event->bundle);
+        hear(pool->bundles, event->bundle);
 }
 
-static void bundles_reconnected(void *state, bool resumed)
+static void bundles_reconnected(gpupool *pool, bool resumed)
 {
-    struct bundles *bundles = state;
+    struct bundles *bundles = pool->bundles;
 
     (void)resumed; /* a daemon that has forgotten the session confirms none of its readers */
     pthread_mutex_lock(&bundles->lock);
@@ -232,7 +226,7 @@ static void bundles_reconnected(void *state, bool resumed)
     pthread_mutex_unlock(&bundles->lock);
 }
 
-/* ---- The rest of the part ---- */
+/* ---- Finding, starting and stopping ---- */
 
 static bool find_in(const gpupool_bundle *bundle, uintptr_t address, gpupool_range *out)
 {
@@ -243,15 +237,15 @@ static bool find_in(const gpupool_bundle *bundle, uintptr_t address, gpupool_ran
 
     if (index == NO_ENTRY ||
         catalog_block(&bundle->catalog, index, bundle->mapping->view.base, &block, &ignored) != 0 ||
-        address - (uintptr_t)block.data >= block.size)
+        address - (uintptr_t)block.data >= block.size || mapping_is_stale(bundle->mapping))
         return false;
     *out = (gpupool_range){.base = block.data, .size = block.size, .device = bundle->device->ordinal};
     return true;
 }
 
-static bool bundles_find(void *state, const void *inside, gpupool_range *out)
+bool bundles_find(gpupool *pool, const void *inside, gpupool_range *out)
 {
-    struct bundles *bundles = state;
+    struct bundles *bundles = pool->bundles;
     bool found = false;
 
     pthread_mutex_lock(&bundles->lock);
@@ -264,7 +258,7 @@ static bool bundles_find(void *state, const void *inside, gpupool_range *out)
     return found;
 }
 
-static int bundles_start(gpupool *pool, void **state, struct error *err)
+int bundles_new(gpupool *pool, struct error *err)
 {
     struct bundles *bundles = calloc(1, sizeof(*bundles));
 
@@ -272,14 +266,16 @@ static int bundles_start(gpupool *pool, void **state, struct error *err)
         return error_no_heap(err);
     bundles->pool = pool;
     pthread_mutex_init(&bundles->lock, NULL);
-    *state = bundles;
+    pool->bundles = bundles;
     return 0;
 }
 
-static void bundles_stop(void *state)
+void bundles_free(gpupool *pool)
 {
-    struct bundles *bundles = state;
+    struct bundles *bundles = pool->bundles;
 
+    if (!bundles)
+        return;
     map_for_each(gpupool_bundle, bundle, &bundles->handles, link)
         gpupool_bundle_close(bundle);
     map_clear(&bundles->handles);
@@ -287,10 +283,7 @@ static void bundles_stop(void *state)
     free(bundles);
 }
 
-const struct part bundle_part = {
-    .start = bundles_start,
-    .stop = bundles_stop,
-    .find = bundles_find,
+const struct listener bundle_listener = {
     .event = bundles_event,
     .tick = bundles_tick,
     .reconnected = bundles_reconnected,

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "client/lib/bundle/catalog.h"
-#include "client/lib/mapping.h"
+#include "client/lib/mapping/mapping.h"
+#include "client/lib/session/background.h"
 
 enum stage {
     STAGE_UNDEFINED, /* a draft without blocks */
@@ -22,21 +23,29 @@ struct gpupool_bundle {
     gpupool_bundle_info *info;
     atomic_bool current;
 
-    /* Written under the part's lock, once it is listed. */
+    /* Written under the context's lock of bundles, once it is listed. */
     struct map_link link;    /* its key is the hold */
     struct mapping *mapping; /* NULL without blocks, or with only the catalog */
     uint64_t version;        /* 0 unless it is a reader */
 
-    /* The keeper's, under that lock. */
+    /* The background thread's, under that lock. */
     char name[GPUPOOL_MAX_NAME + 1];
     uint64_t newest;  /* the version that has the name, as last heard; 0 if none has */
     uint64_t highest; /* that has been heard of */
     bool unconfirmed; /* the daemon has been asked about it */
 };
 
+extern const struct listener bundle_listener;
+
+int bundles_new(gpupool *pool, struct error *err);
+void bundles_free(gpupool *pool); /* closes the handles that are left; accepts a context without any */
+
+/* For gpupool_find(). */
+bool bundles_find(gpupool *pool, const void *inside, gpupool_range *out);
+
 /*
  * News of a hold can overtake the reply that makes it a reader's. So take a mark before the request, and give it to
- * bundle_handle_opened(), which has the keeper ask again if news has been dropped since.
+ * bundle_handle_opened(), which has the background thread ask again if news has been dropped since.
  */
 uint64_t bundle_news_mark(gpupool *pool);
 

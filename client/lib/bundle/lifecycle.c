@@ -1,8 +1,10 @@
 /* Making handles, and taking a draft to its commit. */
 #include "client/lib/bundle/handle.h"
 #include "client/lib/bundle/request.h"
-#include "client/lib/fork.h"
-#include "client/lib/name.h"
+#include "client/lib/fence/order.h"
+#include "client/lib/session/fork.h"
+#include "client/lib/session/name.h"
+#include "client/lib/session/options.h"
 #include "proto/object_name.h"
 
 enum {
@@ -11,15 +13,15 @@ enum {
 };
 
 /* What the caller asked for, checked. It borrows the caller's strings. */
-struct wish {
+struct arguments {
     gpupool_bundle_options options;
     Wire__BundleName name;
     struct device *home; /* NULL if any will do */
     Wire__BundleSettings settings;
 };
 
-static int read_wish(gpupool *pool, const char *name, const gpupool_bundle_options *options, bool has_outputs,
-                     struct wish *out, struct error *err)
+static int read_arguments(gpupool *pool, const char *name, const gpupool_bundle_options *options, bool has_outputs,
+                          struct arguments *out, struct error *err)
 {
     int rc = context_check(pool, err);
 
@@ -39,17 +41,17 @@ static int read_wish(gpupool *pool, const char *name, const gpupool_bundle_optio
     return rc != 0 ? rc : bundle_name_to_wire(name, &out->name, err);
 }
 
-static int read_settings(gpupool *pool, int device, struct wish *wish, struct error *err)
+static int read_settings(gpupool *pool, int device, struct arguments *asked, struct error *err)
 {
-    const gpupool_bundle_options *options = &wish->options;
-    Wire__BundleSettings *settings = &wish->settings;
+    const gpupool_bundle_options *options = &asked->options;
+    Wire__BundleSettings *settings = &asked->settings;
 
-    int rc = device_by_ordinal(pool, device, &wish->home, err);
+    int rc = device_by_ordinal(pool, device, &asked->home, err);
     if (rc != 0)
         return rc;
     wire__bundle_settings__init(settings);
-    settings->device = uuid_to_wire(&wish->home->uuid);
-    settings->sharing = device_sharing(pool, wish->home);
+    settings->device = uuid_to_wire(&asked->home->uuid);
+    settings->sharing = (Wire__Sharing)pool->options.sharing;
     settings->mode = options->mode;
     settings->replace = (options->flags & GPUPOOL_BUNDLE_REPLACE) != 0;
     settings->spillable = (options->flags & GPUPOOL_BUNDLE_SPILLABLE) != 0;
@@ -58,18 +60,6 @@ static int read_settings(gpupool *pool, int device, struct wish *wish, struct er
     settings->source_key = (char *)options->source_key;
     settings->has_group = options->group && *options->group;
     return settings->has_group ? group_parse(options->group, &settings->group, err) : 0;
-}
-
-static int map_node(gpupool *pool, const struct call *call, unsigned flags, struct mapping **mapping,
-                    struct device **device, struct error *err)
-{
-    const Wire__Memory *memory = call->reply->bundle->grant->memory;
-    int rc = mapping_get(pool, memory, call, flags, mapping, device, err);
-
-    if (rc == GPUPOOL_E_DRIVER && memory->node->kind == WIRE__KIND__KIND_IPC)
-        error_append(err, "; the bundle is shared by IPC handle, which the driver refuses across users and pid "
-                          "namespaces: create it with sharing = vmm");
-    return rc;
 }
 
 static int map_catalog(gpupool_bundle *bundle, const struct call *call, uint64_t node_size, struct error *err)
@@ -86,7 +76,8 @@ static int attach(gpupool_bundle *bundle, const struct call *call, struct error 
     struct mapping *mapping;
     struct device *device;
 
-    int rc = map_node(bundle->pool, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
+    int rc =
+        mapping_get(bundle->pool, call->reply->bundle->grant->memory, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
     if (rc != 0)
         return rc;
     rc = map_catalog(bundle, call, mapping->view.size, err);
@@ -109,7 +100,7 @@ static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home
 {
     bool opening = request.body_case == WIRE__BUNDLE_REQUEST__BODY_OPEN;
     bool catalog_only = opening && request.open->catalog_only;
-    struct call call = {CALL_INIT, .lasting = !catalog_only, .slow = true};
+    struct call call = {CALL_INIT, .resumable = !catalog_only, .slow = true};
     uint64_t mark = bundle_news_mark(pool);
     gpupool_bundle *bundle = NULL;
 
@@ -140,34 +131,34 @@ static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home
     return 0;
 }
 
-static int open_bundle(gpupool *pool, struct wish *wish, int timeout_ms, bool or_create, gpupool_bundle **out,
+static int open_bundle(gpupool *pool, struct arguments *asked, int timeout_ms, bool or_create, gpupool_bundle **out,
                        struct error *err)
 {
     Wire__BundleOpen open = WIRE__BUNDLE_OPEN__INIT;
 
-    open.name = &wish->name;
-    open.source_key = (char *)wish->options.source_key;
-    open.check_device = wish->home != NULL;
-    if (wish->home)
-        open.device = uuid_to_wire(&wish->home->uuid);
-    open.no_load = (wish->options.flags & GPUPOOL_BUNDLE_NO_LOAD) != 0;
-    open.catalog_only = !or_create && (wish->options.flags & GPUPOOL_BUNDLE_CATALOG_ONLY);
-    open.or_create = or_create ? &wish->settings : NULL;
+    open.name = &asked->name;
+    open.source_key = (char *)asked->options.source_key;
+    open.check_device = asked->home != NULL;
+    if (asked->home)
+        open.device = uuid_to_wire(&asked->home->uuid);
+    open.no_load = (asked->options.flags & GPUPOOL_BUNDLE_NO_LOAD) != 0;
+    open.catalog_only = !or_create && (asked->options.flags & GPUPOOL_BUNDLE_CATALOG_ONLY);
+    open.or_create = or_create ? &asked->settings : NULL;
     open.timeout_ms = timeout_ms;
     open.alloc_timeout_ms = pool->options.alloc_timeout_ms;
-    return begin(pool, BUNDLE_REQUEST(OPEN, .open = &open), wish->home, out, err);
+    return begin(pool, BUNDLE_REQUEST(OPEN, .open = &open), asked->home, out, err);
 }
 
 gpupool_status gpupool_bundle_open(gpupool *pool, const char *name, const gpupool_bundle_options *options,
                                    gpupool_bundle **out)
 {
     struct error *err = thread_error();
-    struct wish wish;
+    struct arguments asked;
 
-    int rc = read_wish(pool, name, options, out, &wish, err);
-    if (rc == 0 && (wish.options.flags & GPUPOOL_BUNDLE_CHECK_DEVICE))
-        rc = device_by_ordinal(pool, wish.options.device, &wish.home, err);
-    return rc != 0 ? rc : open_bundle(pool, &wish, wish.options.timeout_ms, false, out, err);
+    int rc = read_arguments(pool, name, options, out, &asked, err);
+    if (rc == 0 && (asked.options.flags & GPUPOOL_BUNDLE_CHECK_DEVICE))
+        rc = device_by_ordinal(pool, asked.options.device, &asked.home, err);
+    return rc != 0 ? rc : open_bundle(pool, &asked, asked.options.timeout_ms, false, out, err);
 }
 
 gpupool_status gpupool_bundle_open_or_create(gpupool *pool, const char *name, int device,
@@ -175,13 +166,13 @@ gpupool_status gpupool_bundle_open_or_create(gpupool *pool, const char *name, in
                                              gpupool_bundle **out, int *must_load)
 {
     struct error *err = thread_error();
-    struct wish wish;
+    struct arguments asked;
 
-    int rc = read_wish(pool, name, options, out && must_load, &wish, err);
+    int rc = read_arguments(pool, name, options, out && must_load, &asked, err);
     if (rc == 0)
-        rc = read_settings(pool, device, &wish, err);
+        rc = read_settings(pool, device, &asked, err);
     if (rc == 0)
-        rc = open_bundle(pool, &wish, timeout_ms, true, out, err);
+        rc = open_bundle(pool, &asked, timeout_ms, true, out, err);
     if (rc == 0)
         *must_load = (*out)->stage == STAGE_UNDEFINED;
     return rc;
@@ -194,7 +185,8 @@ static int map_draft(gpupool_bundle *bundle, struct call *call, struct error *er
     struct device *device;
 
     /* A child's copy of a writable mapping would block the seal. */
-    int rc = map_node(bundle->pool, call, MAP_NODE_NO_FORK, &mapping, &device, err);
+    int rc =
+        mapping_get(bundle->pool, call->reply->bundle->grant->memory, call, MAP_NODE_NO_FORK, &mapping, &device, err);
     if (rc != 0)
         return rc;
     if (mapping->view.size < bundle->catalog.size)
@@ -250,15 +242,15 @@ gpupool_status gpupool_bundle_create(gpupool *pool, const char *name, int device
     struct error *err = thread_error();
     Wire__BundleCreate create = WIRE__BUNDLE_CREATE__INIT;
     gpupool_bundle *bundle = NULL;
-    struct wish wish;
+    struct arguments asked;
 
-    create.name = &wish.name;
-    create.settings = &wish.settings;
-    int rc = read_wish(pool, name, options, out, &wish, err);
+    create.name = &asked.name;
+    create.settings = &asked.settings;
+    int rc = read_arguments(pool, name, options, out, &asked, err);
     if (rc == 0)
-        rc = read_settings(pool, device, &wish, err);
+        rc = read_settings(pool, device, &asked, err);
     if (rc == 0)
-        rc = begin(pool, BUNDLE_REQUEST(CREATE, .create = &create), wish.home, &bundle, err);
+        rc = begin(pool, BUNDLE_REQUEST(CREATE, .create = &create), asked.home, &bundle, err);
     if (rc == 0)
         rc = gpupool_bundle_define(bundle, specs, n);
     if (rc == 0)
@@ -284,14 +276,14 @@ gpupool_status gpupool_bundle_set_metadata(gpupool_bundle *bundle, const char *k
 /* Lets the writer's own work finish, and gives up the right to write. */
 static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct error *err)
 {
-    struct gpu *gpu = bundle->home->gpu;
     struct mapping *mapping = bundle->mapping;
-    /* A host copy without a context has no work to wait for, and a new context might not fit on a full GPU. */
-    bool may_have_work = gpu && (mapping->kind != NODE_HOST || gpu->ops->context_id(gpu) != 0);
-    int rc = may_have_work ? gpu->ops->stream_sync(gpu, stream, err) : 0;
+    struct node_handle handle = {.fd = bundle->draft_fd};
 
+    int rc = mapping_check(mapping, "bundle", bundle->info->name, err);
     if (rc == 0)
-        rc = backend_of(mapping->kind)->protect(&mapping->view, &(struct node_handle){.fd = bundle->draft_fd}, err);
+        rc = stream_finish(bundle->home->gpu, stream, err);
+    if (rc == 0)
+        rc = backend_of(mapping->kind)->set_access(&mapping->view, &handle, MAP_NODE_READ_ONLY | MAP_NODE_PEERS, err);
     fd_close(bundle->draft_fd);
     bundle->draft_fd = -1;
     return rc;

@@ -50,7 +50,9 @@ int bundle_handle_block(const gpupool_bundle *bundle, size_t index, gpupool_bloc
                          bundle->info->name, gpupool_bundle_block_count(bundle), index);
 
     const struct mapping *mapping = bundle->mapping;
-    int rc = catalog_block(&bundle->catalog, (uint32_t)index, mapping ? mapping->view.base : NULL, out, err);
+    int rc = mapping ? mapping_check(mapping, "bundle", bundle->info->name, err) : 0;
+    if (rc == 0)
+        rc = catalog_block(&bundle->catalog, (uint32_t)index, mapping ? mapping->view.base : NULL, out, err);
     if (rc == 0) {
         out->device = mapping ? bundle->device->ordinal : bundle->info->device;
         out->read_only = bundle->stage != STAGE_FILLING;
@@ -131,15 +133,18 @@ gpupool_status gpupool_bundle_metadata_at(gpupool_bundle *bundle, size_t index, 
 /* On a stream of its own, so that it waits for none of the application's work. */
 static int download(struct gpu *gpu, void *to, const void *from, size_t size, struct error *err)
 {
-    gpupool_stream stream;
+    struct gpu_context context;
+    struct gpu_stream stream;
 
-    int rc = gpu->ops->stream_create(gpu, &stream, err);
+    int rc = gpu->ops->working_context(gpu, &context, err);
+    if (rc == 0)
+        rc = gpu->ops->stream_create(&context, &stream, err);
     if (rc != 0)
         return rc;
-    rc = gpu->ops->copy_to_host(gpu, to, from, size, stream, err);
+    rc = gpu->ops->copy_to_host(&stream, to, from, size, err);
     if (rc == 0)
-        rc = gpu->ops->stream_sync(gpu, stream, err);
-    gpu->ops->stream_destroy(gpu, stream);
+        rc = gpu->ops->stream_sync(&stream, err);
+    gpu->ops->stream_destroy(&stream);
     return rc;
 }
 

@@ -14,15 +14,15 @@ struct file_name {
 };
 
 /* Leaves errno as it is. */
-static struct file_name file_name(const struct span *span)
+static struct file_name file_name(const struct extent *extent)
 {
     struct file_name name;
     int saved = errno;
 
-    if (span->file_name)
-        text_printable(name.chars, sizeof(name.chars), span->file_name);
+    if (extent->file_name)
+        text_printable(name.chars, sizeof(name.chars), extent->file_name);
     else
-        snprintf(name.chars, sizeof(name.chars), "descriptor %d", span->fd);
+        snprintf(name.chars, sizeof(name.chars), "descriptor %d", extent->fd);
     errno = saved;
     return name;
 }
@@ -33,61 +33,61 @@ struct known_file {
     uint64_t size;
 };
 
-static int check_file(const struct span *span, struct known_file *known, struct error *err)
+static int check_file(const struct extent *extent, struct known_file *known, struct error *err)
 {
     struct stat file;
 
-    if (span->fd < 0 || span->fd != known->fd) {
-        if (fstat(span->fd, &file) != 0 || !S_ISREG(file.st_mode))
-            return error_set(err, GPUPOOL_E_INVALID, "%s is not an open, regular file", file_name(span).chars);
-        *known = (struct known_file){.fd = span->fd, .size = (uint64_t)file.st_size};
+    if (extent->fd < 0 || extent->fd != known->fd) {
+        if (fstat(extent->fd, &file) != 0 || !S_ISREG(file.st_mode))
+            return error_set(err, GPUPOOL_E_INVALID, "%s is not an open, regular file", file_name(extent).chars);
+        *known = (struct known_file){.fd = extent->fd, .size = (uint64_t)file.st_size};
     }
-    if (span->size > excess(known->size, span->file_offset))
+    if (extent->size > excess(known->size, extent->file_offset))
         return error_set(err, GPUPOOL_E_INVALID,
                          "%s has %" PRIu64 " bytes, too few for %" PRIu64 " at offset %" PRIu64 "; is it truncated?",
-                         file_name(span).chars, known->size, span->size, span->file_offset);
+                         file_name(extent).chars, known->size, extent->size, extent->file_offset);
     return 0;
 }
 
-static bool continues(const struct span *span, const struct span *next)
+static bool continues(const struct extent *extent, const struct extent *next)
 {
-    if (span->to + span->size != next->to || !span->memory != !next->memory)
+    if (extent->to + extent->size != next->to || !extent->memory != !next->memory)
         return false;
-    return span->memory ? span->memory + span->size == next->memory
-                        : span->fd == next->fd && span->file_offset + span->size == next->file_offset;
+    return extent->memory ? extent->memory + extent->size == next->memory
+                          : extent->fd == next->fd && extent->file_offset + extent->size == next->file_offset;
 }
 
 static int add_fill(struct plan *plan, const gpupool_bundle *bundle, const gpupool_fill *fill, struct known_file *known,
                     struct error *err)
 {
-    struct span span = {.size = fill->size,
-                        .memory = fill->memory,
-                        .fd = fill->fd,
-                        .file_offset = fill->file_offset,
-                        .file_name = fill->file_name};
+    struct extent extent = {.size = fill->size,
+                            .memory = fill->memory,
+                            .fd = fill->fd,
+                            .file_offset = fill->file_offset,
+                            .file_name = fill->file_name};
 
     if (fill->padding != 0 || memcmp(fill->reserved, (gpupool_fill){0}.reserved, sizeof(fill->reserved)) != 0)
         return error_set(err, GPUPOOL_E_INVALID, "the reserved fields of a gpupool_fill are not zero");
 
-    int rc = bundle_handle_range(bundle, fill->block, fill->offset, fill->size, &span.to, err);
-    if (rc != 0 || span.size == 0)
+    int rc = bundle_handle_range(bundle, fill->block, fill->offset, fill->size, &extent.to, err);
+    if (rc != 0 || extent.size == 0)
         return rc;
-    if (!span.memory && (rc = check_file(&span, known, err)) != 0)
+    if (!extent.memory && (rc = check_file(&extent, known, err)) != 0)
         return rc;
-    if (plan->n_spans > 0 && continues(&plan->spans[plan->n_spans - 1], &span))
-        plan->spans[plan->n_spans - 1].size += span.size;
+    if (plan->n_extents > 0 && continues(&plan->extents[plan->n_extents - 1], &extent))
+        plan->extents[plan->n_extents - 1].size += extent.size;
     else
-        plan->spans[plan->n_spans++] = span;
-    plan->size += span.size;
-    plan->has_files |= !span.memory;
+        plan->extents[plan->n_extents++] = extent;
+    plan->size += extent.size;
+    plan->has_files |= !extent.memory;
     return 0;
 }
 
 int plan_make(struct plan *out, const gpupool_bundle *bundle, const gpupool_fill *fills, size_t n, struct error *err)
 {
-    struct plan plan = {.spans = reallocarray(NULL, max_u64(n, 1), sizeof(struct span))};
+    struct plan plan = {.extents = reallocarray(NULL, max_u64(n, 1), sizeof(struct extent))};
     struct known_file known = {.fd = -1};
-    int rc = plan.spans ? 0 : error_no_heap(err);
+    int rc = plan.extents ? 0 : error_no_heap(err);
 
     for (size_t i = 0; rc == 0 && i < n; i++)
         rc = add_fill(&plan, bundle, &fills[i], &known, err);
@@ -95,19 +95,19 @@ int plan_make(struct plan *out, const gpupool_bundle *bundle, const gpupool_fill
         plan_free(&plan);
         return rc;
     }
-    plan.rest = (struct batch){.first = plan.spans, .size = plan.size};
+    plan.rest = (struct batch){.first = plan.extents, .size = plan.size};
     *out = plan;
     return 0;
 }
 
 void plan_free(struct plan *plan)
 {
-    free(plan->spans);
+    free(plan->extents);
 }
 
-struct span batch_shift(struct batch *batch)
+struct extent batch_shift(struct batch *batch)
 {
-    struct span part = *batch->first;
+    struct extent part = *batch->first;
 
     part.to += batch->skip;
     part.memory = part.memory ? part.memory + batch->skip : NULL;
@@ -134,21 +134,21 @@ struct batch plan_take(struct plan *plan, uint64_t size)
     return taken;
 }
 
-int span_read(const struct span *span, char *to, struct error *err)
+int extent_read(const struct extent *extent, char *to, struct error *err)
 {
-    if (span->memory) {
-        memcpy(to, span->memory, span->size);
+    if (extent->memory) {
+        memcpy(to, extent->memory, extent->size);
         return 0;
     }
-    for (uint64_t done = 0; done < span->size;) {
-        ssize_t n = pread(span->fd, to + done, span->size - done, (off_t)(span->file_offset + done));
+    for (uint64_t done = 0; done < extent->size;) {
+        ssize_t n = pread(extent->fd, to + done, extent->size - done, (off_t)(extent->file_offset + done));
 
         if (n == 0)
             return error_set(err, GPUPOOL_E_INVALID,
-                             "%s was cut short, to %" PRIu64 " bytes or fewer, while being read", file_name(span).chars,
-                             span->file_offset + done);
+                             "%s was cut short, to %" PRIu64 " bytes or fewer, while being read",
+                             file_name(extent).chars, extent->file_offset + done);
         if (n < 0 && errno != EINTR)
-            return error_errno(err, "cannot read %s", file_name(span).chars);
+            return error_errno(err, "cannot read %s", file_name(extent).chars);
         done += n > 0 ? (uint64_t)n : 0;
     }
     return 0;

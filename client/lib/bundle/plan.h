@@ -3,7 +3,7 @@
 
 #include "client/lib/bundle/handle.h"
 
-struct span {
+struct extent {
     char *to; /* in the bundle's mapping */
     uint64_t size;
     const char *memory; /* if NULL, the bytes come from the file */
@@ -12,15 +12,15 @@ struct span {
     const char *file_name;
 };
 
-/* `size` bytes, beginning `skip` bytes into `first` and going on through the spans after it. */
+/* `size` bytes, beginning `skip` bytes into `first` and going on through the extents after it. */
 struct batch {
-    const struct span *first;
+    const struct extent *first;
     uint64_t skip, size;
 };
 
 struct plan {
-    struct span *spans; /* none is empty */
-    size_t n_spans;
+    struct extent *extents; /* none is empty */
+    size_t n_extents;
     uint64_t size;
     bool has_files;
     struct batch rest; /* not handed out yet */
@@ -32,8 +32,8 @@ void plan_free(struct plan *plan);
 /* Up to `size` of the next bytes; none once all have been handed out. */
 struct batch plan_take(struct plan *plan, uint64_t size);
 
-/* Takes the first span's part out of a batch that is not empty. */
-struct span batch_shift(struct batch *batch);
+/* Takes the first extent's part out of a batch that is not empty. */
+struct extent batch_shift(struct batch *batch);
 
-/* Copies the span's source to host memory. */
-int span_read(const struct span *span, char *to, struct error *err);
+/* Copies the extent's source to host memory. */
+int extent_read(const struct extent *extent, char *to, struct error *err);

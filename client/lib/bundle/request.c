@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "client/lib/name.h"
+#include "client/lib/session/name.h"
 
 int bundle_call(gpupool *pool, struct call *call, Wire__BundleRequest *request, Wire__BundleReply__BodyCase expect,
                 struct error *err)

@@ -1,8 +1,8 @@
 /* Bundle requests, and the replies as the API gives them. */
 #pragma once
 
-#include "client/lib/device.h"
-#include "client/lib/rpc.h"
+#include "client/lib/session/device.h"
+#include "client/lib/session/rpc.h"
 
 /* BUNDLE_REQUEST(OPEN, .open = &open) */
 #define BUNDLE_REQUEST(which, ...)                                                                                     \

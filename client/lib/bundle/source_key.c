@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/lib/context.h"
+#include "client/lib/session/session.h"
 #include "common/text.h"
 
 typedef unsigned __int128 digest;

@@ -49,6 +49,7 @@ static int wait_for(gpupool_producer *producer, int (*attempt)(struct party *, v
     /* With all its cells out, a producer loses nothing by letting a few come back before it looks again. */
     goal.pauses = (unsigned)min_u64(2 * producer->cells.board.n_cells, MAX_PAUSES);
 
+    waits_begin(producer->party.pool);
     return party_wait(&producer->party, &goal, timeout_ms);
 }
 
@@ -110,7 +111,7 @@ static int lend(gpupool_producer *producer, struct own_cell *cell, gpupool_cell 
     list_remove(&cell->link);
     cell->receipt = ++producer->last_receipt;
     cells_locate(&producer->cells, own_index(cell), out);
-    out->size = producer->cells.size;
+    out->size = producer->cells.layout.size;
     out->sequence = out->missed = 0;
     memset(out->reserved, 0, sizeof(out->reserved));
     out->reserved[CELL_PARTY] = (uintptr_t)producer;
@@ -158,6 +159,8 @@ static int try_acquire(struct party *party, void *out, bool thorough)
 gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupool_cell *out)
 {
     int rc = party_check((struct party *)producer, out, __func__);
+    if (rc == 0)
+        rc = cells_check_mapped(&producer->cells, &producer->party);
     if (rc != 0)
         return rc;
     rc = try_acquire(&producer->party, out, false);

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 
-#include "client/lib/channel/part.h"
 #include "client/lib/channel/pin.h"
 
 static int map_node(struct cells *cells, struct party *party, const struct call *call, bool read_only,
@@ -15,14 +14,15 @@ static int map_node(struct cells *cells, struct party *party, const struct call 
     if (!wire || !wire->memory || !wire->memory->node ||
         !cells_fit(wire->cell_size, wire->cells, wire->memory->node->size))
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a producer's cells makes no sense");
-    int rc = mapping_get(party->pool, wire->memory, call, flags, &cells->mapping, &device, err);
+    int rc = mapping_get(party->pool, wire->memory, call, flags, &cells->layout.mapping, &device, err);
     if (rc != 0)
         return rc;
-    cells->base = cells->mapping->view.base;
-    cells->size = wire->cell_size;
-    cells->stride = cell_stride(wire->cell_size);
+    cells->layout.base = cells->layout.mapping->view.base;
+    cells->layout.size = wire->cell_size;
+    cells->layout.stride = cell_stride(wire->cell_size);
+    cells->layout.count = wire->cells;
     cells->producer = wire->producer;
-    cells->ordinal = device->ordinal;
+    cells->layout.ordinal = device->ordinal;
     cells->gpu = device->gpu;
     return 0;
 }
@@ -34,8 +34,9 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
     int rc = map_node(cells, party, call, read_only, err);
     if (rc != 0)
         return rc;
-    if (!cells->gpu && party->pinning) {
-        rc = pin_get(party->pinning, cells->base, cells->stride * wire->cells, read_only, err);
+    /* Where the GPU cannot pin a read-only mapping, the driver stages copies from it, as from any pageable memory. */
+    if (!cells->gpu && party->pinning && (!read_only || party->pinning->pins_read_only)) {
+        rc = pin_get(party->pinning, cells->layout.base, cells->layout.stride * wire->cells, read_only, err);
         if (rc != 0)
             return rc;
         cells->pinned = true;
@@ -45,33 +46,22 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
         return error_with_status(err, err->status);
 
     cells->board = board_at(board, wire->cells, wire->queue);
-    cells->board.data = cells->gpu ? NULL : cells->base;
-    cells->board.stride = cells->stride;
-    if (cells->gpu || cells->pinned)
-        party_uses_gpu(party, cells->gpu ? cells->gpu : party->pinning);
-    part_add_cells(party->pool, cells);
+    cells->board.data = cells->gpu ? NULL : cells->layout.base;
+    cells->board.stride = cells->layout.stride;
+    if (cells->gpu || party->pinning)
+        party->uses_gpu = true;
+    channels_add_cells(party->pool, &cells->layout);
     return 0;
 }
 
 void cells_unmap(struct cells *cells, struct party *party)
 {
     if (cells->board.head) {
-        part_remove_cells(party->pool, cells);
+        channels_remove_cells(party->pool, &cells->layout);
         munmap(cells->board.head, board_size(cells->board.n_cells));
     }
     if (cells->pinned)
-        pin_put(cells->base);
-    if (cells->mapping)
-        mapping_put(cells->mapping);
-}
-
-bool cells_find(const struct cells *cells, const void *inside, gpupool_range *out)
-{
-    uint64_t offset = (uintptr_t)inside - (uintptr_t)cells->base;
-    uint64_t index = offset / cells->stride;
-
-    if (index >= cells->board.n_cells || offset % cells->stride >= cells->size)
-        return false;
-    *out = (gpupool_range){.base = cells->base + index * cells->stride, .size = cells->size, .device = cells->ordinal};
-    return true;
+        pin_put(cells->layout.base);
+    if (cells->layout.mapping)
+        mapping_put(cells->layout.mapping);
 }

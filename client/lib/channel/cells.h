@@ -1,22 +1,16 @@
 /* One producer's cells and their board, mapped into this process: by the producer itself, or by a consumer. */
 #pragma once
 
-#include "client/lib/channel/party.h"
-#include "client/lib/mapping.h"
+#include "client/lib/channel/registry.h"
 #include "proto/channel_board.h"
 
 /* All zero is none. */
 struct cells {
     struct board board;
-    char *base;
-    uint64_t size, stride; /* of one */
+    struct cell_layout layout;
     uint64_t producer;
-    int ordinal;
     struct gpu *gpu; /* NULL on the host */
-
-    struct mapping *mapping;
     bool pinned;
-    struct list link; /* in the part */
 };
 
 /* Maps what the reply describes. After a failure too, call cells_unmap(). */
@@ -25,14 +19,24 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
 /* The caller has waited for the GPU work that uses them. */
 void cells_unmap(struct cells *cells, struct party *party);
 
-bool cells_find(const struct cells *cells, const void *inside, gpupool_range *out);
+/* Whether unmapping them waits for the whole CUDA context, which only a call of the program's may do. */
+static inline bool cells_unmap_is_barrier(const struct cells *cells)
+{
+    return cells->pinned || cells->layout.mapping->kind == NODE_IPC;
+}
+
+/* Before a cell is handed out. */
+static inline int cells_check_mapped(const struct cells *cells, const struct party *party)
+{
+    return cells->gpu ? mapping_check(cells->layout.mapping, "channel", party->name, thread_error()) : 0;
+}
 
 /* Fills in what is the same at every use of the cell. */
 static inline void cells_locate(const struct cells *cells, unsigned index, gpupool_cell *out)
 {
-    out->data = cells->base + index * cells->stride;
-    out->capacity = cells->size;
-    out->device = cells->ordinal;
+    out->data = cells->layout.base + index * cells->layout.stride;
+    out->capacity = cells->layout.size;
+    out->device = cells->layout.ordinal;
     out->index = index;
     out->producer_id = cells->producer;
 }
@@ -40,5 +44,5 @@ static inline void cells_locate(const struct cells *cells, unsigned index, gpupo
 /* Before a plain send or release. */
 static inline int cells_await_default_stream(const struct cells *cells)
 {
-    return cells->gpu ? cells->gpu->ops->stream_sync(cells->gpu, NULL, thread_error()) : 0;
+    return cells->gpu ? stream_finish(cells->gpu, NULL, thread_error()) : 0;
 }

@@ -1,10 +1,8 @@
 /* Opening, stopping and closing a consumer. */
-#include "client/lib/channel/consumer.h"
-
 #include <stdlib.h>
 
-#include "client/lib/channel/part.h"
-#include "client/lib/fork.h"
+#include "client/lib/channel/sources.h"
+#include "client/lib/session/fork.h"
 
 static void close_party(struct party *party)
 {
@@ -40,8 +38,9 @@ static int join(gpupool_consumer *consumer, struct terms *terms, struct error *e
     if (rc != 0)
         return rc;
     call_end(&call);
+    channels_add_party(&consumer->party);
     rc = sources_attach(consumer, err);
-    return rc == GPUPOOL_E_NO_DAEMON ? 0 : rc; /* the keeper goes on when it is back */
+    return rc == GPUPOOL_E_NO_DAEMON ? 0 : rc; /* the background thread goes on when it is back */
 }
 
 gpupool_status gpupool_consumer_open(gpupool *pool, const char *name, const gpupool_channel_options *options,
@@ -77,6 +76,7 @@ gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer)
     int rc = party_check(party, consumer, __func__);
     if (rc != 0)
         return rc;
+    waits_begin(party->pool);
     party_fail(party, GPUPOOL_E_CLOSED);
     atomic_store(&consumer->leaving, true);
     pthread_mutex_lock(&consumer->lock);
@@ -85,7 +85,7 @@ gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer)
 
     rc = channel_call(party->pool, &call, &CHANNEL_REQUEST(STOP, .stop = party->hold), thread_error());
     call_end(&call);
-    part_schedule(party);
+    channels_schedule(party);
     return rc;
 }
 
@@ -99,6 +99,7 @@ void gpupool_consumer_close(gpupool_consumer *consumer)
     consumer->closing = true;
     pthread_mutex_unlock(&consumer->lock);
 
+    channels_remove_party(&consumer->party);
     unsigned flags = party_quiesce(&consumer->party);
     sources_close(consumer, flags);
     fd_close(consumer->poll_fd);

@@ -6,9 +6,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "client/lib/channel/part.h"
-#include "client/lib/fork.h"
-#include "client/lib/name.h"
+#include "client/lib/fence/barrier.h"
+#include "client/lib/session/fork.h"
+#include "client/lib/session/name.h"
+#include "client/lib/session/options.h"
 
 enum {
     DEFAULT_SPIN_US = 20
@@ -130,31 +131,25 @@ static int take_seat(struct party *party, struct call *call, unsigned n_seats, s
 int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
                struct error *err)
 {
-    call->lasting = true;
+    call->resumable = true;
     int rc = channel_call(party->pool, call, request, err);
     if (rc != 0)
         return rc;
     party->hold = call->request.id;
-    party->run = call->run;
+    party->generation = call->generation;
     rc = take_seat(party, call, n_seats, err);
     if (rc != 0)
         call_end(call);
-    else
-        part_add(party);
     return rc;
 }
 
 unsigned party_quiesce(struct party *party)
 {
-    unsigned flags = 0;
     struct error ignored;
-    struct gpu *gpu;
 
-    part_remove(party);
     /* Unmapping does not wait for kernels, and the streams that use the cells are unknown. */
-    for_each_seat(ordinal, atomic_load(&party->gpus))
-        if (gpu_by_ordinal((int)ordinal, &gpu, &ignored) != 0 || gpu->ops->context_sync(gpu, &ignored) != 0)
-            flags = RELEASE_TAINTED;
+    unsigned flags = party->uses_gpu && barrier_wait(&ignored) != 0 ? RELEASE_TAINTED : 0;
+
     pthread_mutex_lock(&party->callback_lock);
     party->closed = true;
     pthread_mutex_unlock(&party->callback_lock);
@@ -179,40 +174,28 @@ void party_unref(struct party *party)
 
 /* ---- Streams ---- */
 
-void party_uses_gpu(struct party *party, const struct gpu *gpu)
+int party_order(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct order *out, struct error *err)
 {
-    atomic_fetch_or(&party->gpus, seat_bit((unsigned)gpu->ordinal));
-}
+    struct gpu *gpu = cell_gpu;
 
-int party_stream_gpu(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct gpu **out,
-                     struct error *err)
-{
-    bool capturing = false;
-
-    *out = cell_gpu;
-    if (!cell_gpu && !stream && !party->pinning)
-        return 0;
-    int rc = cell_gpu ? 0 : gpu_current(out, err);
+    int rc = !gpu && (stream || party->pinning) ? gpu_current(&gpu, err) : 0;
     if (rc == 0)
-        rc = (*out)->ops->stream_is_capturing(*out, stream, &capturing, err);
-    if (rc == 0 && capturing)
-        return error_set(err, GPUPOOL_E_INVALID,
-                         "a cell cannot be sent or released inside a graph capture; do that after the graph's launch");
-    return rc;
+        rc = order_of(gpu, stream, out, err);
+    return rc != 0 ? rc : order_check_capture(out, err);
 }
 
-int party_after_stream(struct party *party, struct gpu *gpu, gpupool_stream stream, void (*fn)(void *arg, bool failed),
-                       void *arg, struct error *err)
+int party_after(struct party *party, const struct order *order, void (*fn)(void *arg, bool failed), void *arg,
+                struct error *err)
 {
-    party_uses_gpu(party, gpu);
+    party->uses_gpu = true;
     atomic_fetch_add(&party->references, 1);
-    int rc = gpu->ops->stream_callback(gpu, stream, fn, arg, err);
+    int rc = order_then(order, fn, arg, err);
     if (rc != 0)
         atomic_fetch_sub(&party->references, 1);
     return rc;
 }
 
-/* ---- Lasting failures ---- */
+/* ---- Permanent failures ---- */
 
 void party_fail(struct party *party, gpupool_status status)
 {

@@ -1,14 +1,16 @@
 /* What producers and consumers have in common: a seat at a channel's hub, and a place in their context. */
 #pragma once
 
-#include "client/lib/rpc.h"
+#include "client/lib/fence/order.h"
+#include "client/lib/session/rpc.h"
 #include "proto/channel_hub.h"
 
 struct party;
 
 struct party_type {
     void (*close)(struct party *party);
-    /* On the keeper, after news from the daemon. Returns when it next wants to be called, or NEVER. May be NULL. */
+    /* On the background thread, after news from the daemon. Returns when it next wants to be called, or NEVER. May be
+     * NULL. */
     uint64_t (*tend)(struct party *party);
 };
 
@@ -30,17 +32,17 @@ struct party {
     struct polling polling;
 
     const struct party_type *type;
-    uint64_t hold; /* 0 until it has joined */
-    uint64_t run;  /* of the connection that made the hold */
+    uint64_t hold;       /* 0 until it has joined */
+    uint64_t generation; /* of the connection that made the hold */
     char name[PROTOCOL_MAX_TEXT + 1];
     struct gpu *pinning;    /* through which host cells are page-locked, or NULL */
-    _Atomic uint64_t gpus;  /* a bit for each ordinal on which this process may have work that uses the cells */
-    atomic_uint references; /* the user's, the keeper's while it tends, and one for each stream callback */
+    atomic_bool uses_gpu;   /* this process may have GPU work that uses the cells */
+    atomic_uint references; /* the user's, the background thread's while it tends, and one for each stream callback */
 
     pthread_mutex_t callback_lock; /* keeps stream callbacks apart from each other and from closing */
     bool closed;                   /* under that lock: the shared memory is no longer theirs to touch */
 
-    struct list link; /* these two are under the part's lock */
+    struct list link; /* these two are under the registry's lock */
     uint64_t tend_at;
 };
 
@@ -72,11 +74,12 @@ int channel_call(gpupool *pool, struct call *call, Wire__ChannelRequest *request
 /* `party` is zero, and came from calloc(). After a failure of either, close it as usual. */
 int party_init(struct party *party, const struct party_type *type, gpupool *pool, const struct terms *terms,
                struct error *err);
-/* Sends the request and maps the hub. After a failure there is no call to end. */
+/* Sends the request and maps the hub. After a failure there is no call to end; after success, register the party. */
 int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
                struct error *err);
 
-/* The first step of closing: waits for the GPU work, and shuts callbacks out. Returns the flags for rpc_release(). */
+/* The first step of closing an unregistered party: waits for the GPU work, and shuts callbacks out. Returns the flags
+ * for rpc_release(). */
 unsigned party_quiesce(struct party *party);
 /* The last step. */
 void party_leave(struct party *party, unsigned flags);
@@ -86,17 +89,14 @@ void party_unref(struct party *party);
 /* NULL if the descriptor is not such memory, with *err set. A forked child does not inherit it. */
 void *shared_map(const struct call *call, unsigned fd_index, size_t size, struct error *err);
 
-void party_uses_gpu(struct party *party, const struct gpu *gpu);
+/* The order of an asynchronous call for a cell on `cell_gpu`, or on the host. It may have no stream to wait for. */
+int party_order(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct order *out, struct error *err);
 
-/* The GPU that `stream` belongs to, for a cell on `cell_gpu` or on the host. NULL if there is nothing to wait for. */
-int party_stream_gpu(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct gpu **out,
-                     struct error *err);
+/* Has fn run after the order's work, with a reference to the party, which fn drops. */
+int party_after(struct party *party, const struct order *order, void (*fn)(void *arg, bool failed), void *arg,
+                struct error *err);
 
-/* Has fn run after the stream's work, with a reference to the party, which fn drops. */
-int party_after_stream(struct party *party, struct gpu *gpu, gpupool_stream stream, void (*fn)(void *arg, bool failed),
-                       void *arg, struct error *err);
-
-/* Makes the status lasting, unless another is, and wakes the party. On any thread, while the hub is mapped. */
+/* Makes the status permanent, unless another is, and wakes the party. On any thread, while the hub is mapped. */
 void party_fail(struct party *party, gpupool_status status);
 
 /* Sets this thread's error to that of party->failure. */

@@ -7,7 +7,7 @@
 
 struct pin {
     struct list link;
-    struct gpu *gpu;
+    struct gpu_context context;
     void *base;
     unsigned references;
 };
@@ -30,12 +30,14 @@ static int add(struct gpu *gpu, void *base, size_t size, bool read_only, struct 
     if (!pin)
         return error_no_heap(err);
 
-    int rc = gpu->ops->pin(gpu, base, size, read_only, err);
+    *pin = (struct pin){.base = base, .references = 1};
+    int rc = gpu->ops->primary_context(gpu, true, &pin->context, err);
+    if (rc == 0)
+        rc = gpu->ops->pin(&pin->context, base, size, read_only, err);
     if (rc != 0) {
         free(pin);
         return rc;
     }
-    *pin = (struct pin){.gpu = gpu, .base = base, .references = 1};
     list_append(&pins, &pin->link);
     return 0;
 }
@@ -58,10 +60,13 @@ void pin_put(void *base)
 {
     pthread_mutex_lock(&lock);
     struct pin *pin = find(base);
-    if (--pin->references == 0) {
-        pin->gpu->ops->unpin(pin->gpu, base);
+    bool last = --pin->references == 0;
+    if (last)
         list_remove(&pin->link);
+    pthread_mutex_unlock(&lock);
+    /* Without the lock, which a background thread may want, as this waits for the GPU. */
+    if (last) {
+        pin->context.gpu->ops->unpin(&pin->context, base);
         free(pin);
     }
-    pthread_mutex_unlock(&lock);
 }

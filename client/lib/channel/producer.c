@@ -56,17 +56,18 @@ static int join(gpupool_producer *producer, struct terms *terms, struct device *
     produce.device = uuid_to_wire(&device->uuid);
     produce.cell_size = cell_size;
     produce.cells = n_cells;
-    produce.sharing = device_sharing(pool, device);
+    produce.sharing = (Wire__Sharing)pool->options.sharing;
     produce.timeout_ms = pool->options.alloc_timeout_ms;
     int rc =
         party_join(&producer->party, &call, &CHANNEL_REQUEST(PRODUCE, .produce = &produce), GPUPOOL_MAX_PRODUCERS, err);
     if (rc != 0)
         return rc;
+    channels_add_party(&producer->party);
     rc = cells_map(&producer->cells, &producer->party, &call, false, err);
     call_end(&call);
     if (rc != 0)
         return rc;
-    if (producer->cells.board.n_cells != n_cells || producer->cells.size != cell_size)
+    if (producer->cells.board.n_cells != n_cells || producer->cells.layout.size != cell_size)
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon made cells other than those asked for");
     atomic_store(&producer->cells.board.head->stage, BOARD_RUNNING);
     return 0;
@@ -105,12 +106,14 @@ gpupool_status gpupool_producer_open(gpupool *pool, const char *name, int device
 gpupool_status gpupool_producer_cell(gpupool_producer *producer, unsigned index, gpupool_cell *out)
 {
     int rc = party_check((struct party *)producer, out, __func__);
+    if (rc == 0)
+        rc = cells_check_mapped(&producer->cells, &producer->party);
     if (rc != 0)
         return rc;
     if (index >= producer->cells.board.n_cells)
         return error_set(thread_error(), GPUPOOL_E_INVALID, "this producer has %u cells, so none has the index %u",
                          producer->cells.board.n_cells, index);
-    *out = (gpupool_cell){.size = producer->cells.size};
+    *out = (gpupool_cell){.size = producer->cells.layout.size};
     cells_locate(&producer->cells, index, out);
     return GPUPOOL_OK;
 }
@@ -120,6 +123,7 @@ void gpupool_producer_close(gpupool_producer *producer)
     if (!producer || producer->party.pool->forked)
         return;
 
+    channels_remove_party(&producer->party);
     unsigned flags = party_quiesce(&producer->party);
     cells_unmap(&producer->cells, &producer->party);
     party_leave(&producer->party, flags);

@@ -2,9 +2,9 @@
 #include <string.h>
 #include <sys/epoll.h>
 
-#include "client/lib/channel/consumer.h"
+#include "client/lib/channel/sources.h"
 #include "client/lib/channel/waiting.h"
-#include "client/lib/fork.h"
+#include "client/lib/session/fork.h"
 
 /* ---- The roster ---- */
 
@@ -26,7 +26,8 @@ static bool knows_every_producer(const gpupool_consumer *consumer)
     return true;
 }
 
-/* While the daemon is away the known producers flow on, and the keeper attaches the others when it is back. */
+/* While the daemon is away the known producers flow on, and the background thread attaches the others when it is back.
+ */
 static int meet_producers(gpupool_consumer *consumer)
 {
     if (knows_every_producer(consumer) || atomic_load(&consumer->party.failure))
@@ -62,12 +63,15 @@ static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *ou
     struct source *source = consumer->seats[seat].source;
     struct board_taken taken;
 
+    int rc = cells_check_mapped(&source->cells, &consumer->party);
+    if (rc != 0)
+        return rc;
     enum board_result result = board_take(&source->cells.board, &source->reader, &taken);
     if (result == BOARD_NONE)
         return NOT_YET;
     _Atomic uint64_t *receipts = atomic_load_explicit(&consumer->seats[seat].receipts, memory_order_relaxed);
     if (result == BOARD_DAMAGED || atomic_load_explicit(&receipts[taken.index], memory_order_relaxed) != 0 ||
-        !board_read(&source->cells.board, taken.index, source->cells.size, out))
+        !board_read(&source->cells.board, taken.index, source->cells.layout.size, out))
         return party_damaged(&consumer->party);
 
     uint64_t receipt = ++consumer->n_received;
@@ -171,6 +175,8 @@ static int try_receive(struct party *party, void *out, bool thorough)
     gpupool_consumer *consumer = consumer_of(party);
     int failure = atomic_load_explicit(&party->failure, memory_order_relaxed);
 
+    if (atomic_load_explicit(&consumer->retired, memory_order_relaxed))
+        sources_end_retired(consumer);
     /* What was sent on a channel that the daemon has forgotten is still delivered. */
     if (failure && failure != GPUPOOL_E_NOT_FOUND)
         return party_failure(party);
@@ -228,6 +234,7 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
     int rc = party_check(party, out, __func__);
     if (rc != 0)
         return rc;
+    waits_begin(party->pool);
     rc = try_receive(party, out, false);
     if (rc != NOT_YET)
         return rc;

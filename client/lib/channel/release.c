@@ -1,7 +1,7 @@
 /* Releasing, on any thread. Whoever takes a cell's receipt has the cell, and so keeps its source mapped. */
 #include <stdlib.h>
 
-#include "client/lib/channel/consumer.h"
+#include "client/lib/channel/consumer_state.h"
 
 struct release {
     gpupool_consumer *consumer;
@@ -100,14 +100,14 @@ static void stream_reached(void *arg, bool failed)
     party_unref(party);
 }
 
-static int complete_after(const struct release *release, struct gpu *gpu, gpupool_stream stream, struct error *err)
+static int complete_after(const struct release *release, const struct order *order, struct error *err)
 {
     struct release *copy = malloc(sizeof(*copy));
     if (!copy)
         return error_no_heap(err);
 
     *copy = *release;
-    int rc = party_after_stream(&release->consumer->party, gpu, stream, stream_reached, copy, err);
+    int rc = party_after(&release->consumer->party, order, stream_reached, copy, err);
     if (rc != 0)
         free(copy);
     return rc;
@@ -116,15 +116,15 @@ static int complete_after(const struct release *release, struct gpu *gpu, gpupoo
 gpupool_status gpupool_release_async(gpupool_consumer *consumer, gpupool_cell *cell, gpupool_stream stream)
 {
     struct release release;
-    struct gpu *gpu;
+    struct order order;
 
     int rc = begin(consumer, cell, __func__, &release);
     if (rc != 0)
         return rc;
-    rc = party_stream_gpu(&consumer->party, release.source->cells.gpu, stream, &gpu, thread_error());
-    if (rc == 0 && !gpu)
+    rc = party_order(&consumer->party, release.source->cells.gpu, stream, &order, thread_error());
+    if (rc == 0 && order.n_streams == 0)
         return complete_now(&release);
     if (rc == 0)
-        rc = complete_after(&release, gpu, stream, thread_error());
+        rc = complete_after(&release, &order, thread_error());
     return rc != 0 ? undo(&release, cell, rc) : 0;
 }

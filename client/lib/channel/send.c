@@ -57,10 +57,10 @@ static int check_send(gpupool_producer *producer, const gpupool_cell *cell, cons
         return rc;
     if (atomic_load_explicit(&producer->party.failure, memory_order_relaxed))
         return party_failure(&producer->party);
-    if (cell->size > producer->cells.size)
+    if (cell->size > producer->cells.layout.size)
         return error_set(thread_error(), GPUPOOL_E_INVALID,
                          "the cell's size is %zu bytes, but it has room for only %zu", cell->size,
-                         (size_t)producer->cells.size);
+                         (size_t)producer->cells.layout.size);
     return 0;
 }
 
@@ -111,15 +111,15 @@ gpupool_status gpupool_send(gpupool_producer *producer, gpupool_cell *cell)
 gpupool_status gpupool_send_async(gpupool_producer *producer, gpupool_cell *cell, gpupool_stream stream)
 {
     struct own_cell *own;
-    struct gpu *gpu;
+    struct order order;
 
     int rc = check_send(producer, cell, __func__, &own);
     if (rc == 0)
-        rc = party_stream_gpu(&producer->party, producer->cells.gpu, stream, &gpu, thread_error());
+        rc = party_order(&producer->party, producer->cells.gpu, stream, &order, thread_error());
     /* The callback may run before the cell is in the outbox, and then only marks it. */
-    if (rc == 0 && gpu)
-        rc = party_after_stream(&producer->party, gpu, stream, stream_reached, own, thread_error());
+    if (rc == 0 && order.n_streams > 0)
+        rc = party_after(&producer->party, &order, stream_reached, own, thread_error());
     if (rc == 0)
-        send_cell(producer, own, cell, !gpu);
+        send_cell(producer, own, cell, order.n_streams == 0);
     return rc;
 }

@@ -1,9 +1,8 @@
-/* Following the producers as they come and go. */
+#include "client/lib/channel/sources.h"
+
+#include <gpupool/binding.h>
 #include <sched.h>
 #include <stdlib.h>
-
-#include "client/lib/channel/consumer.h"
-#include "client/lib/channel/part.h"
 
 #define RETIRE_INTERVAL_NS (50 * NS_PER_MS)
 
@@ -25,7 +24,8 @@ static int source_new(gpupool_consumer *consumer, uint64_t producer, struct sour
     struct party *party = &consumer->party;
     Wire__ChannelAttach attach = WIRE__CHANNEL_ATTACH__INIT;
     /* A receive must not wait for the next daemon, nor a close for a stopped one. */
-    struct call call = {CALL_INIT, .lasting = true, .now_or_never = true, .is_moot = is_leaving, .arg = consumer};
+    struct call call = {CALL_INIT, .resumable = true, .now_or_never = true, .should_cancel = is_leaving,
+                        .arg = consumer};
     struct source *source = calloc(1, sizeof(*source));
 
     if (!source)
@@ -70,7 +70,7 @@ static int attach_seat(gpupool_consumer *consumer, unsigned number, const struct
         atomic_fetch_or(&consumer->readable, seat_bit(number));
     atomic_store(&seat->producer, roster->ids[number]);
     if (seat->source && !(roster->joined & seat_bit(number)))
-        part_schedule(&consumer->party);
+        channels_schedule(&consumer->party);
     return 0;
 }
 
@@ -106,12 +106,11 @@ static bool lock_within_a_slice(gpupool_consumer *consumer)
 
 int sources_attach(gpupool_consumer *consumer, struct error *err)
 {
-    struct wait wait = wait_begin(consumer->party.pool);
     struct roster roster;
 
-    /* The keeper may hold the lock while it waits for the daemon. */
+    /* The background thread may hold the lock while it waits for the daemon. */
     while (!lock_within_a_slice(consumer))
-        if (wait_is_interrupted(&wait, err))
+        if (wait_is_interrupted(consumer->party.pool, err))
             return GPUPOOL_E_INTERRUPTED;
     int rc = attach_all(consumer, &roster, err);
     pthread_mutex_unlock(&consumer->lock);
@@ -143,8 +142,39 @@ static struct source *take_if_spent(gpupool_consumer *consumer, unsigned seat, c
     return source;
 }
 
+static void count_as_deferred(const struct source *source, gpupool *pool, int sign)
+{
+    const struct cell_layout *layout = &source->cells.layout;
+
+    gpupool_count_deferred(pool, layout->ordinal, sign * (int64_t)layout->mapping->view.size);
+}
+
+/* With the lock held. Each release has waited for its own GPU work. */
+static void retire(gpupool_consumer *consumer, struct source *source)
+{
+    if (!cells_unmap_is_barrier(&source->cells)) {
+        source_free(source, &consumer->party, 0);
+        return;
+    }
+    count_as_deferred(source, consumer->party.pool, 1);
+    source->next_retired = consumer->retired;
+    while (!atomic_compare_exchange_weak(&consumer->retired, &source->next_retired, source))
+        continue;
+    /* A program that polls the consumer's descriptor makes no call until it is woken. */
+    hub_wake_seat(consumer->party.hub, consumer->party.bell, consumer->party.seat);
+}
+
+void sources_end_retired(gpupool_consumer *consumer)
+{
+    for (struct source *source = atomic_exchange(&consumer->retired, NULL), *next; source; source = next) {
+        next = source->next_retired;
+        count_as_deferred(source, consumer->party.pool, -1);
+        source_free(source, &consumer->party, 0);
+    }
+}
+
 /* Says whether some source is still to be retired. */
-static bool tend_locked(gpupool_consumer *consumer, struct source **spent, size_t *n_spent)
+static bool tend_locked(gpupool_consumer *consumer)
 {
     uint64_t readable = atomic_load(&consumer->readable);
     struct roster roster;
@@ -161,7 +191,7 @@ static bool tend_locked(gpupool_consumer *consumer, struct source **spent, size_
             continue;
         struct source *source = take_if_spent(consumer, seat, &roster);
         if (source)
-            spent[(*n_spent)++] = source;
+            retire(consumer, source);
         lingering |= !source;
     }
     return lingering;
@@ -170,16 +200,10 @@ static bool tend_locked(gpupool_consumer *consumer, struct source **spent, size_
 uint64_t sources_tend(struct party *party)
 {
     gpupool_consumer *consumer = consumer_of(party);
-    struct source *spent[GPUPOOL_MAX_PRODUCERS];
-    size_t n_spent = 0;
 
     pthread_mutex_lock(&consumer->lock);
-    bool lingering = !consumer->closing && tend_locked(consumer, spent, &n_spent);
+    bool lingering = !consumer->closing && tend_locked(consumer);
     pthread_mutex_unlock(&consumer->lock);
-
-    /* Each release has waited for its GPU work. Closing an IPC handle waits for all other work too: hold no lock. */
-    for (size_t i = 0; i < n_spent; i++)
-        source_free(spent[i], party, 0);
     return lingering ? now_ns() + RETIRE_INTERVAL_NS : NEVER;
 }
 
@@ -203,6 +227,7 @@ void sources_stop(gpupool_consumer *consumer)
 
 void sources_close(gpupool_consumer *consumer, unsigned flags)
 {
+    sources_end_retired(consumer);
     for (unsigned number = 0; number < GPUPOOL_MAX_PRODUCERS; number++) {
         struct producer_seat *seat = &consumer->seats[number];
 

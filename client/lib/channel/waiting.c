@@ -30,7 +30,7 @@ static void note_polling(struct polling *polling, bool paid)
         polling->skips = 1U << (polling->failures - FAILURES_FORGIVEN);
 }
 
-static int poll_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t end)
+static int poll_until(struct party *party, const struct goal *goal, uint64_t end)
 {
     do {
         for (unsigned paused = 0; paused < PAUSES_PER_ROUND;) {
@@ -40,14 +40,14 @@ static int poll_until(struct party *party, const struct goal *goal, struct wait 
             if (rc != NOT_YET)
                 return rc;
         }
-        if (wait_is_interrupted(wait, thread_error()))
+        if (wait_is_interrupted(party->pool, thread_error()))
             return GPUPOOL_E_INTERRUPTED;
     } while (now_ns() < end);
     return NOT_YET;
 }
 
 /* The flag goes up before the last look, and a peer looks at it after its news, so one of the two sees the other. */
-static int sleep_until(struct party *party, const struct goal *goal, struct wait *wait, uint64_t deadline)
+static int sleep_until(struct party *party, const struct goal *goal, uint64_t deadline)
 {
     int rc;
 
@@ -57,7 +57,7 @@ static int sleep_until(struct party *party, const struct goal *goal, struct wait
         uint64_t left = excess(deadline, now_ns());
         if (rc != NOT_YET || left == 0)
             break;
-        if (wait_is_interrupted(wait, thread_error())) {
+        if (wait_is_interrupted(party->pool, thread_error())) {
             rc = GPUPOOL_E_INTERRUPTED;
             break;
         }
@@ -75,23 +75,22 @@ int party_wait(struct party *party, const struct goal *goal, int timeout_ms)
     if (timeout_ms == 0)
         return goal->attempt(party, goal->arg, true);
 
-    struct wait wait = wait_begin(party->pool);
     uint64_t now = now_ns();
     uint64_t deadline = timeout_ms < 0 ? NEVER : now + (uint64_t)timeout_ms * NS_PER_MS;
 
     /* On a busy channel no wait lasts long enough to sleep. */
-    if (atomic_load(&party->pool->interrupts) != wait.reported) {
+    if (wait_has_interrupt(party->pool)) {
         int rc = goal->attempt(party, goal->arg, true);
         if (rc != NOT_YET)
             return rc;
-        if (wait_is_interrupted(&wait, thread_error()))
+        if (wait_is_interrupted(party->pool, thread_error()))
             return GPUPOOL_E_INTERRUPTED;
     }
     if (should_poll(&party->polling)) {
-        int rc = poll_until(party, goal, &wait, min_u64(now + party->polling.ns, deadline));
+        int rc = poll_until(party, goal, min_u64(now + party->polling.ns, deadline));
         note_polling(&party->polling, rc != NOT_YET);
         if (rc != NOT_YET)
             return rc;
     }
-    return sleep_until(party, goal, &wait, deadline);
+    return sleep_until(party, goal, deadline);
 }

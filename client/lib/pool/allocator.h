@@ -1,79 +1,94 @@
 /*
- * The allocator is a context's `pool` part: a shelf for each device in use, and the tickets.
+ * An allocator is all that a context has leased on one device: an arena for each stream in use. A GPU has two. A reset
+ * of the GPU frees what was allocated in its primary CUDA context, and the other serves contexts from cuCtxCreate.
  *
- *   memory.c   the calls, and their fast paths       share.c    tickets that this context gave
- *   refill.c   what to do when an arena has no room  open.c     tickets that it opened
- *   free.c     frees that are not plain              part.c     the keeper's work: sweeps, recalls, lost daemons
+ *   lease.h    leases, and the directory from addresses to them     free.h      frees, and those that must wait
+ *   arena.h    one stream's heap of leases                          reclaim.h   handing leases back
+ *   policy.h   how large a lease to ask for                         refill.h    what to do when an arena has no room
  */
 #pragma once
 
-#include "client/lib/keeper.h"
-#include "client/lib/pool/open.h"
-#include "client/lib/pool/share.h"
-#include "client/lib/pool/shelf.h"
+#include "client/lib/fence/children.h"
+#include "client/lib/pool/arena.h"
 
 enum {
-    MAX_SHELVES = 256
+    MAX_DEVICES = 256, /* the host and the GPUs */
+    THREAD_SLOT_BITS = 8,
+    THREAD_SLOTS = 1 << THREAD_SLOT_BITS,
 };
 
 struct allocator {
+    _Atomic(struct arena *) by_thread[THREAD_SLOTS]; /* arenas of the default stream; never NULL */
+    _Atomic(struct arena *) arenas;                  /* the newest first */
     gpupool *pool;
-    unsigned cores;
-    _Atomic uint64_t lost_run; /* the last connection that is known to have ended */
+    struct device *device;
+    struct gpu *gpu; /* NULL on the host */
+    bool for_created_contexts;
+    struct allocator *next;
 
-    /* Whether the keeper has these on its timers. Whoever sets one wakes it. */
-    atomic_bool sweeping; /* for idle leases and attachments */
-    atomic_bool polling;  /* for the fences of parked references */
-    atomic_uint ticks;    /* the keeper's rounds */
-
-    _Atomic(struct shelf *) shelves[MAX_SHELVES]; /* by device, the host first */
-    struct directory directory;
-    struct shares shares;
-    struct opens opens;
+    _Atomic uint64_t primary_id; /* of the CUDA context that a reset would take its memory with; else 0 */
     pthread_mutex_t reset_lock;
+    pthread_mutex_t
+        refill_lock; /* leases enter and change arenas only under it; the background thread never takes it */
+    struct child_queue children; /* on the host */
 
-    uint64_t sweep_at, poll_at, poll_interval; /* the keeper's */
+    /* upkeep.c's */
+    atomic_bool wanted;            /* a recall could not get all of its memory without a call of the program's */
+    atomic_bool has_idle_deferred; /* nor could a sweep */
+    bool recalled, failure_told;
 };
 
-static inline struct allocator *allocator_of(const gpupool *pool)
+/* What the pool needs of the tickets, which are a layer above it. */
+struct ticket_hooks {
+    /* Frees the shared ranges that the daemon has given back. `ask`: also those that it has not told of yet. */
+    int (*collect)(gpupool *pool, bool ask, struct error *err);
+    /* Ends the unused mappings of other processes' nodes, as far as the RECLAIM_* flags allow. */
+    void (*hand_back)(struct allocator *allocator, unsigned flags);
+    /* The allocator's memory has gone with a reset. */
+    void (*forget)(struct allocator *allocator);
+};
+
+struct allocators {
+    _Atomic(struct allocator *) by_device[2][MAX_DEVICES]; /* [for_created_contexts][ordinal + 1] */
+    _Atomic(struct allocator *) all;
+    struct directory directory;
+    const struct ticket_hooks *tickets;
+    _Atomic uint64_t lost_generation; /* the last connection that is known to have ended */
+    pthread_mutex_t lock;             /* for making an allocator */
+};
+
+#define for_each_allocator(name, pool) for (struct allocator *name = (pool)->allocators->all; name; name = name->next)
+#define for_each_arena(name, allocator) for (struct arena *name = (allocator)->arenas; name; name = name->next)
+
+int allocators_new(gpupool *pool, const struct ticket_hooks *tickets, struct error *err);
+
+/* Runs the waiters that are left, and ends every lease with these flags. No GPU work is using the memory. */
+void allocators_free(gpupool *pool, unsigned flags);
+
+/* Finds or makes the allocator. */
+int allocator_get(gpupool *pool, int device, bool for_created_contexts, struct allocator **out, struct error *err);
+
+/* The one that serves a call on this stream, and the call's order. */
+int allocator_for_stream(gpupool *pool, int device, gpupool_stream stream, struct allocator **out, struct order *order,
+                         struct error *err);
+
+/* A hash and not thread-local storage, which costs a call in a shared library. Threads that collide share an arena. */
+static inline unsigned thread_slot(void)
 {
-    return pool->parts[PART_POOL];
+    return (unsigned)((uintptr_t)__builtin_thread_pointer() * UINT64_C(0x9e3779b97f4a7c15) >> (64 - THREAD_SLOT_BITS));
 }
 
-/* Finds or makes the shelf. */
-int allocator_shelf(struct allocator *allocator, int device, struct shelf **out, struct error *err);
+/* The arena that this thread uses for the order. Check its order again once it is locked. NULL if malloc fails. */
+struct arena *allocator_arena(struct allocator *allocator, uint64_t order);
 
-/* Lets the keeper handle the events that have arrived. Gives up on one that is held up, by the GPU or a callback. */
-void allocator_await_keeper(struct allocator *allocator);
+/* Carves from that arena, if it has room at the first look. Else returns 0. */
+uint64_t allocator_carve(struct allocator *allocator, uint64_t order, uint64_t size);
 
-/* Makes a system call only if the keeper had nothing to wait for. */
-static inline void allocator_remind(struct allocator *allocator, atomic_bool *duty)
-{
-    if (!atomic_load(duty) && !atomic_exchange(duty, true))
-        keeper_wake(allocator->pool);
-}
+/* Unmaps and releases a lease that is in no arena. */
+void allocator_end_lease(struct allocator *allocator, struct lease *lease, unsigned flags);
 
-static inline void arena_unlock_after_free(struct arena *arena, struct lease *lease)
-{
-    struct shelf *shelf = arena->shelf;
-    bool emptied = lease_is_empty(lease);
-
-    arena->freed_in = lease->emptied_in = shelf->epoch;
-    spin_unlock(&arena->lock);
-    /* The flag comes first, as it is the easier of the two to predict. */
-    if (!atomic_load(&shelf->allocator->sweeping) && emptied)
-        allocator_remind(shelf->allocator, &shelf->allocator->sweeping);
-}
-
-/* Allocates when the quick look in this thread's arena has found no room. */
-int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err);
-
-/* Any free. With `every_stream` it comes after the work of all streams, and `stream` is NULL. */
-int allocator_free(struct allocator *allocator, uint64_t address, gpupool_stream stream, bool every_stream,
-                   struct error *err);
-
-/* Says what is wrong with a pointer that is not the start of anything held, and returns GPUPOOL_E_INVALID. */
-int allocator_refuse_pointer(struct allocator *allocator, uint64_t address, struct error *err);
+/* Ends them all, live or not. */
+void allocator_end_leases(struct allocator *allocator, unsigned flags);
 
 static inline void *pointer_to(uint64_t address)
 {

@@ -2,164 +2,120 @@
 
 #include <stdlib.h>
 
-#include "client/lib/pool/allocator.h"
-
-struct arena *arena_new(struct shelf *shelf, uint64_t stream)
+struct arena *arena_new(struct allocator *allocator, uint64_t order, bool on_host)
 {
     struct arena *arena = aligned_alloc(_Alignof(struct arena), sizeof(*arena));
 
     if (!arena)
         return NULL;
-    *arena = (struct arena){.stream = stream, .shelf = shelf, .next = shelf->arenas};
+    *arena = (struct arena){.order = order, .on_host = on_host, .allocator = allocator};
     heap_init(&arena->heap);
     list_init(&arena->leases);
-    pthread_mutex_init(&arena->fence_lock, NULL);
-    while (!atomic_compare_exchange_weak(&shelf->arenas, &arena->next, arena))
-        continue;
+    list_init(&arena->maybe_empty);
+    timeline_init(&arena->timeline);
     return arena;
 }
 
 void arena_free(struct arena *arena)
 {
-    struct gpu *gpu = arena->shelf->gpu;
-
-    if (gpu)
-        gpu->ops->event_destroy(gpu, &arena->fence);
-    pthread_mutex_destroy(&arena->fence_lock);
-    heap_deinit(&arena->heap);
+    timeline_deinit(&arena->timeline);
     free(arena);
+}
+
+bool arena_reassign(struct arena *arena, uint64_t order)
+{
+    struct error ignored;
+
+    timeline_poll(&arena->timeline, &ignored);
+    spin_lock(&arena->lock);
+    bool settled = arena->n_frees <= arena->timeline.passed && arena->timeline.n_fences == 0;
+    if (settled)
+        arena->order = order;
+    spin_unlock(&arena->lock);
+    return settled;
+}
+
+uint64_t arena_last_free_of_empties(struct arena *arena)
+{
+    uint64_t last = 0;
+
+    spin_lock(&arena->lock);
+    list_for_each(struct lease, lease, &arena->maybe_empty, empty_link)
+        last = lease_is_empty(lease) ? max_u64(last, lease->last_free) : last;
+    spin_unlock(&arena->lock);
+    return last;
 }
 
 void arena_add(struct arena *arena, struct lease *lease)
 {
     heap_add(&arena->heap, &lease->span);
-    /* Whoever ends a run sets lost_run first, and then closes what it finds in each arena. */
-    if (lease->grant.run <= arena->shelf->allocator->lost_run)
-        heap_close(&arena->heap, &lease->span);
-    lease->emptied_in = 0;
     list_append(&arena->leases, &lease->link);
-    arena->leased_bytes += lease->span.size;
-    arena->loans = 0;
+    arena->leased_bytes += lease_size(lease);
     lease->arena = arena;
-    arena->shelf->moves++;
+}
+
+static void unlist(struct lease *lease)
+{
+    list_remove(&lease->empty_link);
+    lease->listed = false;
+}
+
+static void take_out(struct arena *arena, struct lease *lease)
+{
+    unlist(lease);
+    arena->leased_bytes -= lease_size(lease);
+    list_remove(&lease->link);
+    heap_remove(&arena->heap, &lease->span);
 }
 
 void arena_remove(struct arena *arena, struct lease *lease)
 {
     lease->arena = NULL;
-    arena->leased_bytes -= lease->span.size;
-    list_remove(&lease->link);
-    heap_remove(&arena->heap, &lease->span);
+    take_out(arena, lease);
 }
 
-struct lease *arena_find_empty(struct arena *arena, uint64_t size, uint64_t epoch)
+/* Other threads may be freeing in the lease, so it is in one arena or the other at every moment. */
+void arena_move(struct arena *from, struct arena *to, struct lease *lease)
 {
-    struct lease *best = NULL;
-
-    list_for_each(struct lease, lease, &arena->leases, link)
-        if (lease_is_empty(lease) && !lease->span.closed && lease->emptied_in <= epoch && lease->span.size >= size &&
-            (!best || lease->span.size < best->span.size))
-            best = lease;
-    return best;
+    lease->last_free = lease_is_settled(from, lease) ? 0 : ++to->n_frees;
+    take_out(from, lease);
+    arena_add(to, lease);
 }
 
-static bool is_settled(struct arena *arena)
+void arena_prune(struct arena *arena)
 {
-    spin_lock(&arena->lock);
-    bool settled = arena->freed_in <= arena->settled_epoch;
-    spin_unlock(&arena->lock);
-    return settled;
+    list_for_each_safe(struct lease, lease, &arena->maybe_empty, empty_link)
+        if (!lease_is_empty(lease))
+            unlist(lease);
 }
 
-/* Says whether the fence has been passed, and if so settles the epoch. */
-static bool pass_fence(struct arena *arena, uint64_t epoch)
+static bool lock_in(struct lease *lease, uint64_t address, struct locked_range *out)
 {
-    struct gpu *gpu = arena->shelf->gpu;
-    struct error ignored;
-    bool done = false;
-
-    if (epoch <= arena->settled_epoch)
-        return true;
-    if (gpu->ops->event_query(gpu, &arena->fence, &done, &ignored) == 0 && done)
-        arena->settled_epoch = epoch;
-    return done;
-}
-
-/* The default stream's frees record nothing, so its fence is recorded here. A pending one is left to finish. */
-static void fence_default_stream(struct arena *arena)
-{
-    struct gpu *gpu = arena->shelf->gpu;
-    struct error ignored;
-
-    if (!pass_fence(arena, arena->fenced_epoch) || is_settled(arena) || capture_is_under_way(gpu))
-        return;
-    uint64_t epoch = shelf_end_epoch(arena->shelf);
-    if (gpu->ops->event_record(gpu, &arena->fence, GPU_STREAM_LEGACY, &ignored) == 0) {
-        arena->fenced_epoch = epoch;
-        pass_fence(arena, epoch);
+    for (struct arena *arena; lease && (arena = lease->arena); spin_unlock(&arena->lock)) {
+        spin_lock(&arena->lock);
+        if (lease->arena != arena)
+            continue;
+        *out = (struct locked_range){.arena = arena, .lease = lease};
+        if (span_find(&lease->span, address, &out->range))
+            return true;
+        lease = NULL;
     }
-}
-
-bool arena_settle(struct arena *arena)
-{
-    if (!arena->shelf->gpu || is_settled(arena))
-        return true;
-    pthread_mutex_lock(&arena->fence_lock);
-    if (arena->stream == ORDER_DEFAULT)
-        fence_default_stream(arena);
-    else
-        pass_fence(arena, shelf_end_epoch(arena->shelf));
-    pthread_mutex_unlock(&arena->fence_lock);
-    return is_settled(arena);
-}
-
-bool arena_rebind(struct arena *arena, uint64_t stream)
-{
-    pthread_mutex_lock(&arena->fence_lock);
-    spin_lock(&arena->lock);
-    bool settled = arena->freed_in <= arena->settled_epoch;
-    if (settled)
-        arena->stream = stream;
-    spin_unlock(&arena->lock);
-    pthread_mutex_unlock(&arena->fence_lock);
-    return settled;
-}
-
-static bool lock_in(struct lease *lease, uint64_t address, struct place *out)
-{
-    struct arena *arena = lease ? lease->arena : NULL;
-
-    if (!arena)
-        return false;
-    spin_lock(&arena->lock);
-    if (lease->arena == arena && span_find(&lease->span, address, &out->range)) {
-        out->arena = arena;
-        out->lease = lease;
-        return true;
-    }
-    spin_unlock(&arena->lock);
     return false;
 }
 
-bool place_lock(struct directory *directory, uint64_t address, struct place *out)
+bool range_lock(struct directory *directory, uint64_t address, struct locked_range *out)
 {
     /* No driver promises to align a mapping, and the end of one that is not lies in a granule of another's. */
     return lock_in(directory_peek(directory, address), address, out) ||
            lock_in(directory_peek(directory, address - (UINT64_C(1) << GRANULE_BITS)), address, out);
 }
 
-bool place_lock_start(struct directory *directory, uint64_t address, enum range_state state, struct place *out)
+bool range_lock_start(struct directory *directory, uint64_t address, enum range_state state, struct locked_range *out)
 {
-    if (!place_lock(directory, address, out))
+    if (!range_lock(directory, address, out))
         return false;
     if (out->range.address == address && out->range.state == state)
         return true;
-    place_unlock(out);
+    range_unlock(out);
     return false;
-}
-
-void place_free(struct place *place)
-{
-    heap_free(&place->arena->heap, &place->range);
-    arena_unlock_after_free(place->arena, place->lease);
 }

@@ -1,71 +1,90 @@
 /*
- * An arena is a heap of leases that belongs to one stream. What that stream frees goes straight back into the heap, and
- * only that stream carves from it, so its own order keeps reuse safe. Others may use the arena's room once it has
- * *settled*: the stream has finished the work that came before its frees. The default stream, and so the host, has
- * several arenas if threads contend. An arena lives as long as its context.
+ * An arena is a heap of leases that one stream carves from. What that stream frees goes straight back into the heap,
+ * since its own later work comes after the free anyway. A lease is *settled* once the GPU has passed every free in it.
+ * It can then move to another stream's arena, with whatever is live in it, or go back to the daemon if it is empty.
+ *
+ * The default stream, and so the host, has several arenas if threads contend. An arena lives as long as its context,
+ * but passes to a new stream once it is settled as a whole.
  */
 #pragma once
 
+#include "client/lib/fence/timeline.h"
 #include "client/lib/pool/lease.h"
-#include "client/lib/pool/order.h"
 #include "client/lib/pool/spin.h"
 
-enum {
-    CACHE_LINE_PAIR = 128 /* processors fetch lines in pairs */
-};
-
 struct arena {
-    _Alignas(CACHE_LINE_PAIR) struct spin lock; /* never held across a driver call or a wait */
-    unsigned last_thread;                       /* the slot of the last thread to allocate */
-    _Atomic uint64_t stream;                    /* an order's id; changes under both locks */
-    uint64_t freed_in;                          /* the epoch of the last free */
-    struct shelf *shelf;
+    _Alignas(2 * CACHE_LINE) struct spin lock; /* never held across a driver call or a wait */
+    unsigned last_thread;                      /* the slot of the last thread to allocate */
+    _Atomic uint64_t order;                    /* the id of its stream's order; changes only under the lock */
+    uint64_t n_frees;                          /* that the stream has to pass; this numbers them for the timeline */
+    bool on_host;
     struct heap heap;
-    struct list leases;
-    uint64_t leased_bytes;
-    atomic_uint loans; /* allocations that its users have made in other arenas since it last grew */
-    struct arena *next;
 
-    pthread_mutex_t fence_lock; /* taken before `lock` */
-    struct gpu_event fence;
-    uint64_t fenced_epoch;          /* on the default stream: the frees that `fence` comes after */
-    _Atomic uint64_t settled_epoch; /* the work before the frees of this epoch, and of earlier ones, has finished */
+    struct list leases;
+    struct list maybe_empty; /* every empty lease, and some that have been used again since */
+    uint64_t leased_bytes;
+    unsigned n_moves; /* under the refill lock: leases that it has taken from other arenas since it last grew */
+
+    struct timeline timeline;
+    _Atomic uint64_t needs_barrier; /* the last free whose fence could not be recorded */
+    struct allocator *allocator;
+    struct arena *next;
 };
 
-/* A taken range, with its lease. */
-struct place {
+/* NULL if malloc fails. */
+struct arena *arena_new(struct allocator *allocator, uint64_t order, bool on_host);
+void arena_free(struct arena *arena); /* it has no leases */
+
+/* Gives the arena to another stream, if it is settled. Never waits. */
+bool arena_reassign(struct arena *arena, uint64_t order);
+
+/* The number of the last free in its empty leases; 0 if there is none. */
+uint64_t arena_last_free_of_empties(struct arena *arena);
+
+/* ---- With the lock held ---- */
+
+void arena_add(struct arena *arena, struct lease *lease);
+void arena_remove(struct arena *arena, struct lease *lease);
+
+/* With both locks held. The lease is settled, or else both arenas are the default stream's. */
+void arena_move(struct arena *from, struct arena *to, struct lease *lease);
+
+static inline bool lease_is_settled(const struct arena *arena, const struct lease *lease)
+{
+    return lease->last_free <= arena->timeline.passed;
+}
+
+/* After a range has gone back to the heap. Says whether the lease has just joined those that a sweep looks at. */
+static inline bool arena_note_empty(struct arena *arena, struct lease *lease)
+{
+    /* One branch for both, as neither can be predicted alone. */
+    if (__builtin_expect((lease->span.taken_bytes | lease->listed) != 0, true))
+        return false;
+    lease->listed = true;
+    lease->passed_over = 0;
+    list_append(&arena->maybe_empty, &lease->empty_link);
+    return true;
+}
+
+/* Leaves only the empty leases in `maybe_empty`. */
+void arena_prune(struct arena *arena);
+
+/* ---- From an address to its range ---- */
+
+/* A taken range, whose arena is locked. */
+struct locked_range {
     struct arena *arena;
     struct lease *lease;
     struct range range;
 };
 
-/* Adds an arena to the shelf. NULL if malloc fails. */
-struct arena *arena_new(struct shelf *shelf, uint64_t stream);
-void arena_free(struct arena *arena); /* it has no leases */
-
-/* With the lock held. heap_reserve() comes before arena_add(). */
-void arena_add(struct arena *arena, struct lease *lease);
-void arena_remove(struct arena *arena, struct lease *lease);
-
-/* With the lock held: the smallest empty lease of at least `size` that was emptied in or before the epoch. */
-struct lease *arena_find_empty(struct arena *arena, uint64_t size, uint64_t epoch);
-
-/* Advances settled_epoch as far as the GPU has come, and says whether that covers every free so far. Never waits. */
-bool arena_settle(struct arena *arena);
-
-/* Gives a settled arena to another stream. Fails if it is not settled any more. */
-bool arena_rebind(struct arena *arena, uint64_t stream);
-
-/* Finds the taken range that holds the address, and locks its arena. */
-bool place_lock(struct directory *directory, uint64_t address, struct place *out);
+/* Finds the range that holds the address. */
+bool range_lock(struct directory *directory, uint64_t address, struct locked_range *out);
 
 /* The same, for the start of a range in this state. */
-bool place_lock_start(struct directory *directory, uint64_t address, enum range_state state, struct place *out);
+bool range_lock_start(struct directory *directory, uint64_t address, enum range_state state, struct locked_range *out);
 
-static inline void place_unlock(struct place *place)
+static inline void range_unlock(struct locked_range *locked)
 {
-    spin_unlock(&place->arena->lock);
+    spin_unlock(&locked->arena->lock);
 }
-
-/* Frees the range and unlocks. Any work that may still use the range is on the arena's own stream. */
-void place_free(struct place *place);

@@ -1,94 +1,179 @@
-/* The frees that the fast path leaves: on another stream, of something shared or opened, or of a wrong pointer. */
-#include <inttypes.h>
+#include "client/lib/pool/free.h"
 
-#include "client/lib/pool/allocator.h"
+#include <stdlib.h>
 
-int allocator_refuse_pointer(struct allocator *allocator, uint64_t address, struct error *err)
+#include "client/lib/fence/barrier.h"
+#include "client/lib/fence/deferral.h"
+
+struct pending_free {
+    struct waiter waiter;
+    atomic_uint n_holds;
+    gpupool *pool;
+    struct allocator *allocator;
+    uint64_t lease; /* its grant's id: after a reset, another lease may have the address */
+    uint64_t address;
+    uint32_t stamp;
+    struct arena *to_fence; /* see needs_fence() */
+};
+
+/*
+ * A free on the default stream records no fence, which makes it many times cheaper. But the background thread cannot
+ * record one later, as it could spoil a capture that begins at that moment. So the free that leaves nothing live in a
+ * lease records it, and the lease can then go back without a further call.
+ */
+static bool needs_fence(const struct arena *arena, const struct lease *lease)
 {
-    gpupool_range range;
-
-    if (gpupool_find(allocator->pool, pointer_to(address), &range) != GPUPOOL_OK)
-        return error_set(err, GPUPOOL_E_INVALID,
-                         "%p is not an allocation of this context: it has been freed already, or came from elsewhere",
-                         pointer_to(address));
-    if (range.base != pointer_to(address))
-        return error_set(err, GPUPOOL_E_INVALID, "%p is %" PRIu64 " bytes into the %zu at %p; give the start",
-                         pointer_to(address), address - (uintptr_t)range.base, range.size, range.base);
-    return error_set(err, GPUPOOL_E_INVALID, "%p belongs to a bundle or a channel, and is not an allocation",
-                     pointer_to(address));
+    return lease->last_free > arena->timeline.covered &&
+           (arena->order != ORDER_DEFAULT || lease->span.taken_bytes == lease->pending_bytes);
 }
 
-static int free_in_own_arena(struct allocator *allocator, uint64_t address, struct error *err)
+static uint64_t count_frees(struct arena *arena)
 {
-    struct place place;
-
-    if (!place_lock_start(&allocator->directory, address, RANGE_PLAIN, &place))
-        return allocator_refuse_pointer(allocator, address, err);
-    place_free(&place);
-    return 0;
+    spin_lock(&arena->lock);
+    uint64_t n_frees = arena->n_frees;
+    spin_unlock(&arena->lock);
+    return n_frees;
 }
 
-static int park(struct shelf *shelf, uint64_t address, struct order order, struct error *err)
+int arena_fence_all(struct arena *arena, bool may_make_barrier, struct error *err)
 {
-    struct parked *parked;
-    struct place place;
+    bool by_default = arena->order == ORDER_DEFAULT;
+    uint64_t covers = by_default ? count_frees(arena) : arena->needs_barrier;
+    struct order order;
 
-    int rc = parked_new(shelf, order, &parked, err);
-    if (rc != 0)
-        return rc;
-    if (!place_lock_start(&shelf->allocator->directory, address, RANGE_PLAIN, &place)) {
-        parked_discard(shelf, parked);
-        return allocator_refuse_pointer(shelf->allocator, address, err);
+    if (covers <= arena->timeline.covered || (!by_default && !may_make_barrier))
+        return 0;
+    if (by_default) {
+        int rc = order_of_primary(arena->allocator->gpu, &order, err);
+        return rc != 0 ? rc : timeline_record(&arena->timeline, &order, covers, NULL, err);
     }
-    range_set_state(&place.range, RANGE_PARKED);
-    parked->hold = place.lease->grant.id;
-    parked->address = address;
-    parked->size = place.range.size;
-    place_unlock(&place);
-    parked_submit(shelf, parked);
+    int rc = barrier_check_capture(err);
+    if (rc == 0)
+        rc = barrier_wait(err);
+    if (rc == 0)
+        timeline_pass(&arena->timeline, covers);
+    return rc;
+}
+
+/* If the fence cannot be recorded the free stands all the same, and its lease waits for a later call. */
+static void free_in_arena(struct locked_range *locked, const struct order *order)
+{
+    struct arena *arena = locked->arena;
+    struct lease *lease = locked->lease;
+    struct error ignored;
+
+    heap_free(&arena->heap, &locked->range);
+    lease->used = true;
+    if (order->n_streams > 0)
+        lease->last_free = ++arena->n_frees;
+    uint64_t covers = order->n_streams > 0 && needs_fence(arena, lease) ? lease->last_free : 0;
+    range_unlock_after_free(arena->allocator->pool, arena, lease);
+
+    if (covers == 0 || timeline_record(&arena->timeline, order, covers, NULL, &ignored) == 0)
+        return;
+    for (uint64_t seen = 0; seen < covers && !atomic_compare_exchange_weak(&arena->needs_barrier, &seen, covers);)
+        continue;
+}
+
+int range_free(struct locked_range *locked, const struct order *order, struct error *err)
+{
+    bool in_order = order->id == ORDER_NONE || (order->id == locked->arena->order && order->is_one_stream);
+
+    if (locked->arena->on_host ? locked->range.stamp >= children_safe_stamp() : in_order) {
+        free_in_arena(locked, order);
+        return 0;
+    }
+    struct pending_free *pending = pending_free_new(locked, false);
+    if (!pending)
+        return error_no_heap(err);
+    pending_free_start(pending, order);
     return 0;
 }
 
-static int free_plain(struct arena *arena, uint64_t address, struct order order, struct error *err)
+void pending_free_release(struct pending_free *pending)
 {
-    struct shelf *shelf = arena->shelf;
+    struct locked_range locked;
 
-    if (order.id != arena->stream)
-        return park(shelf, address, order, err);
-    if (order.id == ORDER_DEFAULT || !shelf->gpu)
-        return free_in_own_arena(shelf->allocator, address, err);
-
-    /* The stream may be destroyed after this call, so its fence cannot be left for later. */
-    pthread_mutex_lock(&arena->fence_lock);
-    bool own = order.id == arena->stream;
-    int rc = own ? shelf->gpu->ops->event_record(shelf->gpu, &arena->fence, order.stream, err) : 0;
-    if (own && rc == 0)
-        rc = free_in_own_arena(shelf->allocator, address, err);
-    pthread_mutex_unlock(&arena->fence_lock);
-    return own ? rc : park(shelf, address, order, err);
+    if (--pending->n_holds > 0)
+        return;
+    if (range_lock_start(&pending->pool->allocators->directory, pending->address, RANGE_PENDING, &locked)) {
+        if (locked.lease->grant.id == pending->lease) {
+            locked.lease->pending_bytes -= pending->waiter.size;
+            heap_free(&locked.arena->heap, &locked.range);
+        }
+        range_unlock_after_free(pending->pool, locked.arena, locked.lease);
+    }
+    free(pending);
 }
 
-int allocator_free(struct allocator *allocator, uint64_t address, gpupool_stream stream, bool every_stream,
-                   struct error *err)
+static void on_passed(struct waiter *waiter)
 {
-    struct order order = {.id = ORDER_EVERY_STREAM};
-    struct place place = {.range.state = RANGE_PARKED};
+    pending_free_release(container_of(waiter, struct pending_free, waiter));
+}
 
-    if (place_lock(&allocator->directory, address, &place))
-        place_unlock(&place);
-    bool owned = place.range.address == address && place.range.state != RANGE_PARKED;
-    bool plain = owned && place.range.state == RANGE_PLAIN;
+struct pending_free *pending_free_new(struct locked_range *locked, bool shared)
+{
+    struct pending_free *pending = malloc(sizeof(*pending));
+    struct allocator *allocator = locked->arena->allocator;
+    struct lease *lease = locked->lease;
 
-    /* A context may open its own ticket, and then has two references at one address. */
-    struct shelf *opened_on = plain ? NULL : opens_shelf(allocator, address);
-    if (!opened_on && !owned)
-        return allocator_refuse_pointer(allocator, address, err);
-    struct shelf *shelf = opened_on ? opened_on : place.arena->shelf;
+    if (pending) {
+        *pending = (struct pending_free){
+            .waiter = {.done = on_passed, .device = allocator->device, .size = heap_rounded(locked->range.size)},
+            .n_holds = 1 + shared,
+            .pool = allocator->pool,
+            .allocator = allocator,
+            .lease = lease->grant.id,
+            .address = locked->range.address,
+            .stamp = locked->range.stamp};
+        range_set_state(&locked->range, RANGE_PENDING);
+        lease->pending_bytes += pending->waiter.size;
+        lease->used = true;
+        if (locked->arena->order == ORDER_DEFAULT && needs_fence(locked->arena, lease))
+            pending->to_fence = locked->arena;
+    }
+    range_unlock(locked);
+    return pending;
+}
 
-    int rc = every_stream && shelf->gpu ? 0 : order_of(shelf->gpu, stream, &order, err);
-    if (rc != 0)
-        return rc;
-    if (opened_on)
-        return opens_end(shelf, address, order, err);
-    return plain ? free_plain(place.arena, address, order, err) : shares_end(place.arena, address, order, err);
+void pending_free_start(struct pending_free *pending, const struct order *order)
+{
+    struct error ignored;
+
+    /* A finaliser touches no stream. */
+    if (pending->to_fence && order->id != ORDER_ALL)
+        arena_fence_all(pending->to_fence, false, &ignored);
+    allocator_after(pending->allocator, order, pending->stamp, &pending->waiter);
+}
+
+void allocator_after(struct allocator *allocator, const struct order *order, uint32_t stamp, struct waiter *waiter)
+{
+    gpupool *pool = allocator->pool;
+    struct error ignored;
+
+    if (!allocator->gpu) {
+        child_queue_add(&allocator->children, waiter, stamp);
+    } else if (order->id == ORDER_NONE) {
+        waiter->done(waiter);
+    } else {
+        struct arena *arena = order->id == ORDER_ALL ? NULL : allocator_arena(allocator, order->id);
+
+        if (!arena || timeline_record(&arena->timeline, order, 0, waiter, &ignored) != 0)
+            deferrals_add(pool, waiter);
+    }
+    session_ask_for(pool, &pool->wants_sweep);
+}
+
+int allocator_poll(struct allocator *allocator, struct error *err)
+{
+    int rc = 0;
+
+    if (!allocator->gpu)
+        child_queue_poll(&allocator->children);
+    for_each_arena(arena, allocator) {
+        int failure = timeline_poll(&arena->timeline, err);
+
+        rc = failure != 0 ? failure : rc;
+    }
+    return rc;
 }

@@ -45,37 +45,43 @@ static void set_entries(struct directory *directory, struct lease *lease, bool p
     }
 }
 
-int lease_new(struct directory *directory, const struct grant *grant, struct lease **out, struct error *err)
+/* The record stays in the list. NULL if there is none and malloc fails. */
+static struct lease *find_spare(struct directory *directory)
+{
+    if (!list_is_empty(&directory->spare_leases))
+        return list_first(&directory->spare_leases, struct lease, link);
+
+    struct lease *lease = aligned_alloc(_Alignof(struct lease), sizeof(*lease));
+    if (lease) {
+        atomic_init(&lease->arena, NULL);
+        list_append(&directory->spare_leases, &lease->link);
+    }
+    return lease;
+}
+
+int lease_new(struct directory *directory, const struct grant *grant, uint64_t size, struct lease **out,
+              struct error *err)
 {
     uint64_t base = (uintptr_t)grant->mapping->view.base;
-    uint64_t size = grant->mapping->view.size;
-    struct lease *lease = NULL;
-    struct span span;
 
     if ((base + size) >> ADDRESS_BITS)
         return error_set(err, GPUPOOL_E_LIMIT, "a node was mapped at %#" PRIx64 ", beyond the first %d bits of address",
                          base, ADDRESS_BITS);
-    if (!span_init(&span, base, size))
-        return error_no_heap(err);
 
     pthread_mutex_lock(&directory->lock);
-    if (make_leaves(directory, base, size))
-        lease = list_is_empty(&directory->spare_leases) ? calloc(1, sizeof(*lease))
-                                                        : list_pop(&directory->spare_leases, struct lease, link);
-    if (lease) {
-        lease->span = span;
+    struct lease *lease = make_leaves(directory, base, size) ? find_spare(directory) : NULL;
+    bool made = lease && span_init(&lease->span, base, size);
+    if (made) {
+        list_remove(&lease->link);
+        list_init(&lease->empty_link);
         lease->grant = *grant;
-        lease->tainted = false;
+        lease->used = lease->listed = lease->tainted = false;
+        lease->last_free = lease->pending_bytes = lease->passed_over = 0;
         set_entries(directory, lease, true);
+        *out = lease;
     }
     pthread_mutex_unlock(&directory->lock);
-
-    if (!lease) {
-        span_deinit(&span);
-        return error_no_heap(err);
-    }
-    *out = lease;
-    return 0;
+    return made ? 0 : error_no_heap(err);
 }
 
 struct grant lease_free(struct directory *directory, struct lease *lease)

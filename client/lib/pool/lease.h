@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include "client/lib/grant.h"
-#include "client/lib/pool/heap.h"
+#include "client/lib/heap/heap.h"
+#include "client/lib/mapping/grant.h"
 
 enum {
     GRANULE_BITS = 21, /* no node is smaller */
@@ -17,12 +17,16 @@ enum {
 };
 
 struct lease {
-    _Atomic(struct arena *) arena; /* whose lock guards the rest; NULL while it is in none */
+    _Alignas(CACHE_LINE) _Atomic(struct arena *) arena; /* whose lock guards the rest; NULL while it is in none */
+    bool used;                                          /* something in it has been freed since the last sweep */
+    bool listed;                                        /* in its arena's list of leases that may be empty */
+    bool tainted;                                       /* a raw handle was given out */
     struct span span;
-    uint64_t emptied_in; /* the epoch of its last free */
+    uint64_t last_free;     /* the arena's number of the last free in it that a stream has to pass */
+    uint64_t pending_bytes; /* of its taken ranges that are RANGE_PENDING */
+    uint64_t passed_over;   /* bytes that the pool has grown by since this lease was last seen in use */
     struct grant grant;
-    bool tainted; /* a raw handle was given out */
-    struct list link;
+    struct list link, empty_link;
 };
 
 typedef _Atomic(struct lease *) directory_entry;
@@ -47,8 +51,9 @@ static inline struct lease *directory_peek(struct directory *directory, uint64_t
     return leaf ? atomic_load_explicit(&leaf[granule % LEAF_ENTRIES], memory_order_acquire) : NULL;
 }
 
-/* On success the lease owns the grant. */
-int lease_new(struct directory *directory, const struct grant *grant, struct lease **out, struct error *err);
+/* It carves from the first `size` bytes of the node. On success the lease owns the grant. */
+int lease_new(struct directory *directory, const struct grant *grant, uint64_t size, struct lease **out,
+              struct error *err);
 
 /* The lease is in no arena. Returns its grant, which is still mapped. */
 struct grant lease_free(struct directory *directory, struct lease *lease);
@@ -56,4 +61,14 @@ struct grant lease_free(struct directory *directory, struct lease *lease);
 static inline bool lease_is_empty(const struct lease *lease)
 {
     return lease->span.taken_bytes == 0;
+}
+
+static inline uint64_t lease_size(const struct lease *lease)
+{
+    return lease->grant.mapping->view.size;
+}
+
+static inline struct lease *lease_of(const struct span *span)
+{
+    return container_of(span, struct lease, span);
 }

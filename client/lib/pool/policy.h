@@ -1,18 +1,20 @@
-/* How large a lease to ask for, and when to trade empty leases in for it. docs/pool.md gives the reasons. */
+/* How large a lease to ask for, and which empty ones to trade in for it. docs/pool.md gives the reasons. */
 #pragma once
 
 #include "common/base.h"
 
-#define SMALLEST_LEASE (2 * MIB)
+/* An allocation that fits nowhere, and what the allocator has at that moment. */
+struct shortage {
+    uint64_t size;
+    uint64_t leased_bytes;
+    uint64_t empty_bytes; /* of the leases that could be traded in */
+};
 
-/* For an allocation of `size` that fits nowhere, when the context has leased this much on the device. */
-uint64_t policy_lease_size(uint64_t size, uint64_t leased_bytes);
+/* Whether the empty leases are worth looking at: trading costs driver calls, and may have to wait for the GPU. */
+bool policy_may_trade(const struct shortage *shortage);
 
-/* The same, when empty leases of `traded_bytes` in all, which count as leased, are traded in for it. */
-uint64_t policy_merged_size(uint64_t size, uint64_t leased_bytes, uint64_t traded_bytes);
+/* For one empty lease. `passed_over` is how much the pool has grown while it lay empty. */
+bool policy_should_trade(const struct shortage *shortage, uint64_t lease_size, uint64_t passed_over);
 
-/* Whether empty leases that are all too small are worth the wait and the driver calls of handing them back. */
-bool policy_should_trade(uint64_t leased_bytes, uint64_t empty_bytes);
-
-/* Whether enough has been freed on every stream to wait for the GPU, where the alternative is to grow. */
-bool policy_should_wait(uint64_t unfenced_bytes);
+/* `traded_bytes` are still counted in leased_bytes. The result is a multiple of 2 MiB that may hold the allocation. */
+uint64_t policy_lease_size(const struct shortage *shortage, uint64_t traded_bytes);

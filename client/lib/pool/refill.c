@@ -1,329 +1,384 @@
-/* An arena has no room. The remedies come in order of cost, and growing the pool comes last but for waiting. */
+/*
+ * The remedies come in order of cost:
+ *
+ *   1. room in the caller's arena, once the frees that need wait no longer are done;
+ *   2. a settled lease of another arena, and shared ranges that the daemon has not told of yet;
+ *   3. a new lease, for which empty ones may be traded in;
+ *   4. if the daemon refuses: waiting for this process's own GPU work, and giving up every empty lease;
+ *   5. with alloc_timeout_ms, a place in the daemon's line.
+ */
+#include "client/lib/pool/refill.h"
+
 #include <stdlib.h>
 
-#include "client/lib/pool/allocator.h"
+#include "client/lib/fence/barrier.h"
+#include "client/lib/fence/deferral.h"
+#include "client/lib/pool/free.h"
 #include "client/lib/pool/policy.h"
+#include "client/lib/pool/reclaim.h"
 
 enum {
-    MAX_LOANS = 64, /* a loan is slow, so an arena that keeps needing them gets a lease of its own */
-    MAX_ATTEMPTS = 64,
-    SETTLE_LOOKS = 100,
-    TRANSIT_LOOKS = 10000, /* mapping a node can take as long as making a CUDA context */
+    QUICK_LOOKS = 64, /* at gaps, where growing is an option; else many useless gaps would make every refill slow */
+    MAX_MOVES = 64,   /* a move is slow, so an arena that keeps needing them for small ranges gets a lease of its own */
 };
 
-struct need {
-    struct shelf *shelf;
-    uint64_t stream;
-    uint64_t size;
-    uint64_t address; /* once it has been met */
-    bool unsafe;      /* another stream may still be working there */
-};
+#define TRADE_PATIENCE_NS (20 * NS_PER_MS)
 
-/* Locks the arena that this thread allocates from on the stream. NULL if malloc fails. */
-static struct arena *lock_own_arena(const struct need *need)
+/* ---- Room in the leases that we have. These run under the refill lock. ---- */
+
+/* NULL if malloc fails. */
+static struct arena *lock_own_arena(const struct refill *request)
 {
     for (;;) {
-        struct arena *arena = shelf_arena(need->shelf, need->stream);
+        struct arena *arena = allocator_arena(request->allocator, request->order);
 
         if (!arena)
             return NULL;
         spin_lock(&arena->lock);
-        if (arena->stream == need->stream)
+        if (arena->order == request->order)
             return arena;
         spin_unlock(&arena->lock);
     }
 }
 
-static bool carve_own(struct need *need)
+/* The lease is in the locked arena, and has room. Unlocks it. */
+static int carve_in(struct refill *request, struct arena *arena, struct lease *lease, struct error *err)
 {
-    struct arena *arena = lock_own_arena(need);
+    bool closed = span_is_closed(&lease->span);
 
-    if (!arena)
-        return false;
-    need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
-    spin_unlock(&arena->lock);
-    return need->address != 0;
+    request->address = heap_alloc_in(&arena->heap, &lease->span, request->size, children_stamp());
+    range_unlock_after_free(request->allocator->pool, arena, lease);
+    return request->address || closed ? 0 : error_no_heap(err);
 }
 
-/*
- * Takes an empty lease, which meets the need unless its daemon has just gone. `unsettled`: the need's own stream may
- * still be working in it.
- */
-static int adopt(struct need *need, struct lease *lease, bool unsettled, struct error *err)
+struct donor {
+    const struct arena *arena;
+    bool any_stream; /* both arenas are the default stream's, so its frees need not have been passed */
+    bool only_empty;
+};
+
+static bool may_move(const struct span *span, const void *arg)
 {
-    struct allocator *allocator = need->shelf->allocator;
-    struct arena *arena = lock_own_arena(need);
-    bool added = arena && heap_reserve(&arena->heap);
-    bool closed = false;
+    const struct donor *donor = arg;
+    const struct lease *lease = lease_of(span);
 
-    if (added) {
-        arena_add(arena, lease);
-        if (unsettled)
-            arena->freed_in = lease->emptied_in = need->shelf->epoch;
-        closed = lease->span.closed;
-        need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
-    }
-    if (arena)
-        spin_unlock(&arena->lock);
-    if (!added) {
-        struct list leases;
-
-        list_init(&leases);
-        list_append(&leases, &lease->link);
-        uint64_t epoch;
-        bool at_rest = !unsettled || shelf_sync(need->shelf, &epoch, err) == 0;
-        shelf_end_leases(need->shelf, &leases, at_rest ? 0 : RELEASE_TAINTED);
-    }
-    allocator_remind(allocator, &allocator->sweeping);
-    return need->address || closed ? 0 : error_no_heap(err);
+    return (donor->any_stream || lease_is_settled(donor->arena, lease)) &&
+           (!donor->only_empty || lease_is_empty(lease));
 }
 
-/* With the arena locked: the frees up to this epoch are no danger to the stream. */
-static uint64_t safe_epoch(const struct arena *arena, uint64_t stream)
+/* With `own` locked. Only the holder of the refill lock takes two arenas' locks, so their order does not matter. */
+static struct span *move_lease(struct refill *request, struct arena *own, size_t looks, bool only_empty)
 {
-    return arena->stream == stream ? NEVER : arena->settled_epoch;
-}
+    struct span *span = NULL;
 
-static bool adopt_from_others(struct need *need, const struct arena *own)
-{
-    struct error ignored;
-
-    shelf_for_each_arena(arena, need->shelf) {
+    for_each_arena(arena, request->allocator) {
         if (arena == own)
             continue;
-        if (arena->stream != need->stream)
-            arena_settle(arena);
         spin_lock(&arena->lock);
-        /* Only the default stream's fence can be recorded anew for the arena that gets the lease. */
-        uint64_t epoch = need->stream == ORDER_DEFAULT ? safe_epoch(arena, ORDER_DEFAULT) : arena->settled_epoch;
-        struct lease *lease = arena_find_empty(arena, need->size, epoch);
-        bool unsettled = lease && need->shelf->gpu && lease->emptied_in > arena->settled_epoch;
-        if (lease)
-            arena_remove(arena, lease);
+        struct donor donor = {arena, arena->order == ORDER_DEFAULT && own->order == ORDER_DEFAULT, only_empty};
+        span = heap_search(&arena->heap, &(struct heap_search){request->size, looks, may_move, &donor});
+        if (span)
+            arena_move(arena, own, lease_of(span));
         spin_unlock(&arena->lock);
-        if (lease && adopt(need, lease, unsettled, &ignored) == 0 && need->address)
-            return true;
-    }
-    return false;
-}
-
-static bool borrow_from_others(struct need *need, const struct arena *own)
-{
-    shelf_for_each_arena(arena, need->shelf) {
-        spin_lock(&arena->lock);
-        if (arena != own && arena->freed_in <= safe_epoch(arena, need->stream))
-            need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
-        spin_unlock(&arena->lock);
-        if (need->address)
-            return true;
-    }
-    return false;
-}
-
-/* Looks at all that this context has leased, and waits for nothing but one reply of the daemon's. */
-static bool find_room(struct need *need)
-{
-    struct shelf *shelf = need->shelf;
-
-    if (carve_own(need))
-        return true;
-    if (shares_take_returns(shelf->allocator) && carve_own(need))
-        return true;
-    if (shares_collect(shelf->allocator) && carve_own(need))
-        return true;
-    need->address = parking_reuse(shelf, need->stream, need->size);
-    if (need->address || (parking_collect(shelf, 0) && carve_own(need)))
-        return true;
-
-    struct arena *own = shelf_arena(shelf, need->stream);
-    return own && (adopt_from_others(need, own) || (own->loans++ < MAX_LOANS && borrow_from_others(need, own)));
-}
-
-/* Carves from any arena, whoever may still be working there. Makes no driver call. */
-static bool seize(void *arg)
-{
-    struct need *need = arg;
-
-    shelf_for_each_arena(arena, need->shelf) {
-        if (need->address)
+        if (span)
             break;
-        spin_lock(&arena->lock);
-        need->address = heap_alloc_thoroughly(&arena->heap, need->size).address;
-        need->unsafe = need->address && arena->freed_in > safe_epoch(arena, need->stream);
-        spin_unlock(&arena->lock);
     }
-    return need->address != 0;
+    own->n_moves += span != NULL;
+    return span;
 }
 
-/* Waits until no stream can be using what was seized, or else gives it back. */
-static int make_safe(struct need *need, struct error *err)
+/* `may_grow`: a new lease is still an option. Success with no address means that there is no room. */
+static int carve_anywhere(struct refill *request, bool may_grow, struct error *err)
 {
-    struct place place;
-    uint64_t epoch;
+    size_t looks = may_grow ? QUICK_LOOKS : SIZE_MAX;
+    struct arena *own = lock_own_arena(request);
 
-    int rc = need->unsafe ? shelf_sync(need->shelf, &epoch, err) : 0;
-    if (rc != 0 && place_lock(&need->shelf->allocator->directory, need->address, &place))
-        place_free(&place);
-    if (rc != 0)
-        need->address = 0;
+    if (!own)
+        return error_no_heap(err);
+    struct span *span = heap_search(&own->heap, &(struct heap_search){.size = request->size, .looks = looks});
+    bool may_move_one = !may_grow || own->n_moves < MAX_MOVES || request->size >= HEAP_SMALL;
+    /* An empty lease brings none of another stream's ranges along, whose frees would have to wait. */
+    if (!span && may_move_one)
+        span = move_lease(request, own, looks, true);
+    if (!span && may_move_one)
+        span = move_lease(request, own, looks, false);
+    if (span)
+        return carve_in(request, own, lease_of(span), err);
+    spin_unlock(&own->lock);
+    return 0;
+}
+
+static int find_room(struct refill *request, bool may_grow, struct error *err)
+{
+    gpupool *pool = request->allocator->pool;
+    struct error ignored;
+    int rc = 0;
+
+    allocator_poll(request->allocator, &ignored);
+    for (int ask = false; ask <= true && rc == 0 && !request->address; ask++) {
+        rc = pool->allocators->tickets->collect(pool, ask, err);
+        if (rc == 0)
+            rc = carve_anywhere(request, may_grow, err);
+    }
     return rc;
 }
 
-/* Whether the streams that we know of get past their frees in a moment. */
-static bool settles_soon(struct shelf *shelf)
-{
-    int looks = 0;
+/* ---- New leases. So do these, but for the request that waits in line. ---- */
 
-    shelf_for_each_arena(arena, shelf) {
-        while (!arena_settle(arena)) {
-            if (++looks == SETTLE_LOOKS)
-                return false;
-            nap();
-        }
+static int add_lease(struct refill *request, struct grant *grant, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
+    struct allocators *allocators = allocator->pool->allocators;
+    /* A GPU whose smallest node is larger than usual must not let a small range keep more than that node. */
+    uint64_t size = min_u64(grant->mapping->view.size, heap_largest_span(request->size));
+    struct lease *lease;
+
+    allocator_note_mapping(allocator);
+    int rc = lease_new(&allocators->directory, grant, size, &lease, err);
+    if (rc != 0) {
+        grant_end(allocator->pool, grant, 0);
+        return rc;
     }
-    return true;
+    struct arena *arena = lock_own_arena(request);
+    if (!arena) {
+        allocator_end_lease(allocator, lease, 0);
+        return error_no_heap(err);
+    }
+    arena->n_moves = 0;
+    arena_add(arena, lease);
+    /* Whoever sees a connection end sets lost_generation first, and then closes what it finds in each arena. */
+    if (grant->generation <= allocators->lost_generation)
+        heap_close(&arena->heap, &lease->span);
+    return carve_in(request, arena, lease, err);
 }
 
-/* Unmaps the leases that were empty by the epoch, and lists them in the wish. */
-static void trade_in(struct shelf *shelf, uint64_t epoch, unsigned flags, struct lease_wish *wish)
+/* Unmaps the leases, and lists them in the request, so that their nodes go before the pool grows. Returns their size.
+ */
+static uint64_t trade_in(struct allocator *allocator, struct list *leases, struct lease_request *request)
 {
-    struct list leases;
+    uint64_t bytes = 0;
     size_t count = 0;
 
-    shelf_detach(shelf, lease_was_empty_by, epoch, &leases);
-    list_for_each(struct lease, lease, &leases, link)
+    list_for_each(struct lease, lease, leases, link)
         count++;
-    wish->replaces = count > 0 ? malloc(count * sizeof(*wish->replaces)) : NULL;
+    request->replaces = count > 0 ? malloc(count * sizeof(*request->replaces)) : NULL;
 
-    while (!list_is_empty(&leases)) {
-        struct lease *lease = list_pop(&leases, struct lease, link);
-        unsigned taint = flags | (lease->tainted ? RELEASE_TAINTED : 0);
+    while (!list_is_empty(leases)) {
+        struct lease *lease = list_pop(leases, struct lease, link);
+        unsigned taint = lease->tainted ? RELEASE_TAINTED : 0;
 
-        struct grant grant = lease_free(&shelf->allocator->directory, lease);
+        bytes += lease_size(lease);
+        struct grant grant = lease_free(&allocator->pool->allocators->directory, lease);
         taint |= mapping_put(grant.mapping);
-        if (taint || !wish->replaces)
-            rpc_release(shelf->allocator->pool, grant.id, taint);
+        if (taint || !request->replaces)
+            rpc_release(allocator->pool, grant.id, taint);
         /* One that has ended already still makes the daemon finish its frees before it grows. */
-        if (wish->replaces)
-            wish->replaces[wish->n_replaces++] = grant.id;
+        if (request->replaces)
+            request->replaces[request->n_replaces++] = grant.id;
     }
+    return bytes;
 }
 
-static int take_lease(struct need *need, struct lease_wish *wish, struct error *err)
+/* That the daemon may lend from its idle ones, in place of making one of the preferred size. */
+static uint64_t largest_node(const struct refill *request, uint64_t preferred)
 {
-    struct shelf *shelf = need->shelf;
-    struct allocator *allocator = shelf->allocator;
-    struct lease *lease;
+    return min_u64(2 * round_up(preferred, HEAP_SMALL_SPAN), heap_largest_span(request->size));
+}
+
+static int lease_now(struct refill *request, struct lease_request *lease, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
     struct grant grant;
 
-    int rc = grant_lease(allocator->pool, shelf->device, wish, &grant, err);
-    shelf->moves += wish->n_replaces;
-    free(wish->replaces);
-    if (rc != 0)
-        return rc;
-
-    shelf->context = grant.mapping->view.context;
-    rc = lease_new(&allocator->directory, &grant, &lease, err);
-    if (rc != 0) {
-        grant_end(allocator->pool, &grant, 0);
-        return rc;
-    }
-    return adopt(need, lease, false, err);
+    lease->min_size = request->size;
+    lease->max_size = largest_node(request, lease->size);
+    int rc = grant_lease(allocator->pool, allocator->device, lease, &grant, err);
+    free(lease->replaces);
+    return rc != 0 ? rc : add_lease(request, &grant, err);
 }
 
-static int grow(struct need *need, struct error *err)
+static unsigned reclaim_flags(const struct refill *request, enum barrier_use needed)
 {
-    struct shelf *shelf = need->shelf;
-    struct shelf_usage usage = shelf_measure(shelf, NEVER);
-    struct lease_wish wish = {.min_size = need->size, .no_wait = true};
+    struct error ignored;
 
-    /*
-     * A wait for the whole context would spoil a graph capture that we cannot see, and is too much for a mere saving.
-     * Without one, a GPU's node may not be lent again.
-     */
-    if (policy_should_trade(usage.leased_bytes, usage.empty_bytes)) {
-        uint64_t epoch = shelf_end_epoch(shelf);
-
-        if (settles_soon(shelf))
-            trade_in(shelf, epoch, shelf->gpu ? RELEASE_TAINTED : 0, &wish);
-    }
-    wish.size = policy_merged_size(need->size, usage.leased_bytes, wish.n_replaces > 0 ? usage.empty_bytes : 0);
-    return take_lease(need, &wish, err);
+    return request->barrier >= needed && barrier_check_capture(&ignored) == 0 ? RECLAIM_MAY_CLOSE : 0;
 }
+
+static bool is_worth_trading(struct lease *lease, void *shortage)
+{
+    return policy_should_trade(shortage, lease_size(lease), lease->passed_over);
+}
+
+static void await_empty_leases(struct allocator *allocator)
+{
+    uint64_t deadline = now_ns() + TRADE_PATIENCE_NS;
+    struct error ignored;
+
+    for_each_arena(arena, allocator)
+        timeline_wait(&arena->timeline, arena_last_free_of_empties(arena), deadline, allocator->pool, &ignored);
+}
+
+static void note_passed_over(struct allocator *allocator, uint64_t bytes)
+{
+    for_each_arena(arena, allocator) {
+        spin_lock(&arena->lock);
+        arena_prune(arena);
+        list_for_each(struct lease, lease, &arena->maybe_empty, empty_link)
+            lease->passed_over += bytes;
+        spin_unlock(&arena->lock);
+    }
+}
+
+static int grow(struct refill *request, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
+    struct allocator_usage usage = allocator_measure(allocator);
+    struct shortage shortage = {request->size, usage.leased_bytes, usage.empty_bytes};
+    struct lease_request lease = {0};
+    struct list traded;
+
+    list_init(&traded);
+    if (policy_may_trade(&shortage)) {
+        await_empty_leases(allocator);
+        /* A lease of another stream may have settled meanwhile. */
+        int rc = usage.awaits_gpu ? carve_anywhere(request, true, err) : 0;
+        if (rc != 0 || request->address)
+            return rc;
+        unsigned flags = usage.deferred_bytes > 0 ? reclaim_flags(request, BARRIER_WHEN_DUE) : 0;
+        allocator_detach(allocator, flags, is_worth_trading, &shortage, &traded);
+    }
+    lease.size = policy_lease_size(&shortage, trade_in(allocator, &traded, &lease));
+    note_passed_over(allocator, lease.size);
+    return lease_now(request, &lease, err);
+}
+
+static int find_or_grow(struct refill *request, struct error *err)
+{
+    pthread_mutex_lock(&request->allocator->refill_lock);
+    int rc = find_room(request, true, err);
+    if (rc == 0 && !request->address)
+        rc = grow(request, err);
+    pthread_mutex_unlock(&request->allocator->refill_lock);
+    return rc;
+}
+
+/* ---- After a refusal ---- */
 
 static bool is_refusal(int rc)
 {
     return rc == GPUPOOL_E_NO_MEMORY || rc == GPUPOOL_E_QUOTA || rc == GPUPOOL_E_TIMEOUT || rc == GPUPOOL_E_LIMIT;
 }
 
-/*
- * The daemon has refused, with *err. What is left is the memory that this process's own GPU work still holds up, and
- * then to ask for no more than is needed, and to wait.
- */
-static int insist(struct need *need, int refusal, struct error *err)
+/* Whether there is memory that only a call of the program's can give up. */
+static bool has_deferred(struct allocator *allocator)
 {
-    struct shelf *shelf = need->shelf;
-    struct arena *own = shelf_arena(shelf, need->stream);
-    /* Room may also come back inside a lease, which the daemon cannot know. */
-    struct lease_wish wish = {.min_size = need->size, .size = need->size, .is_moot = seize, .arg = need};
-    struct error ignored;
-    uint64_t epoch;
+    gpupool *pool = allocator->pool;
 
-    if (own)
-        own->loans = 0;
-    shares_collect_all(shelf->allocator);
-    if (shelf->parking.n_parked > 0)
-        shelf_sync(shelf, &epoch, &ignored);
-    if (seize(need))
-        return make_safe(need, err);
-
-    if (shelf_measure(shelf, NEVER).empty_bytes > 0 && shelf_sync(shelf, &epoch, &ignored) == 0)
-        trade_in(shelf, epoch, 0, &wish);
-    else if (shelf->allocator->pool->options.alloc_timeout_ms == 0)
-        return refusal;
-    int rc = take_lease(need, &wish, err);
-    return need->address || (is_refusal(rc) && seize(need)) ? make_safe(need, err) : rc;
+    return allocator->gpu &&
+           (pool->deferrals->count > 0 || allocator->wanted || allocator_measure(allocator).deferred_bytes > 0);
 }
 
-static int try_everything(struct need *need, struct error *err)
+/* Waits for whatever of this process's own work holds memory up. Fails only if it is interrupted. */
+static int await_own_work(struct refill *request, bool may_make_barrier, struct error *err)
 {
-    struct shelf *shelf = need->shelf;
-    struct error ignored;
-    uint64_t epoch;
+    struct allocator *allocator = request->allocator;
+    gpupool *pool = allocator->pool;
+    struct error failure;
 
-    if (find_room(need))
-        return 0;
-    if (policy_should_wait(parking_unfenced_bytes(&shelf->parking)) && shelf_sync(shelf, &epoch, &ignored) == 0 &&
-        find_room(need))
-        return 0;
-    int rc = grow(need, err);
-    return is_refusal(rc) ? insist(need, rc, err) : rc;
-}
-
-/* A lease with room may have been in another thread's hands. A request that has waited would have seen it since. */
-static bool missed_a_lease(struct shelf *shelf, unsigned moves)
-{
-    if (shelf->allocator->pool->options.alloc_timeout_ms != 0)
-        return false;
-    for (int looks = 0; shelf->in_transit > 0 && shelf->moves == moves && looks < TRANSIT_LOOKS; looks++)
-        nap();
-    return shelf->moves != moves;
-}
-
-int refill(struct shelf *shelf, uint64_t stream, uint64_t size, uint64_t *out, struct error *err)
-{
-    struct need need = {.shelf = shelf, .stream = stream, .size = size};
-
-    shelf_notice_reset(shelf);
-    for (int attempt = 1; !need.address; attempt++) {
-        unsigned moves = shelf->moves;
-
-        shelf->in_transit++;
-        int rc = try_everything(&need, err);
-        shelf->in_transit--;
-        if (rc != 0 && !(is_refusal(rc) && attempt < MAX_ATTEMPTS && missed_a_lease(shelf, moves)))
-            return rc;
-    }
-    *out = need.address;
+    if (may_make_barrier && pool->deferrals->count > 0)
+        deferrals_run(pool, &failure);
+    if (allocator_settle(allocator, request->size, may_make_barrier, &failure) == GPUPOOL_E_INTERRUPTED)
+        return error_set(err, GPUPOOL_E_INTERRUPTED, "%s", failure.text);
+    if (may_make_barrier && atomic_exchange(&allocator->wanted, false))
+        pool->allocators->tickets->hand_back(allocator, RECLAIM_MAY_CLOSE);
     return 0;
+}
+
+/* The daemon has refused with *err, which stands unless there is something new to try. */
+static int try_harder(struct refill *request, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
+    struct lease_request lease = {.size = request->size};
+    struct error refusal = *err;
+    struct list traded;
+
+    struct allocator_usage before = allocator_measure(allocator);
+    unsigned flags = has_deferred(allocator) ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0;
+    bool had_more_to_free = before.awaits_gpu || before.empty_bytes > 0 || flags;
+    int rc = await_own_work(request, flags != 0, err);
+    if (rc != 0)
+        return rc;
+    pthread_mutex_lock(&allocator->refill_lock);
+    rc = find_room(request, false, err);
+    if (rc == 0 && !request->address) {
+        /* The wait may have emptied leases that need closing. */
+        if (allocator_measure(allocator).deferred_bytes > 0)
+            flags = reclaim_flags(request, BARRIER_LAST_RESORT);
+        allocator_detach(allocator, flags, NULL, NULL, &traded);
+        /* The background thread may have been the one to hand back what the wait has freed. */
+        if (trade_in(allocator, &traded, &lease) > 0 || had_more_to_free) {
+            rc = lease_now(request, &lease, err);
+        } else {
+            *err = refusal;
+            rc = (int)refusal.status;
+        }
+    }
+    pthread_mutex_unlock(&allocator->refill_lock);
+    return rc;
+}
+
+struct line {
+    const struct refill *request;
+    bool left;
+};
+
+/* The daemon cannot know of a gap in our own leases, nor get at what only a call of ours can give up. */
+static bool should_leave_line(void *arg)
+{
+    struct line *line = arg;
+    struct allocator *allocator = line->request->allocator;
+
+    line->left = allocator_has_room(allocator, line->request->size) || has_deferred(allocator);
+    return line->left;
+}
+
+/* Success with no address means that it is worth starting again. */
+static int wait_in_line(struct refill *request, uint64_t deadline, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
+    struct line line = {.request = request};
+    struct lease_request lease = {.min_size = request->size,
+                                  .max_size = largest_node(request, request->size),
+                                  .timeout_ms =
+                                      deadline == NEVER ? -1 : (int64_t)(excess(deadline, now_ns()) / NS_PER_MS + 1),
+                                  .should_cancel = should_leave_line,
+                                  .arg = &line};
+    struct grant grant;
+
+    int rc = grant_lease(allocator->pool, allocator->device, &lease, &grant, err);
+    if (rc != 0)
+        return line.left ? 0 : rc;
+    pthread_mutex_lock(&allocator->refill_lock);
+    rc = add_lease(request, &grant, err);
+    pthread_mutex_unlock(&allocator->refill_lock);
+    return rc;
+}
+
+int refill(struct refill *request, struct error *err)
+{
+    int timeout_ms = request->allocator->pool->options.alloc_timeout_ms;
+    uint64_t deadline = 0;
+    int rc = 0;
+
+    /* It also goes round again if a lease's daemon went away before anything could be carved from it. */
+    while (rc == 0 && !request->address) {
+        rc = find_or_grow(request, err);
+        if (is_refusal(rc))
+            rc = try_harder(request, err);
+        if (!is_refusal(rc) || timeout_ms == 0 || (deadline != 0 && now_ns() >= deadline))
+            continue;
+        deadline = deadline ? deadline : deadline_after(timeout_ms);
+        rc = wait_in_line(request, deadline, err);
+    }
+    return rc;
 }

@@ -8,16 +8,11 @@ enum {
     NAP_NS = 100000,
 };
 
-void nap(void)
-{
-    nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
-}
-
 void spin_wait(struct spin *spin)
 {
     for (uint64_t looks = 0; atomic_load_explicit(&spin->held, memory_order_relaxed) || !spin_try(spin); looks++) {
         if (looks >= LOOKS + YIELDS)
-            nap();
+            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
         else if (looks >= LOOKS)
             sched_yield();
     }

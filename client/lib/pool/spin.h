@@ -17,9 +17,6 @@ static inline bool spin_try(struct spin *spin)
     return !atomic_exchange_explicit(&spin->held, true, memory_order_acquire);
 }
 
-/* Sleeps for a fraction of a millisecond. */
-void nap(void);
-
 void spin_wait(struct spin *spin);
 
 static inline void spin_lock(struct spin *spin)

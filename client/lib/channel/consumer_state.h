@@ -1,0 +1,58 @@
+/*
+ * A consumer reads from a *source* for each producer. Three kinds of thread meet here: the one that receives, any that
+ * release, and the background thread, which attaches new sources and retires spent ones even if the user makes no call.
+ * Receiving and releasing take no lock.
+ */
+#pragma once
+
+#include "client/lib/channel/cells.h"
+
+#define RECEIPT_RELEASING UINT64_MAX
+
+struct source {
+    struct cells cells;
+    struct board_reader reader;
+    uint64_t hold;
+    _Atomic uint64_t n_taken, n_returned; /* it stays mapped until they are equal */
+    struct source *next_retired;
+};
+
+struct producer_seat {
+    _Atomic uint64_t producer; /* the last that was attached here, or that turned out to have nothing for us */
+    struct source *source;
+    /* By index: the receipt of a held cell, or 0. It outlasts its sources, so that a stale cell can be refused. */
+    _Atomic(_Atomic uint64_t *) receipts;
+};
+
+struct gpupool_consumer {
+    struct party party;
+    bool latest;
+    unsigned max_held; /* 0: no limit, and the two counts below are not kept */
+    unsigned min_producers;
+    atomic_uint n_held, n_releasing;
+
+    /* The receiving thread's own. */
+    uint64_t version; /* of the roster */
+    struct roster roster;
+    uint64_t present; /* the seats that have a producer */
+    uint8_t departed[GPUPOOL_MAX_PRODUCERS];
+    unsigned n_departed; /* oldest first; they are drained before their successors */
+    unsigned next_seat;  /* of the joined ones, which take turns */
+    uint64_t n_received, n_skipped;
+    int poll_fd;
+
+    _Atomic uint64_t readable; /* the seats whose source may be read, between two steps of `scans` */
+    _Atomic uint64_t scans;    /* odd while the receiving thread is at the boards */
+
+    _Atomic(struct source *) retired; /* spent, and waiting for a receive to unmap them: see cells_unmap_is_barrier() */
+
+    pthread_mutex_t lock; /* for changing the seats; held across requests to the daemon */
+    atomic_bool leaving;  /* set before a stop or a close takes the lock: ends those requests */
+    bool stopped, closing;
+    struct producer_seat seats[GPUPOOL_MAX_PRODUCERS];
+};
+
+static inline gpupool_consumer *consumer_of(struct party *party)
+{
+    return (gpupool_consumer *)party;
+}

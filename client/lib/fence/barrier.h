@@ -1,0 +1,14 @@
+/*
+ * A barrier waits for every stream, on every GPU that this process uses, since a peer's kernels reach the memory too.
+ * It spoils any graph capture, and no driver call tells of one on a non-blocking stream. So only a call of the
+ * program's makes a barrier, and only where no fence will do.
+ */
+#pragma once
+
+#include "common/backend/gpu.h"
+
+/* Covers the primary contexts that exist, and the caller's current one. Loads no driver and makes no context. */
+int barrier_wait(struct error *err);
+
+/* Fails if a capture is known to be under way, which is the case for one on a blocking stream. */
+int barrier_check_capture(struct error *err);
