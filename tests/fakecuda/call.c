@@ -28,6 +28,16 @@ static enum {
 } phase;
 static _Thread_local const char *current_call = "a queued operation";
 
+/* A thread that is inside a driver call. Others can see it there only while it waits, or is delayed by a fault. */
+struct caller {
+    pthread_t thread;
+    const char *call;
+    struct caller *next;
+};
+
+static struct caller *callers;
+static _Thread_local struct caller this_caller;
+
 void fatal(const char *format, ...)
 {
     char text[512];
@@ -94,6 +104,7 @@ static void after_fork_in_child(void)
 {
     if (phase == STARTED)
         phase = FORKED;
+    callers = NULL;
     machine_forget();
     pthread_mutex_unlock(&driver_lock);
 }
@@ -105,11 +116,25 @@ __attribute__((constructor)) static void watch_forks(void)
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
+/* A real driver frees its state at exit, under any thread that is using it. Only gpupool's own is gpupool's fault. */
+static void report_library_threads(void)
+{
+    current_call = "exit";
+    for (const struct caller *caller = callers; caller; caller = caller->next) {
+        char name[16] = "";
+        if (caller != &this_caller && pthread_getname_np(caller->thread, name, sizeof(name)) == 0 &&
+            strcmp(name, "gpupool") == 0)
+            misuse("the thread named gpupool is still inside %s", caller->call);
+    }
+}
+
 static void begin_exit(void)
 {
     pthread_mutex_lock(&driver_lock);
-    if (phase == STARTED)
+    if (phase == STARTED) {
         phase = EXITING;
+        report_library_threads();
+    }
     pthread_mutex_unlock(&driver_lock);
 }
 
@@ -141,6 +166,8 @@ CUresult call_enter(const char **name, unsigned needs)
 {
     pthread_mutex_lock(&driver_lock);
     current_call = *name;
+    this_caller = (struct caller){.thread = pthread_self(), .call = *name, .next = callers};
+    callers = &this_caller;
     if (in_host_function) {
         misuse("a host function may make no driver call");
         return CUDA_ERROR_NOT_PERMITTED;
@@ -157,5 +184,9 @@ CUresult call_enter(const char **name, unsigned needs)
 void call_leave(const CUresult *entered)
 {
     (void)entered;
+    struct caller **link = &callers;
+    while (*link != &this_caller)
+        link = &(*link)->next;
+    *link = this_caller.next;
     pthread_mutex_unlock(&driver_lock);
 }

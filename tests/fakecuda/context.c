@@ -31,15 +31,36 @@ CUresult context_check(const struct context *context)
     return context->sticky_error;
 }
 
-static CUresult find_context(CUcontext handle, struct context **out)
+CUresult context_find(CUcontext handle, struct context **out)
 {
     for (struct context *context = contexts; context < contexts + MAX_CONTEXTS; context++) {
-        if ((CUcontext)context == handle && context->id != 0) {
-            *out = context;
-            return CUDA_SUCCESS;
+        if ((CUcontext)context != handle || context->id == 0)
+            continue;
+        /* Only a primary context keeps its handle. The handle of another points to freed memory on a real driver. */
+        if (!context->alive && context >= contexts + FAKECUDA_GPUS) {
+            misuse("the context %p has been destroyed", (void *)handle);
+            return CUDA_ERROR_CONTEXT_IS_DESTROYED;
         }
+        *out = context;
+        return CUDA_SUCCESS;
     }
     return CUDA_ERROR_INVALID_CONTEXT;
+}
+
+static uint64_t bit_of(const struct context *context)
+{
+    return UINT64_C(1) << (context - contexts);
+}
+
+bool context_has_peer(const struct context *context, const struct context *peer)
+{
+    return context->peers & bit_of(peer);
+}
+
+void context_wait_implicitly(const struct context *context)
+{
+    (void)capture_check_context_wait(context);
+    queue_finish_all_of(context);
 }
 
 static CUresult start(struct context *context, int ordinal)
@@ -73,6 +94,8 @@ static void destroy(struct context *context)
         stream_free_all_of(context);
         event_free_all_of(context);
         range_free_all_of(context);
+        for (struct context *other = contexts; other < contexts + MAX_CONTEXTS; other++)
+            other->peers &= ~bit_of(context);
     }
     machine_self()->contexts[context->gpu]--;
 }
@@ -146,8 +169,8 @@ CUresult cuCtxDestroy_v2(CUcontext handle)
 {
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
-    TRY(find_context(handle, &context));
-    REQUIRE(context >= contexts + FAKECUDA_GPUS && context->alive, CUDA_ERROR_INVALID_CONTEXT);
+    TRY(context_find(handle, &context));
+    REQUIRE(context >= contexts + FAKECUDA_GPUS, CUDA_ERROR_INVALID_CONTEXT);
     if (context == context_current())
         depth--;
     destroy(context);
@@ -158,7 +181,7 @@ CUresult cuCtxPushCurrent_v2(CUcontext handle)
 {
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
-    TRY(find_context(handle, &context));
+    TRY(context_find(handle, &context));
     push(context);
     return CUDA_SUCCESS;
 }
@@ -178,7 +201,7 @@ CUresult cuCtxSetCurrent(CUcontext handle)
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
     if (handle)
-        TRY(find_context(handle, &context));
+        TRY(context_find(handle, &context));
     if (depth > 0)
         depth--;
     if (context)
@@ -208,8 +231,10 @@ CUresult cuCtxGetId(CUcontext handle, unsigned long long *id)
 {
     ENTER(NEEDS_INIT);
     REQUIRE(id, CUDA_ERROR_INVALID_VALUE);
-    struct context *context = NULL;
-    TRY(find_context(handle ? handle : (CUcontext)context_current(), &context));
+    struct context *context = context_current();
+    if (handle)
+        TRY(context_find(handle, &context));
+    REQUIRE(context, CUDA_ERROR_INVALID_CONTEXT);
     REQUIRE(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
     *id = context->id;
     return CUDA_SUCCESS;
@@ -221,4 +246,32 @@ CUresult cuCtxSynchronize(void)
     TRY(capture_check_context_wait(context_current()));
     queue_finish_all_of(context_current());
     return context_current()->sticky_error;
+}
+
+static CUresult find_peer(CUcontext handle, struct context **out)
+{
+    TRY(context_find(handle, out));
+    return (*out)->alive && *out != context_current() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext handle, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    REQUIRE(flags == 0, CUDA_ERROR_INVALID_VALUE);
+    struct context *context = context_current(), *peer = NULL;
+    TRY(find_peer(handle, &peer));
+    REQUIRE(gpus_are_peers(context->gpu, peer->gpu), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    REQUIRE(!context_has_peer(context, peer), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+    context->peers |= bit_of(peer);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxDisablePeerAccess(CUcontext handle)
+{
+    ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    struct context *context = context_current(), *peer = NULL;
+    TRY(find_peer(handle, &peer));
+    REQUIRE(context_has_peer(context, peer), CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+    context->peers &= ~bit_of(peer);
+    return CUDA_SUCCESS;
 }

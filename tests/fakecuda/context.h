@@ -9,11 +9,16 @@ struct context {
     int ordinal, gpu;
     unsigned retains;
     uint64_t id;
+    uint64_t peers; /* a bit for each context whose memory this one's kernels may use */
     CUresult sticky_error;
     struct stream *legacy_stream; /* made at first use */
 };
 
 struct context *context_current(void); /* may be NULL, or dead */
 CUresult context_check(const struct context *context);
+CUresult context_find(CUcontext handle, struct context **out); /* a primary context may be dead */
+bool context_has_peer(const struct context *context, const struct context *peer);
+/* The wait that some calls make on the side: it spoils the context's captures, and the call goes on. */
+void context_wait_implicitly(const struct context *context);
 
 #endif

@@ -12,8 +12,8 @@ static CUresult fill(CUdeviceptr to, unsigned char value, size_t size, CUstream 
     if (size == 0)
         return CUDA_SUCCESS;
     REQUIRE(range_is_accessible(to, size, true), CUDA_ERROR_INVALID_VALUE);
-    if (ranges_find(&mappings, to)->block->entry->gpu != stream->queue->context->gpu)
-        misuse("the memory at %#llx is on another GPU than the stream", to);
+    if (!range_allows_kernel(ranges_find(&mappings, to), stream->queue->context, true))
+        misuse("the memory at %#llx is on another GPU than the stream, which has no access to it", to);
     struct operation operation = {.kind = OPERATION_FILL, .to = to, .value = value, .size = size};
     return stream_submit(stream, &operation, NULL);
 }

@@ -1,8 +1,12 @@
 #include "tests/fakecuda/device.h"
 
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include "tests/fakecuda/call.h"
 #include "tests/fakecuda/machine.h"
@@ -27,6 +31,11 @@ int ordinal_of_gpu(int gpu)
             return ordinal;
     }
     return -1;
+}
+
+bool gpus_are_peers(int gpu, int other)
+{
+    return gpu != other && setting(FAKECUDA_PEER_ACCESS);
 }
 
 static int gpu_named(const char *word, size_t length)
@@ -54,6 +63,25 @@ static void choose_visible_gpus(void)
     }
 }
 
+/* The real driver keeps such a socket in every process. Nobody connects to this one: it is there to be counted. */
+static void open_listening_socket(void)
+{
+    static int fd = -1;
+    if (fd >= 0)
+        return;
+    fd = above_standard_streams(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
+
+    /* Processes in different pid namespaces can have the same pid, so the first name may be taken. */
+    for (unsigned attempt = 0; fd >= 0 && attempt < MAX_PROCESSES; attempt++) {
+        struct sockaddr_un address = {.sun_family = AF_UNIX};
+        int length =
+            snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1, "cuda-uvmfd-%u-%d", attempt, getpid());
+        socklen_t size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+        if (bind(fd, (struct sockaddr *)&address, size) == 0 && listen(fd, 1) == 0)
+            return;
+    }
+}
+
 CUresult cuInit(unsigned flags)
 {
     ENTER(NEEDS_NOTHING);
@@ -67,6 +95,7 @@ CUresult cuInit(unsigned flags)
         choose_visible_gpus();
     }
     REQUIRE(visible_count > 0, CUDA_ERROR_NO_DEVICE);
+    open_listening_socket();
     call_start();
     return CUDA_SUCCESS;
 }
@@ -139,6 +168,12 @@ static int attribute_value(CUdevice_attribute attribute, int gpu)
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
         return !setting(FAKECUDA_NO_VMM);
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+        return !setting(FAKECUDA_NO_VMM) && !setting(FAKECUDA_NO_RDMA);
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+        return !setting(FAKECUDA_NO_RDMA);
+    case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
+        return !setting(FAKECUDA_NO_READ_ONLY_PIN);
     case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
         return (int)setting(FAKECUDA_COMPUTE_MODE);
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
@@ -148,7 +183,6 @@ static int attribute_value(CUdevice_attribute attribute, int gpu)
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
-    case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
@@ -172,6 +206,6 @@ CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer)
     ENTER(NEEDS_INIT);
     TRY(check_query(can, device));
     TRY(check_query(can, peer));
-    *can = 0;
+    *can = gpus_are_peers(visible[device], visible[peer]);
     return CUDA_SUCCESS;
 }

@@ -2,7 +2,10 @@
 #ifndef FAKECUDA_DEVICE_H
 #define FAKECUDA_DEVICE_H
 
-int gpu_of_ordinal(int ordinal); /* -1 if there is none */
-int ordinal_of_gpu(int gpu);     /* -1 if it is hidden */
+#include <stdbool.h>
+
+int gpu_of_ordinal(int ordinal);         /* -1 if there is none */
+int ordinal_of_gpu(int gpu);             /* -1 if it is hidden */
+bool gpus_are_peers(int gpu, int other); /* a GPU is not its own peer */
 
 #endif

@@ -102,6 +102,26 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle)
     return CUDA_SUCCESS;
 }
 
+#if CUDA_VERSION >= 12050
+CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    struct event *event = NULL;
+    TRY(context_find(context_handle, &context));
+    TRY(context_check(context));
+    TRY(find_event(handle, &event));
+    REQUIRE(event->context == context, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(!event->shared, CUDA_ERROR_NOT_SUPPORTED);
+    TRY(capture_check_context_wait(context));
+    queue_unref(event->queue);
+    event->capture_id = 0;
+    event->queue = queue_after_all_of(context);
+    event->count = event->queue->submitted;
+    return CUDA_SUCCESS;
+}
+#endif
+
 CUresult cuEventQuery(CUevent handle)
 {
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);

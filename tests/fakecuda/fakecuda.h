@@ -11,14 +11,18 @@
  *  - Device pointers fault when the CPU touches them. New memory holds junk. Addresses and handles are reused at once.
  *  - Queued work runs only when something depends on it: a synchronisation, a host function behind it, or a query
  *    (the first says "not ready"). A plain memset, and the end of a pageable upload, are queued work too.
- *  - Host functions run one at a time, on one thread. cuMemFree, cuMemFreeHost and cuIpcCloseMemHandle wait for the
- *    whole context.
- *  - During a graph capture, allocating, mapping, querying and waiting need relaxed mode. cuCtxSynchronize, and
- *    cuStreamGetId of the capturing stream, spoil the capture in every mode.
+ *  - Host functions run one at a time, on one thread.
+ *  - During a graph capture, allocating, freeing, mapping, querying and waiting need relaxed mode. cuCtxSynchronize,
+ *    cuCtxRecordEvent, and cuStreamGetId of the capturing stream, fail and spoil the capture in every mode.
+ *  - cuMemFree, cuMemFreeHost, cuMemHostUnregister and cuIpcCloseMemHandle wait for the whole context. So even where
+ *    the capture mode lets them succeed, they spoil every capture in that context.
  *  - After a reset, a context answers 709 until it is retained again. VMM mappings survive.
- *  - The GPUs have no peer access.
+ *  - Copies between the GPUs always work. A kernel faults on the other GPU's memory unless it was given access: by
+ *    cuMemSetAccess for a VMM mapping, and by cuCtxEnablePeerAccess for the rest. Both need FAKECUDA_PEER_ACCESS.
+ *  - From cuInit on, a process has a listening socket named @cuda-uvmfd-..., which a forked child inherits.
  * What a driver refuses, the fake refuses. What is undefined or silent on hardware is a *misuse*: a line on standard
- * error and in $FAKECUDA_DIR/misuse, on which the harness fails the test.
+ * error and in $FAKECUDA_DIR/misuse, on which the harness fails the test. Among the misuses are passing the handle of a
+ * context after cuCtxDestroy, and exiting while a thread named "gpupool" is inside a driver call.
  */
 #ifndef FAKECUDA_H
 #define FAKECUDA_H
@@ -34,13 +38,16 @@
 /* Each setting comes from the variable of the same name, which a process reads in cuInit. Numbers may end in K, M or G.
  * CUDA_VISIBLE_DEVICES takes indices and UUIDs. */
 enum fakecuda_setting {
-    FAKECUDA_MEMORY_0,     /* bytes on GPU 0; by default FAKECUDA_MEMORY, or 80G */
-    FAKECUDA_MEMORY_1,     /* the same for GPU 1 */
-    FAKECUDA_GRANULARITY,  /* of VMM sizes and addresses, a power of two; 2M */
-    FAKECUDA_NO_VMM,       /* 1: the GPUs have no VMM */
-    FAKECUDA_COMPUTE_MODE, /* 0 shared, 2 prohibited, 3 one process at a time */
-    FAKECUDA_REFUSE_IPC,   /* 1: no IPC handle opens, as if each came from another user */
-    FAKECUDA_IPC_ANY_UID,  /* 1: another user's IPC handles do open */
+    FAKECUDA_MEMORY_0,         /* bytes on GPU 0; by default FAKECUDA_MEMORY, or 80G */
+    FAKECUDA_MEMORY_1,         /* the same for GPU 1 */
+    FAKECUDA_GRANULARITY,      /* of VMM sizes and addresses, a power of two; 2M */
+    FAKECUDA_NO_VMM,           /* 1: the GPUs have no VMM */
+    FAKECUDA_COMPUTE_MODE,     /* 0 shared, 2 prohibited, 3 one process at a time */
+    FAKECUDA_REFUSE_IPC,       /* 1: no IPC handle opens, as if each came from another user */
+    FAKECUDA_IPC_ANY_UID,      /* 1: another user's IPC handles do open */
+    FAKECUDA_PEER_ACCESS,      /* 1: the GPUs are peers */
+    FAKECUDA_NO_READ_ONLY_PIN, /* 1: cuMemHostRegister answers 801 to CU_MEMHOSTREGISTER_READ_ONLY */
+    FAKECUDA_NO_RDMA,          /* 1: no memory is capable of GPUDirect RDMA, and cuMemCreate refuses to make any */
     FAKECUDA_SETTINGS
 };
 
@@ -97,5 +104,7 @@ typedef void fakecuda_kernel(void **parameters);
 FAKECUDA_API void fakecuda_register_kernel(const char *name, fakecuda_kernel *stand_in, const size_t *sizes);
 /* The bytes behind a device range. NULL if a kernel would fault there; the context then has the sticky error 700. */
 FAKECUDA_API void *fakecuda_kernel_memory(uint64_t address, size_t size, int writable);
+/* Whether a kernel in this thread's current context could use the range. It runs nothing, so it leaves no error. */
+FAKECUDA_API int fakecuda_kernel_can_reach(uint64_t address, size_t size, int writable);
 
 #endif

@@ -39,6 +39,16 @@ int machine_open(const char *name, int flags)
     return fd;
 }
 
+/* Tests close descriptors 0 to 2 to see whether gpupool takes their place, so the fake must not take it first. */
+int above_standard_streams(int fd)
+{
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(fd);
+    return moved;
+}
+
 void machine_unlink(const char *name)
 {
     char path[PATH_MAX];
@@ -131,7 +141,7 @@ bool machine_join(void)
     if (!name)
         return false;
     (void)snprintf(folder, sizeof(folder), "%s", name);
-    state_fd = machine_open("state", O_RDWR | O_CREAT);
+    state_fd = above_standard_streams(machine_open("state", O_RDWR | O_CREAT));
     if (state_fd < 0 || !map_state()) {
         machine_forget();
         return false;
@@ -178,6 +188,9 @@ void settings_read_environment(void)
     READ(FAKECUDA_COMPUTE_MODE, 0);
     READ(FAKECUDA_REFUSE_IPC, 0);
     READ(FAKECUDA_IPC_ANY_UID, 0);
+    READ(FAKECUDA_PEER_ACCESS, 0);
+    READ(FAKECUDA_NO_READ_ONLY_PIN, 0);
+    READ(FAKECUDA_NO_RDMA, 0);
 }
 
 uint64_t setting(enum fakecuda_setting which)

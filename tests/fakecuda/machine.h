@@ -16,7 +16,7 @@
 enum {
     MAX_PROCESSES = 512,
     MAX_BLOCKS = 1 << 17,
-    MAX_CALLS = 128,
+    MAX_CALLS = 160,
     MAX_FAULTS = 32,
     MAX_LATE_FILLS = 64,
     MAX_SHARED_EVENTS = 1 << 15,
@@ -36,7 +36,7 @@ struct entry {
     uint64_t charge;
     uint64_t size;
     int gpu;
-    bool exported;
+    bool exported, rdma_capable;
     uint64_t owner;   /* the serial of the process whose IPC handle opens it; 0 once that has freed it */
     uint64_t address; /* in that process */
     uint64_t holders[MAX_PROCESSES / 64];
@@ -81,6 +81,7 @@ extern struct machine *machine;
 bool machine_join(void);   /* repeatable; false without a usable $FAKECUDA_DIR */
 void machine_forget(void); /* in a forked child */
 int machine_open(const char *name, int flags);
+int above_standard_streams(int fd); /* takes it; for a descriptor that stays open */
 void machine_unlink(const char *name);
 void machine_lock(void);
 void machine_unlock(void);

@@ -29,7 +29,6 @@ static CUresult place(struct block *block, enum range_kind kind, struct range **
     }
     range->block = block;
     range->context = context_current();
-    range->access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     ranges_add(&mappings, range);
     *out = range;
     return CUDA_SUCCESS;
@@ -44,6 +43,7 @@ static CUresult allocate(CUdeviceptr *out, size_t size)
     struct range *range = NULL;
     TRY(block_new(context_current()->gpu, size, charge, &block));
     TRY(place(block, RANGE_ALLOCATED, &range));
+    block->entry->rdma_capable = !setting(FAKECUDA_NO_RDMA);
     block->entry->address = *out = range->base;
     return CUDA_SUCCESS;
 }
@@ -86,7 +86,7 @@ CUresult cuMemFree_v2(CUdeviceptr address)
         return CUDA_SUCCESS;
     const struct range *range = ranges_find_base(&mappings, address, RANGE_ALLOCATED);
     REQUIRE(range, CUDA_ERROR_INVALID_VALUE);
-    queue_finish_all_of(range->context);
+    context_wait_implicitly(range->context);
     return release(address);
 }
 
@@ -211,7 +211,8 @@ static CUresult attach(const struct ipc_handle *handle, struct block **out)
     REQUIRE(entry->id != 0 && entry->owner == handle->exporter && entry->address == handle->address &&
                 machine->processes[handle->slot].serial == handle->exporter && ledger_is_held_by(entry, handle->slot),
             CUDA_ERROR_INVALID_HANDLE);
-    REQUIRE(entry->gpu == context_current()->gpu, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    int gpu = context_current()->gpu;
+    REQUIRE(entry->gpu == gpu || gpus_are_peers(gpu, entry->gpu), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
     REQUIRE(!has_stale_mapping(handle, entry), CUDA_ERROR_ALREADY_MAPPED);
     return block_attach(entry, -1, out);
 }
@@ -248,7 +249,7 @@ CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *out, CUipcMemHandle bytes, unsigned 
 CUresult cuIpcCloseMemHandle(CUdeviceptr address)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
-    queue_finish_all_of(context_current());
+    context_wait_implicitly(context_current());
     struct range *range = ranges_find_base(&mappings, address, RANGE_OPENED);
     REQUIRE(range, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(range->context == context_current(), CUDA_ERROR_INVALID_CONTEXT);

@@ -53,11 +53,17 @@ static void transfer(enum operation_kind kind, uint64_t to, uint64_t from, uint6
     }
 }
 
-static void *expose(struct context *context, uint64_t address, uint64_t size, bool write)
+static const struct range *find_for_kernel(const struct context *context, uint64_t address, uint64_t size, bool write)
 {
     const struct range *range = ranges_find(&mappings, address);
-    if (range && range_allows(range, write) && range->block->entry->gpu == context->gpu &&
-        size <= range->base + range->size - address)
+    bool fits = range && size <= range->base + range->size - address;
+    return fits && range_allows_kernel(range, context, write) ? range : NULL;
+}
+
+static void *expose(struct context *context, uint64_t address, uint64_t size, bool write)
+{
+    const struct range *range = find_for_kernel(context, address, size, write);
+    if (range)
         return content_expose(&range->block->content, address - range->base, size);
     if (range_is_pinned(as_pointer(address), size))
         return as_pointer(address);
@@ -70,6 +76,17 @@ void *fakecuda_kernel_memory(uint64_t address, size_t size, int writable)
     if (!kernel_context)
         fatal("only a kernel's stand-in may call fakecuda_kernel_memory");
     return expose(kernel_context, address, size, writable);
+}
+
+int fakecuda_kernel_can_reach(uint64_t address, size_t size, int writable)
+{
+    pthread_mutex_lock(&driver_lock);
+    const struct context *context = context_current();
+    if (context_check(context) != CUDA_SUCCESS)
+        fatal("fakecuda_kernel_can_reach needs a current context that works");
+    bool can = find_for_kernel(context, address, size, writable) || range_is_pinned(as_pointer(address), size);
+    pthread_mutex_unlock(&driver_lock);
+    return can;
 }
 
 static void run_kernel(struct operation *operation, struct context *context)

@@ -41,7 +41,7 @@ CUresult cuMemAllocHost_v2(void **out, size_t size)
 CUresult cuMemFreeHost(void *address)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
-    queue_finish_all_of(context_current());
+    context_wait_implicitly(context_current());
     struct range *range = ranges_find_base(&pinned, (uintptr_t)address, RANGE_HOST_ALLOCATED);
     REQUIRE(range, CUDA_ERROR_INVALID_VALUE);
     range_free(range);
@@ -73,6 +73,7 @@ CUresult cuMemHostRegister_v2(void *address, size_t size, unsigned flags)
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
     uint64_t base = (uintptr_t)address;
     REQUIRE(address && base + size > base && flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!(flags & CU_MEMHOSTREGISTER_READ_ONLY) || !setting(FAKECUDA_NO_READ_ONLY_PIN), CUDA_ERROR_NOT_SUPPORTED);
     REQUIRE(!ranges_overlap(&pinned, base, size), CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     REQUIRE(is_mapped(base, base + size, !(flags & CU_MEMHOSTREGISTER_READ_ONLY)), CUDA_ERROR_INVALID_VALUE);
     pin(address, size, RANGE_HOST_REGISTERED);
@@ -82,10 +83,11 @@ CUresult cuMemHostRegister_v2(void *address, size_t size, unsigned flags)
 CUresult cuMemHostUnregister(void *address)
 {
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
+    context_wait_implicitly(context_current());
     struct range *range = ranges_find_base(&pinned, (uintptr_t)address, RANGE_HOST_REGISTERED);
     REQUIRE(range, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
     if (queue_any_touches(range->base, range->size))
-        misuse("queued work still uses the host memory at %p", address);
+        misuse("queued work of another context still uses the host memory at %p", address);
     range_free(range);
     return CUDA_SUCCESS;
 }

@@ -250,16 +250,22 @@ void queue_finish(struct queue *queue, uint64_t count)
     queue_unref(queue);
 }
 
-/* Through a queue of its own, so that work which other threads add meanwhile is not waited for. */
-void queue_finish_all_of(const struct context *context)
+struct queue *queue_after_all_of(const struct context *context)
 {
     struct queue *waiter = queue_new(NULL, QUEUE_NON_BLOCKING);
     for (struct queue *other = busy; other; other = other->next_busy) {
-        if (context && other->context != context)
-            continue;
-        want(other, other->submitted);
-        queue_wait_for(waiter, other, other->submitted);
+        if (!context || other->context == context)
+            queue_wait_for(waiter, other, other->submitted);
     }
+    return waiter;
+}
+
+/* Through a queue of its own, so that work which other threads add meanwhile is not waited for. */
+void queue_finish_all_of(const struct context *context)
+{
+    struct queue *waiter = queue_after_all_of(context);
+    for (const struct operation *wait = waiter->first; wait; wait = wait->next)
+        want(wait->queue, wait->queue_count);
     wait_until_done(waiter, waiter->submitted);
     queue_unref(waiter);
 }

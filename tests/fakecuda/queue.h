@@ -38,7 +38,8 @@ void queue_wait_for(struct queue *queue, struct queue *other, uint64_t count);
 void queue_hurry(struct queue *queue);
 bool queue_poll(struct queue *queue, uint64_t count); /* if it is not done, it may be by the next poll */
 void queue_finish(struct queue *queue, uint64_t count);
-void queue_finish_all_of(const struct context *context); /* NULL for every context */
+struct queue *queue_after_all_of(const struct context *context); /* a new one, done when the work so far is */
+void queue_finish_all_of(const struct context *context);         /* NULL for every context */
 bool queue_any_touches(uint64_t base, uint64_t size);
 
 #endif

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "tests/fakecuda/context.h"
+
 #define REGION_SIZE (UINT64_C(256) << 30)
 #define STAGGER (UINT64_C(2) << 20)
 
@@ -138,9 +140,21 @@ void range_free_all_of(const struct context *context)
     free_those_of(&pinned, context);
 }
 
+static bool access_allows(CUmemAccess_flags access, bool write)
+{
+    return write ? access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE : access != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+}
+
 bool range_allows(const struct range *range, bool write)
 {
-    return write ? range->access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE : range->access != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    return range->kind != RANGE_MAPPED || access_allows(range->access[range->block->entry->gpu], write);
+}
+
+bool range_allows_kernel(const struct range *range, const struct context *context, bool write)
+{
+    if (range->kind == RANGE_MAPPED)
+        return access_allows(range->access[context->gpu], write);
+    return range->context->gpu == context->gpu || context_has_peer(context, range->context);
 }
 
 /* Only VMM mappings join up with their neighbours. */

@@ -18,7 +18,7 @@ struct range {
     enum range_kind kind;
     struct context *context; /* which it dies with; NULL for VMM */
     struct block *block;
-    CUmemAccess_flags access;
+    CUmemAccess_flags access[FAKECUDA_GPUS]; /* of a VMM mapping, by GPU */
     unsigned opens;
     uint64_t exporter, exporter_address; /* of an opened range */
 };
@@ -42,7 +42,8 @@ bool ranges_overlap(const struct ranges *ranges, uint64_t base, uint64_t size);
 struct range *range_reserve(enum range_kind kind, uint64_t size, uint64_t alignment); /* NULL if there is no room */
 void range_free(struct range *range);                                                 /* of any kind */
 void range_free_all_of(const struct context *context);
-bool range_allows(const struct range *range, bool write);
+bool range_allows(const struct range *range, bool write); /* to its own GPU, and so to copies */
+bool range_allows_kernel(const struct range *range, const struct context *context, bool write);
 bool range_is_accessible(uint64_t address, uint64_t size, bool write);
 bool range_is_pinned(const void *address, uint64_t size);
 

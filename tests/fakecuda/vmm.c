@@ -52,8 +52,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t size, const CUmem
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
     TRY(check_properties(properties));
     REQUIRE(out && size > 0 && is_granular(size) && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(!properties->allocFlags.gpuDirectRDMACapable || !setting(FAKECUDA_NO_RDMA), CUDA_ERROR_INVALID_VALUE);
     struct block *block = NULL;
     TRY(block_new(gpu_of_ordinal(properties->location.id), size, size, &block));
+    block->entry->rdma_capable = properties->allocFlags.gpuDirectRDMACapable;
     *out = allocation_new(block, properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     return CUDA_SUCCESS;
 }
@@ -176,18 +178,28 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
     return CUDA_SUCCESS;
 }
 
+static CUresult check_access(const struct range *range, const CUmemAccessDesc *wanted)
+{
+    REQUIRE(wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(wanted->flags <= CU_MEM_ACCESS_FLAGS_PROT_READ || wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+            CUDA_ERROR_INVALID_VALUE);
+    int gpu = gpu_of_ordinal(wanted->location.id), owner = range->block->entry->gpu;
+    return gpu == owner || (gpu >= 0 && gpus_are_peers(gpu, owner)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+/* A GPU that is not named keeps the access that it had. A refused call changes nothing. */
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *wanted, size_t count)
 {
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
     TRY(check_whole_mappings(address, size));
-    REQUIRE(wanted && count == 1 && wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(wanted->flags <= CU_MEM_ACCESS_FLAGS_PROT_READ || wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-            CUDA_ERROR_INVALID_VALUE);
-    for (uint64_t end = address + size; address < end;) {
-        struct range *range = ranges_find(&mappings, address);
-        REQUIRE(gpu_of_ordinal(wanted->location.id) == range->block->entry->gpu, CUDA_ERROR_INVALID_DEVICE);
-        range->access = wanted->flags;
-        address += range->size;
+    REQUIRE(wanted && count > 0, CUDA_ERROR_INVALID_VALUE);
+    for (uint64_t at = address; at < address + size; at += ranges_find(&mappings, at)->size) {
+        for (size_t i = 0; i < count; i++)
+            TRY(check_access(ranges_find(&mappings, at), &wanted[i]));
+    }
+    for (uint64_t at = address; at < address + size; at += ranges_find(&mappings, at)->size) {
+        for (size_t i = 0; i < count; i++)
+            ranges_find(&mappings, at)->access[gpu_of_ordinal(wanted[i].location.id)] = wanted[i].flags;
     }
     return CUDA_SUCCESS;
 }

@@ -14,6 +14,7 @@ enum {
     MAX_GATES = 4096,
     PIECE_SIZE = 1 << 20,
     ERROR_NOT_READY = 600,
+    ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
     ERROR_ALREADY_REGISTERED = 712,
     ERROR_CAPTURE_INVALIDATED = 901,
     STREAM_NON_BLOCKING = 1,
@@ -21,6 +22,7 @@ enum {
     WAIT_AT_LEAST = 0,
     CAPTURE_GLOBAL = 0,
     CAPTURE_RELAXED = 2,
+    POINTER_IS_RDMA_CAPABLE = 15,
 };
 
 #define DRIVER_CALLS(X)                                                                                                \
@@ -29,6 +31,11 @@ enum {
     X(cuDevicePrimaryCtxRetain, void **, int)                                                                          \
     X(cuDevicePrimaryCtxRelease_v2, int)                                                                               \
     X(cuDevicePrimaryCtxReset_v2, int)                                                                                 \
+    X(cuDeviceCanAccessPeer, int *, int, int)                                                                          \
+    X(cuCtxCreate_v2, void **, unsigned, int)                                                                          \
+    X(cuCtxDestroy_v2, void *)                                                                                         \
+    X(cuCtxEnablePeerAccess, void *, unsigned)                                                                         \
+    X(cuPointerGetAttribute, void *, int, uintptr_t)                                                                   \
     X(cuCtxPushCurrent_v2, void *)                                                                                     \
     X(cuCtxPopCurrent_v2, void **)                                                                                     \
     X(cuCtxGetCurrent, void **)                                                                                        \
@@ -136,18 +143,30 @@ bool device_is_fake(void)
     return find_symbol("fakecuda_calls") != NULL;
 }
 
+static void check_gpu(int device)
+{
+    if (device < 0 || device >= device_count())
+        die("there is no such GPU", device);
+}
+
 struct visit {
     struct gpu gpu;
     int capture_mode;
+    bool in_current_context; /* then gpu.stream is made on demand, and lasts for this visit */
 };
 
 /* Relaxed mode keeps a test's own reads and waits from spoiling a capture that it has begun. */
 static struct visit enter(int device)
 {
-    if (device < 0 || device >= device_count())
-        die("there is no such GPU", device);
-    struct visit visit = {.capture_mode = CAPTURE_RELAXED};
+    struct visit visit = {.capture_mode = CAPTURE_RELAXED, .in_current_context = device == DEVICE_CURRENT};
+    check_gpu(visit.in_current_context ? 0 : device);
     MUST(cuThreadExchangeStreamCaptureMode(&visit.capture_mode));
+    if (visit.in_current_context) {
+        MUST(cuCtxGetCurrent(&visit.gpu.context));
+        if (!visit.gpu.context)
+            die("DEVICE_CURRENT was used on a thread that has no context", 0);
+        return visit;
+    }
 
     pthread_mutex_lock(&lock);
     struct gpu *gpu = &gpus[device];
@@ -161,9 +180,19 @@ static struct visit enter(int device)
     return visit;
 }
 
+static void *private_stream(struct visit *visit)
+{
+    if (!visit->gpu.stream)
+        MUST(cuStreamCreate(&visit->gpu.stream, STREAM_NON_BLOCKING));
+    return visit->gpu.stream;
+}
+
 static void leave(struct visit visit)
 {
-    MUST(cuCtxPopCurrent_v2(&visit.gpu.context));
+    if (!visit.in_current_context)
+        MUST(cuCtxPopCurrent_v2(&visit.gpu.context));
+    else if (visit.gpu.stream)
+        (void)driver.cuStreamDestroy_v2(visit.gpu.stream); /* fails after a fault, which device_try_fill() reports */
     MUST(cuThreadExchangeStreamCaptureMode(&visit.capture_mode));
 }
 
@@ -193,8 +222,8 @@ void device_read(int device, void *to_host, const void *from, size_t size)
         return;
     }
     struct visit visit = enter(device);
-    MUST(cuMemcpyDtoHAsync_v2(to_host, (uintptr_t)from, size, visit.gpu.stream));
-    MUST(cuStreamSynchronize(visit.gpu.stream));
+    MUST(cuMemcpyDtoHAsync_v2(to_host, (uintptr_t)from, size, private_stream(&visit)));
+    MUST(cuStreamSynchronize(private_stream(&visit)));
     leave(visit);
 }
 
@@ -207,17 +236,17 @@ void device_write(int device, void *to, const void *from_host, size_t size)
         return;
     }
     struct visit visit = enter(device);
-    MUST(cuMemcpyHtoDAsync_v2((uintptr_t)to, from_host, size, visit.gpu.stream));
-    MUST(cuStreamSynchronize(visit.gpu.stream));
+    MUST(cuMemcpyHtoDAsync_v2((uintptr_t)to, from_host, size, private_stream(&visit)));
+    MUST(cuStreamSynchronize(private_stream(&visit)));
     leave(visit);
 }
 
 int device_try_fill(int device, void *to, unsigned char value, size_t size)
 {
     struct visit visit = enter(device);
-    int result = driver.cuMemsetD8Async((uintptr_t)to, value, size, visit.gpu.stream);
+    int result = driver.cuMemsetD8Async((uintptr_t)to, value, size, private_stream(&visit));
     if (result == 0)
-        result = driver.cuStreamSynchronize(visit.gpu.stream);
+        result = driver.cuStreamSynchronize(private_stream(&visit));
     leave(visit);
     return result;
 }
@@ -454,6 +483,7 @@ void device_reset(int device)
 {
     if (device == DEVICE_HOST)
         return;
+    check_gpu(device);
     leave(enter(device));
     pthread_mutex_lock(&lock);
     MUST(cuDevicePrimaryCtxReset_v2(device));
@@ -462,7 +492,70 @@ void device_reset(int device)
     pthread_mutex_unlock(&lock);
 }
 
+void *device_context_create(int device)
+{
+    void *context = NULL;
+    check_gpu(device);
+    MUST(cuCtxCreate_v2(&context, 0, device));
+    return context;
+}
+
+void device_context_destroy(void *context)
+{
+    MUST(cuCtxDestroy_v2(context));
+}
+
+void device_context_set_current(void *context)
+{
+    MUST(cuCtxSetCurrent(context));
+}
+
+bool device_can_access_peer(int from, int to)
+{
+    int can = 0;
+    check_gpu(from);
+    MUST(cuDeviceCanAccessPeer(&can, from, to));
+    return can;
+}
+
+void device_enable_peer_access(int from, int to)
+{
+    struct visit peer = enter(to);
+    leave(peer);
+    struct visit visit = enter(from);
+    int result = driver.cuCtxEnablePeerAccess(peer.gpu.context, 0);
+    if (result != ERROR_PEER_ACCESS_ALREADY_ENABLED)
+        must(result, "cuCtxEnablePeerAccess");
+    leave(visit);
+}
+
+bool device_is_rdma_capable(const void *address)
+{
+    unsigned capable = 0;
+    check_gpu(0);
+    MUST(cuPointerGetAttribute(&capable, POINTER_IS_RDMA_CAPABLE, (uintptr_t)address));
+    return capable;
+}
+
 #define CONTROL(name) ((__typeof__(&(name)))device_driver_symbol(#name))
+
+static bool kernel_can_reach(int device, const void *address, bool write)
+{
+    struct visit visit = enter(device);
+    bool can = CONTROL(fakecuda_kernel_can_reach)((uintptr_t)address, 1, write);
+    leave(visit);
+    return can;
+}
+
+bool device_kernel_can_read(int device, const void *address)
+{
+    return kernel_can_reach(device, address, false);
+}
+
+bool device_kernel_can_write(int device, const void *address)
+{
+    return kernel_can_reach(device, address, true);
+}
 
 void fake_set(enum fakecuda_setting setting, uint64_t value)
 {

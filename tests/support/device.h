@@ -16,6 +16,8 @@
 #include "tests/fakecuda/fakecuda.h"
 
 #define DEVICE_HOST (-1)
+/* As a `device`: the calling thread's current context, where an ordinal means that GPU's primary context. */
+#define DEVICE_CURRENT (-2)
 
 int device_count(void);    /* visible GPUs; 0 without a driver */
 bool device_is_fake(void); /* does not run cuInit */
@@ -60,6 +62,19 @@ void device_graph_destroy(int device, void *graph);
 void device_make_current(int device); /* as cudaSetDevice */
 void *device_current_context(void);   /* NULL if there is none, or no driver has been started */
 void device_reset(int device);        /* as cudaDeviceReset: streams, events and IPC mappings die */
+
+/* A context that is not the primary one, as FFmpeg makes. Open all gates before destroying one that has had a gate. */
+void *device_context_create(int device);        /* as cuCtxCreate: it becomes current, on top of what was */
+void device_context_destroy(void *context);     /* if it is current, the one below it becomes current again */
+void device_context_set_current(void *context); /* as cuCtxSetCurrent, for example on another thread */
+
+bool device_can_access_peer(int from, int to);
+void device_enable_peer_access(int from, int to); /* for kernels in the primary context of `from`; may be repeated */
+bool device_is_rdma_capable(const void *address);
+
+/* Fake only: whether a kernel on `device` could use the byte without a fault. Asking harms no context and no byte. */
+bool device_kernel_can_read(int device, const void *address);
+bool device_kernel_can_write(int device, const void *address);
 
 /* The fake's controls, described in fakecuda.h. They do not run cuInit. Call them only if device_is_fake(). */
 void fake_set(enum fakecuda_setting setting, uint64_t value);

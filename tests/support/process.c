@@ -11,7 +11,9 @@
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -206,6 +208,16 @@ static struct path proc_path(pid_t pid, const char *name)
     return path;
 }
 
+static bool is_driver_socket(int fd)
+{
+    static const char prefix[] = "\0cuda-uvmfd-";
+    struct sockaddr_un address = {0};
+    socklen_t size = sizeof(address);
+
+    return getsockname(fd, (struct sockaddr *)&address, &size) == 0 &&
+           memcmp(address.sun_path, prefix, sizeof(prefix) - 1) == 0;
+}
+
 unsigned process_files(pid_t pid, const char *part)
 {
     DIR *folder = opendir(proc_path(pid, "fd").chars);
@@ -215,7 +227,7 @@ unsigned process_files(pid_t pid, const char *part)
     for (struct dirent *entry; (entry = readdir(folder));) {
         char target[PATH_SIZE] = "";
         if (readlinkat(dirfd(folder), entry->d_name, target, sizeof(target) - 1) > 0 && strstr(target, part))
-            count++;
+            count += pid != getpid() || !is_driver_socket((int)strtol(entry->d_name, NULL, 10));
     }
     closedir(folder);
     return count;

@@ -43,7 +43,8 @@ bool process_has_ended(pid_t pid); /* does not reap it */
 void process_pause(pid_t pid);     /* SIGSTOP, in effect on return */
 void process_resume(pid_t pid);
 
-/* Open descriptors, or mappings, whose target contains `part`, such as "socket:" or "memfd:"; "" counts all. */
+/* Open descriptors, or mappings, whose target contains `part`, such as "socket:" or "memfd:"; "" counts all.
+ * In the caller's own process, the listening socket that the CUDA driver keeps is not counted. */
 unsigned process_files(pid_t pid, const char *part);
 unsigned process_mappings(pid_t pid, const char *part);
 uint64_t process_cpu_ns(pid_t pid);

@@ -1,0 +1,77 @@
+/* What the driver can tell about an address. */
+#include <string.h>
+
+#include "tests/fakecuda/context.h"
+#include "tests/fakecuda/device.h"
+#include "tests/fakecuda/range.h"
+
+#define ANSWER(type, value) (memcpy(out, &(type){value}, sizeof(type)), CUDA_SUCCESS)
+
+static const struct range *find(CUdeviceptr address)
+{
+    const struct range *range = ranges_find(&mappings, address);
+    return range ? range : ranges_find(&pinned, address);
+}
+
+static int ordinal_of(const struct range *range)
+{
+    if (range->block)
+        return ordinal_of_gpu(range->block->entry->gpu);
+    return range->context ? range->context->ordinal : CU_DEVICE_INVALID;
+}
+
+/* An empty range stands for an address that the driver does not know, whose attributes are zero. */
+static CUresult describe(const struct range *range, CUdeviceptr address, CUpointer_attribute attribute, void *out)
+{
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    bool on_device = range->block, on_host = range->size > 0 && !on_device;
+    /* The range of a VMM mapping is the reservation that it lies in. */
+    const struct range *whole = range->kind == RANGE_MAPPED ? ranges_find(&reservations, address) : range;
+
+    switch (attribute) {
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        return ANSWER(uintptr_t, (uintptr_t)range->context);
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        return ANSWER(unsigned, on_device *CU_MEMORYTYPE_DEVICE + on_host * CU_MEMORYTYPE_HOST);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        return ANSWER(CUdeviceptr, range->size > 0 ? address : 0);
+    case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+        return ANSWER(uintptr_t, on_host ? address : 0);
+    case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+        return ANSWER(unsigned, 0);
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        return ANSWER(int, ordinal_of(range));
+    case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
+        return ANSWER(unsigned, on_device && range->kind == RANGE_ALLOCATED);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+        return ANSWER(CUdeviceptr, whole->base);
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+        return ANSWER(size_t, whole->size);
+    case CU_POINTER_ATTRIBUTE_MAPPED:
+        return ANSWER(unsigned, range->size > 0);
+    case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+        return ANSWER(unsigned, on_device && range->block->entry->rdma_capable);
+    default:
+        return CUDA_ERROR_NOT_SUPPORTED;
+    }
+}
+
+CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr address)
+{
+    ENTER(NEEDS_INIT);
+    const struct range *range = find(address);
+    REQUIRE(range && !(range->block && attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER), CUDA_ERROR_INVALID_VALUE);
+    return describe(range, address, attribute, out);
+}
+
+/* Unlike the call for one attribute, this one accepts any address. */
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **out, CUdeviceptr address)
+{
+    static const struct range unknown;
+    ENTER(NEEDS_INIT);
+    REQUIRE(count > 0 && attributes && out, CUDA_ERROR_INVALID_VALUE);
+    const struct range *range = find(address);
+    for (unsigned i = 0; i < count; i++)
+        TRY(describe(range ? range : &unknown, address, attributes[i], out[i]));
+    return CUDA_SUCCESS;
+}
