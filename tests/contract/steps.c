@@ -97,6 +97,14 @@ CUmemAllocationProp vmm_properties(void)
     };
 }
 
+int gpu_attribute(CUdevice_attribute attribute)
+{
+    int value = 0;
+
+    CU_MUST(CU(cuDeviceGetAttribute)(&value, attribute, 0));
+    return value;
+}
+
 CUresult vmm_create(struct item *item)
 {
     CUmemAllocationProp properties = vmm_properties();
@@ -134,10 +142,20 @@ CUresult vmm_set_access(struct item *item)
     return CU(cuMemSetAccess)(item->address, item->size, &access, 1);
 }
 
+CUresult vmm_unmap_only(struct item *item)
+{
+    return CU(cuMemUnmap)(item->address, item->size);
+}
+
+CUresult vmm_free_addresses(struct item *item)
+{
+    return CU(cuMemAddressFree)(item->address, item->size);
+}
+
 CUresult vmm_unmap(struct item *item)
 {
-    TRY(CU(cuMemUnmap)(item->address, item->size));
-    return CU(cuMemAddressFree)(item->address, item->size);
+    TRY(vmm_unmap_only(item));
+    return vmm_free_addresses(item);
 }
 
 CUresult vmm_create_full(struct item *item)
@@ -155,6 +173,20 @@ CUresult vmm_open(struct item *item)
     TRY(vmm_map(item));
     TRY(vmm_set_access(item));
     return vmm_release(item);
+}
+
+static _Alignas(4096) char page[4096];
+
+CUresult page_pin(struct item *item)
+{
+    (void)item;
+    return CU(cuMemHostRegister)(page, sizeof(page), CU_MEMHOSTREGISTER_PORTABLE);
+}
+
+CUresult page_unpin(struct item *item)
+{
+    (void)item;
+    return CU(cuMemHostUnregister)(page);
 }
 
 CUresult event_create(struct item *item)

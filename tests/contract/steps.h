@@ -51,14 +51,19 @@ step_fn ipc_create; /* allocates, fills and exports */
 step_fn ipc_export, ipc_open, ipc_close, ipc_free;
 
 step_fn vmm_create, vmm_export, vmm_import, vmm_release;
-step_fn vmm_map;         /* reserves and maps, which leaves it inaccessible */
-step_fn vmm_set_access;  /* to `access` */
+step_fn vmm_map;        /* reserves and maps, which leaves it inaccessible */
+step_fn vmm_set_access; /* to `access` */
+step_fn vmm_unmap_only; /* keeps the addresses reserved */
+step_fn vmm_free_addresses;
 step_fn vmm_unmap;       /* and frees the addresses */
 step_fn vmm_create_full; /* creates, maps, fills and exports */
 step_fn vmm_open;        /* imports, maps, sets access and releases the handle */
+
+step_fn page_pin, page_unpin; /* one page of host memory, always the same */
 
 step_fn event_create;         /* for other processes, and exports it */
 step_fn event_record_stalled; /* behind work that never ends */
 step_fn event_open, event_query;
 
 CUmemAllocationProp vmm_properties(void);
+int gpu_attribute(CUdevice_attribute attribute); /* of GPU 0, in this process */

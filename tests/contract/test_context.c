@@ -1,5 +1,6 @@
 /* Loading, devices and contexts. */
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "tests/contract/contract.h"
 
@@ -90,6 +91,82 @@ CLAUSE(a_reset_frees_memory_and_the_next_retain_has_a_new_id)
     assert_int_not_equal(context_id(), before);
     CU_MUST(CU(cuMemGetInfo)(&item->figure, &total));
     assert_true(excess(free_before, item->figure) < NOTICEABLE_SIZE / 2);
+}
+
+CLAUSE(no_handle_means_the_current_context_when_asking_for_an_id)
+{
+    unsigned long long primary = context_id(), id = 0;
+
+    CU_MUST(CU(cuCtxGetId)(NULL, &id));
+    assert_int_equal(id, primary);
+    void *created = device_context_create(0);
+    CU_MUST(CU(cuCtxGetId)(NULL, &id));
+    assert_int_equal(id, context_id());
+    assert_int_not_equal(id, primary);
+    device_context_destroy(created);
+    device_make_current(DEVICE_HOST);
+    assert_refused(CU(cuCtxGetId)(NULL, &id));
+}
+
+CLAUSE(a_created_context_never_has_the_id_of_a_destroyed_one)
+{
+    void *created = device_context_create(0);
+    unsigned long long first = context_id();
+
+    device_context_destroy(created);
+    created = device_context_create(0);
+    assert_int_not_equal(context_id(), first);
+    device_context_destroy(created);
+}
+
+static CUcontext context_of(CUstream stream)
+{
+    CUcontext context = NULL;
+
+    CU_MUST(CU(cuStreamGetCtx)(stream, &context));
+    return context;
+}
+
+CLAUSE(a_stream_knows_its_context_and_the_default_stream_is_that_of_the_current_one)
+{
+    void *primary = device_current_context(), *first = device_stream_create(0, DEVICE_STREAM_BLOCKING);
+    void *created = device_context_create(0), *second = device_stream_create(DEVICE_CURRENT, DEVICE_STREAM_BLOCKING);
+
+    assert_ptr_equal(context_of(first), primary);
+    assert_ptr_equal(context_of(NULL), created);
+    device_make_current(DEVICE_HOST);
+    assert_ptr_equal(context_of(second), created);
+    device_context_destroy(created);
+}
+
+static void note_callback(CUstream stream, CUresult status, void *has_run)
+{
+    (void)stream;
+    (void)status;
+    atomic_store((atomic_bool *)has_run, true);
+}
+
+/* Nothing shows that another thread has entered cuCtxDestroy, so this gives it time to. */
+static void *open_gate_soon(void *gate)
+{
+    sleep_ms(50);
+    device_gate_open(gate);
+    return NULL;
+}
+
+CLAUSE(destroying_a_context_runs_its_pending_callbacks_first)
+{
+    static atomic_bool has_run;
+    void *created = device_context_create(0),
+         *stream = device_stream_create(DEVICE_CURRENT, DEVICE_STREAM_NON_BLOCKING);
+    struct device_gate *gate = device_gate_close(DEVICE_CURRENT, stream);
+    pthread_t thread;
+
+    CU_MUST(CU(cuStreamAddCallback)(stream, note_callback, &has_run, 0));
+    MUST(pthread_create(&thread, NULL, open_gate_soon, gate) == 0);
+    device_context_destroy(created);
+    assert_true(has_run);
+    MUST(pthread_join(thread, NULL) == 0);
 }
 
 CLAUSE(a_forked_child_cannot_use_the_driver)

@@ -1,4 +1,6 @@
 /* What the fake adds to the contract. If it were lenient here, the tests that rely on it could not fail. */
+#include <pthread.h>
+
 #include "tests/contract/contract.h"
 
 #define FAKE_TEST(name) CLAUSE_ON(ON_FAKE, name)
@@ -112,4 +114,75 @@ FAKE_TEST(the_fake_lets_a_write_land_after_its_process_has_died)
     item->value++;
     CU_MUST(memory_check(item));
     CU_MUST(vmm_unmap(item));
+}
+
+FAKE_TEST(the_fake_reports_the_handle_of_a_destroyed_context)
+{
+    void *created = device_context_create(0);
+    unsigned long long id = 0;
+
+    device_context_destroy(created);
+    assert_refused(CU(cuCtxPushCurrent)(created));
+    assert_misuse("has been destroyed");
+    assert_refused(CU(cuCtxGetId)(created, &id));
+    assert_misuse("has been destroyed");
+}
+
+static void *make_slow_call(void *name)
+{
+    int version = 0;
+
+    MUST(pthread_setname_np(pthread_self(), name) == 0);
+    CU(cuDriverGetVersion)(&version);
+    return NULL;
+}
+
+static void exit_during_a_call_of(char *thread_name)
+{
+    pthread_t thread;
+
+    CU_MUST(CU(cuInit)(0));
+    fake_inject((struct fakecuda_fault){.call = "cuDriverGetVersion", .delay_ms = PATIENCE_MS});
+    MUST(pthread_create(&thread, NULL, make_slow_call, thread_name) == 0 && pthread_detach(thread) == 0);
+    WAIT_UNTIL(fake_calls(FAKECUDA_SELF, "cuDriverGetVersion") == 1);
+}
+
+ROLE(exits_under_its_own_thread)
+{
+    exit_during_a_call_of("worker");
+}
+
+ROLE(exits_under_the_librarys_thread)
+{
+    exit_during_a_call_of("gpupool");
+}
+
+FAKE_TEST(the_fake_reports_an_exit_while_the_librarys_thread_is_in_a_call)
+{
+    child_finish(child_start("exits_under_its_own_thread", NULL));
+    assert_int_not_equal(access(scratch_path("fakecuda/misuse").chars, F_OK), 0);
+    child_finish(child_start("exits_under_the_librarys_thread", NULL));
+    assert_misuse("still inside cuDriverGetVersion");
+}
+
+ROLE(starts_the_driver_when_told)
+{
+    child_signal(parent);
+    child_await(parent);
+    unsigned counted = process_files(getpid(), "socket:");
+    CU_MUST(CU(cuInit)(0));
+    assert_int_equal(process_files(getpid(), "socket:"), counted);
+    child_signal(parent);
+    child_linger();
+}
+
+FAKE_TEST(the_fake_keeps_a_socket_that_a_count_of_ones_own_files_leaves_out)
+{
+    struct child *child = child_start("starts_the_driver_when_told", NULL);
+
+    child_await(child);
+    unsigned before = process_files(child->pid, "socket:");
+    child_signal(child);
+    child_await(child);
+    assert_int_equal(process_files(child->pid, "socket:"), before + 1);
 }

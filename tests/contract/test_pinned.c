@@ -33,3 +33,29 @@ CLAUSE(a_pageable_source_may_be_reused_as_soon_as_the_copy_is_queued)
     CU_MUST(memory_check(item));
     CU_MUST(ipc_free(item));
 }
+
+static void check_read_only_pin(const struct item *item)
+{
+    int fd = memfd_create("contract", MFD_CLOEXEC);
+
+    MUST(fd >= 0 && ftruncate(fd, (off_t)item->size) == 0);
+    void *host = mmap(NULL, item->size, PROT_READ, MAP_SHARED, fd, 0);
+    MUST(host != MAP_FAILED);
+    CUresult result = CU(cuMemHostRegister)(host, item->size, CU_MEMHOSTREGISTER_READ_ONLY);
+    bool supported = gpu_attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED);
+    assert_cuda(result, supported ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED);
+    if (supported)
+        CU_MUST(CU(cuMemHostUnregister)(host));
+}
+
+CLAUSE(a_read_only_mapping_can_be_pinned_exactly_if_the_gpu_says_so)
+{
+    check_read_only_pin(item);
+}
+
+CLAUSE_ON(ON_FAKE, the_fake_can_lack_read_only_pinning)
+{
+    fake_set(FAKECUDA_NO_READ_ONLY_PIN, 1);
+    assert_false(gpu_attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED));
+    check_read_only_pin(item);
+}

@@ -141,3 +141,73 @@ CLAUSE(a_mapping_survives_a_reset_of_the_context)
     CU_MUST(memory_check(item));
     CU_MUST(vmm_unmap(item));
 }
+
+CLAUSE(a_mapping_made_in_a_created_context_works_there_and_outlives_it)
+{
+    exporter_start(vmm_create_full, BLOCK_SIZE, item);
+    void *created = device_context_create(0);
+    CU_MUST(vmm_open(item));
+    close(item->fd);
+    assert_true(device_is_filled(DEVICE_CURRENT, (void *)item->address, item->value++, item->size));
+    CU_MUST(memory_fill_by_kernel(item));
+    device_context_destroy(created);
+
+    CU_MUST(memory_check(item));
+    item->value++;
+    CU_MUST(memory_fill_by_kernel(item));
+    CU_MUST(memory_check(item));
+    CU_MUST(vmm_unmap(item));
+}
+
+CLAUSE(other_memory_can_be_mapped_at_the_address_of_an_unmapped_reservation)
+{
+    CU_MUST(vmm_create_full(item));
+    close(item->fd);
+    CU_MUST(vmm_unmap_only(item));
+    CU_MUST(vmm_release(item));
+
+    struct peer exporter = peer_start(NULL);
+    exporter.item.value = item->value + 1;
+    CU_MUST(peer_do(&exporter, vmm_create_full));
+    item_hand_over(item, &exporter.item);
+    CU_MUST(vmm_import(item));
+    close(item->fd);
+    CU_MUST(CU(cuMemMap)(item->address, item->size, 0, item->vmm, 0));
+    CU_MUST(vmm_set_access(item));
+    CU_MUST(memory_check(item));
+    CU_MUST(vmm_unmap(item));
+    CU_MUST(vmm_release(item));
+}
+
+static CUresult create_for_rdma(struct item *item)
+{
+    CUmemAllocationProp properties = vmm_properties();
+
+    properties.allocFlags.gpuDirectRDMACapable = 1;
+    TRY(CU(cuMemCreate)(&item->vmm, item->size, &properties, 0));
+    return vmm_export(item);
+}
+
+CLAUSE(memory_made_for_rdma_is_capable_of_it_in_its_importer)
+{
+    if (!gpu_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED))
+        skip_because("the GPU has no RDMA");
+    exporter_start(create_for_rdma, BLOCK_SIZE, item);
+    CU_MUST(vmm_open(item));
+    close(item->fd);
+    assert_true(device_is_rdma_capable((void *)item->address));
+    CU_MUST(vmm_unmap(item));
+}
+
+CLAUSE_ON(ON_FAKE, the_fake_gives_rdma_only_on_request_and_can_lack_it)
+{
+    CU_MUST(vmm_create_full(item));
+    close(item->fd);
+    assert_false(device_is_rdma_capable((void *)item->address));
+    CU_MUST(vmm_unmap(item));
+    CU_MUST(vmm_release(item));
+
+    fake_set(FAKECUDA_NO_RDMA, 1);
+    assert_false(gpu_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
+    assert_refused(create_for_rdma(item));
+}
