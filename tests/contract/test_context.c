@@ -78,7 +78,7 @@ CLAUSE(popping_restores_what_was_current)
     assert_null(current);
 }
 
-CLAUSE(a_reset_frees_memory_and_the_next_retain_has_a_new_id)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, a_reset_frees_memory_and_the_next_retain_has_a_new_id)
 {
     unsigned long long before = context_id();
     size_t free_before = device_free_memory(0);
@@ -179,7 +179,7 @@ CLAUSE(a_forked_child_cannot_use_the_driver)
     assert_int_equal(process_wait(pid), CUDA_ERROR_NOT_INITIALIZED);
 }
 
-CLAUSE(too_large_a_block_is_out_of_memory_and_harms_nothing)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, too_large_a_block_is_out_of_memory_and_harms_nothing)
 {
     CU_MUST(CU(cuDeviceTotalMem)(&item->size, 0));
     item->size = round_up(item->size, GIB) + GIB;
@@ -190,7 +190,7 @@ CLAUSE(too_large_a_block_is_out_of_memory_and_harms_nothing)
     CU_MUST(ipc_free(item));
 }
 
-CLAUSE(a_killed_process_gives_its_memory_back)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, a_killed_process_gives_its_memory_back)
 {
     size_t free_before = device_free_memory(0);
     struct peer owner = exporter_start(ipc_create, NOTICEABLE_SIZE, item);

@@ -61,7 +61,7 @@ CLAUSE(a_garbled_ipc_handle_is_refused_and_harms_nothing)
     CU_MUST(ipc_close(item));
 }
 
-CLAUSE(an_ipc_mapping_outlives_its_exporter_but_the_handle_does_not)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, an_ipc_mapping_outlives_its_exporter_but_the_handle_does_not)
 {
     struct peer late = peer_start(NULL);
     size_t free_before = device_free_memory(0);
@@ -78,7 +78,7 @@ CLAUSE(an_ipc_mapping_outlives_its_exporter_but_the_handle_does_not)
     WAIT_UNTIL(!memory_is_charged(free_before));
 }
 
-CLAUSE(an_ipc_block_can_be_freed_once_its_importer_has_been_killed)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, an_ipc_block_can_be_freed_once_its_importer_has_been_killed)
 {
     struct peer importer = peer_start(NULL);
     size_t free_before = device_free_memory(0);

@@ -28,7 +28,7 @@ CLAUSE(a_descriptor_shares_the_bytes_both_ways_and_may_be_closed_once_imported)
     CU_MUST(vmm_unmap(item));
 }
 
-CLAUSE(a_descriptor_alone_keeps_the_memory_and_its_last_close_frees_it)
+CLAUSE_ON(ON_GPU | RUNS_ALONE, a_descriptor_alone_keeps_the_memory_and_its_last_close_frees_it)
 {
     size_t free_before = device_free_memory(0);
     struct peer exporter = exporter_start(vmm_create_full, NOTICEABLE_SIZE, item);

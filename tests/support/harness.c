@@ -6,6 +6,7 @@
 
 unsigned test_variant = ON_HOST;
 int test_device = GPUPOOL_HOST;
+const char *test_shared_fake;
 
 struct tracked_context {
     gpupool *pool;
@@ -83,8 +84,8 @@ void test_choose_variant(void)
 
     if (!name || strcmp(name, "host") == 0)
         return;
-    if (strcmp(name, "ipc") != 0 && strcmp(name, "vmm") != 0)
-        die("GPUPOOL_TEST_DEVICE is \"%s\", but must be host, ipc or vmm", name);
+    if (strcmp(name, "ipc") != 0 && strcmp(name, "vmm") != 0 && strcmp(name, "auto") != 0)
+        die("GPUPOOL_TEST_DEVICE is \"%s\", but must be host, ipc, vmm or auto", name);
     test_variant = strcmp(name, "ipc") == 0 ? ON_IPC : ON_VMM;
     test_device = 0;
 }
@@ -99,13 +100,19 @@ static void check_needs(unsigned needs)
         skip_because("it needs the fake driver");
 }
 
-static void check_fake_driver(void)
+static void check_fake_memory(void)
 {
     fake_land_late_fills();
     for (int gpu = 0; gpu < FAKECUDA_GPUS; gpu++)
         WAIT_UNTIL(fake_bytes_in_use(gpu) == 0);
+}
 
-    char *misuse = file_read(scratch_path("fakecuda/misuse").chars);
+static void check_fake_misuse(const char *machine)
+{
+    char path[PATH_SIZE + sizeof("/misuse")];
+
+    (void)snprintf(path, sizeof(path), "%s/misuse", machine);
+    char *misuse = file_read(path);
     if (*misuse)
         die("the driver was misused:\n%s", misuse);
     free(misuse);
@@ -113,12 +120,15 @@ static void check_fake_driver(void)
 
 void test_run(const struct test *test)
 {
-    struct path machine = scratch_path("fakecuda");
+    struct path own = scratch_path("fakecuda");
+    /* A test that needs the fake changes its settings or injects faults, which would strike the other tests too. */
+    bool shared = test_shared_fake && !(test->where & NEEDS_FAKE);
+    const char *machine = shared ? test_shared_fake : own.chars;
 
     /* A test that forgets to start a daemon must not reach the machine's own. */
     MUST(setenv("GPUPOOL_SOCKET", scratch_path("no-daemon.sock").chars, 1) == 0);
-    MUST(mkdir(machine.chars, 0777) == 0 && chmod(machine.chars, 0777) == 0);
-    MUST(setenv("FAKECUDA_DIR", machine.chars, 1) == 0);
+    MUST(mkdir(own.chars, 0777) == 0 && chmod(own.chars, 0777) == 0);
+    MUST(setenv("FAKECUDA_DIR", machine, 1) == 0);
     check_needs(test->where);
 
     test->run();
@@ -130,6 +140,8 @@ void test_run(const struct test *test)
     while (!list_is_empty(&contexts))
         gpupool_disconnect(list_first(&contexts, struct tracked_context, link)->pool);
     daemons_finish();
+    if (fake && !shared)
+        check_fake_memory();
     if (fake)
-        check_fake_driver();
+        check_fake_misuse(machine);
 }

@@ -41,10 +41,12 @@ enum {
     ON_ALL = ON_HOST | ON_GPU,
     NEEDS_FAKE = 1 << 3, /* if it runs on a GPU, then on the fake one */
     NEEDS_ROOT = 1 << 4, /* other users or namespaces */
+    RUNS_ALONE = 1 << 5, /* it watches or fills the memory of the whole GPU, so no other test runs beside it */
     ON_FAKE = ON_GPU | NEEDS_FAKE,
 };
 
-/* From $GPUPOOL_TEST_DEVICE, which is host, ipc or vmm. Roles have them too. */
+/* From $GPUPOOL_TEST_DEVICE, which is host, ipc, vmm or auto. Roles have them too.
+ * With auto the daemon has its default, `sharing = auto`, and the tests expect it to choose VMM. */
 extern unsigned test_variant; /* ON_HOST, ON_IPC or ON_VMM */
 extern int test_device;       /* GPUPOOL_HOST or 0 */
 
@@ -93,3 +95,4 @@ unsigned test_long_rounds(unsigned count);
 /* For the runner. */
 void test_choose_variant(void);
 void test_run(const struct test *test);
+extern const char *test_shared_fake; /* the folder of one fake machine for all tests; NULL gives each its own */

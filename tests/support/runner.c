@@ -119,6 +119,12 @@ static void finish_one_job(void)
     }
 }
 
+static void finish_all_jobs(void)
+{
+    while (running > 0)
+        finish_one_job();
+}
+
 static bool is_chosen(const struct test *test, char **patterns)
 {
     bool chosen = !*patterns;
@@ -154,6 +160,7 @@ static void prepare_process(void)
 
 int main(int argc, char **argv)
 {
+    static char folder[] = "/tmp/gpupool-test-XXXXXX";
     const char *wanted_jobs = getenv("GPUPOOL_TEST_JOBS");
     uint64_t n_jobs = wanted_jobs ? min_u64(max_u64(strtoul(wanted_jobs, NULL, 10), 1), MAX_JOBS) : DEFAULT_JOBS;
 
@@ -162,15 +169,22 @@ int main(int argc, char **argv)
     prepare_process();
     if (test_variant != ON_HOST && !has_gpu())
         skip_because("SKIPPED: there is no GPU");
+    if (getenv("GPUPOOL_TEST_SHARED_FAKE"))
+        MUST((test_shared_fake = mkdtemp(folder)) && chmod(test_shared_fake, 0777) == 0);
     for (const struct test *test = tests; test; test = test->next) {
         if (!is_chosen(test, argv + 1))
             continue;
+        if (test->where & RUNS_ALONE)
+            finish_all_jobs();
         if (running == n_jobs)
             finish_one_job();
         start_job(test);
+        if (test->where & RUNS_ALONE)
+            finish_all_jobs();
     }
-    while (running > 0)
-        finish_one_job();
+    finish_all_jobs();
+    if (test_shared_fake)
+        folder_remove(test_shared_fake);
     printf("%u passed, %u skipped, %u failed\n", passed, skipped, failed);
     if (failed)
         return 1;
