@@ -53,6 +53,6 @@ foreach(source IN LISTS sources)
     endif()
 endforeach()
 
-foreach(folder cli model install systemd)
+foreach(folder cli gvisor model install systemd)
     add_subdirectory(${folder})
 endforeach()

@@ -18,7 +18,8 @@ struct peer {
     pid_t pid;
     gid_t *groups;
     size_t n_groups;
-    bool admin; /* root or the daemon's own user, and not in a container */
+    bool groups_unknown; /* the kernel does not tell its supplementary groups */
+    bool admin;          /* root or the daemon's own user, and not in a container */
 };
 
 enum session_state {

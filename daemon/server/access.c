@@ -22,6 +22,9 @@ bool access_allows(const struct access *access, const struct peer *peer, unsigne
         return true;
 
     unsigned granted = peer_in_group(peer, access->group) ? access->mode >> 3 : access->mode;
+    /* It may be in the group after all, and a mode can give the group less than it gives to others. */
+    if (peer->groups_unknown)
+        granted &= access->mode >> 3;
     return (granted & rights) == rights;
 }
 

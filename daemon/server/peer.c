@@ -1,9 +1,11 @@
 #include "daemon/server/peer.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
@@ -21,6 +23,10 @@ int peer_identify(int socket, struct peer *peer, struct error *err)
 
     size = 0;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0)
+        return 0;
+    /* gVisor lacks this option. The list in /proc is no substitute, as it may have changed since the connect. */
+    peer->groups_unknown = errno == ENOPROTOOPT;
+    if (peer->groups_unknown)
         return 0;
     if (errno != ERANGE || !(peer->groups = malloc(size)) ||
         getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, peer->groups, &size) < 0)
@@ -52,14 +58,65 @@ static bool is_pid_line(const char *line)
     return strncmp(line, "Pid:", strlen("Pid:")) == 0;
 }
 
+static bool read_fdinfo_line(int fd, bool (*wanted)(const char *line), char out[LINE_SIZE])
+{
+    char name[32];
+
+    snprintf(name, sizeof(name), "fdinfo/%d", fd);
+    return read_proc_line(getpid(), name, wanted, out);
+}
+
+static int open_pidfd(pid_t pid)
+{
+    return (int)syscall(SYS_pidfd_open, pid, 0);
+}
+
+/* As read_fdinfo_line(), of a pidfd that is opened for the purpose. */
+static bool read_pidfd_line(pid_t pid, bool (*wanted)(const char *line), char out[LINE_SIZE])
+{
+    int pidfd = open_pidfd(pid);
+
+    if (pidfd < 0)
+        return false;
+    bool found = read_fdinfo_line(pidfd, wanted, out);
+    int error = errno;
+    close(pidfd);
+    errno = error;
+    return found;
+}
+
+static bool kernel_hides_pid_of_pidfd(void)
+{
+    char line[LINE_SIZE];
+
+    return !read_pidfd_line(getpid(), is_pid_line, line) && errno == 0;
+}
+
+/* If the client has died and its pid is in use again, this watches a stranger, which only keeps its memory longer. */
+static int replace_pidfd(const struct peer *peer, int pidfd, struct error *err)
+{
+    /* Some versions of gVisor answer SO_PEERCRED with the caller's own identity. */
+    if (peer->pid == 0 || peer->pid == getpid())
+        return error_set(err, GPUPOOL_E_DENIED,
+                         "this kernel does not tell the daemon which process has connected; under gVisor, use a newer "
+                         "version, and run both in one pid namespace");
+    int trusted = open_pidfd(peer->pid);
+    if (trusted < 0)
+        return error_errno(err, "the daemon cannot open the client's pidfd");
+    int rc = dup3(trusted, pidfd, O_CLOEXEC) < 0 ? error_errno(err, "the daemon cannot keep the client's pidfd") : 0;
+    close(trusted);
+    return rc;
+}
+
 int peer_check_pidfd(const struct peer *peer, int pidfd, struct error *err)
 {
-    char name[32], line[LINE_SIZE];
+    char line[LINE_SIZE];
 
-    snprintf(name, sizeof(name), "fdinfo/%d", pidfd);
-    bool found = read_proc_line(getpid(), name, is_pid_line, line);
+    bool found = read_fdinfo_line(pidfd, is_pid_line, line);
     if (!found && errno != 0)
         return error_errno(err, "the daemon cannot examine the client's pidfd");
+    if (!found && kernel_hides_pid_of_pidfd())
+        return replace_pidfd(peer, pidfd, err);
     if (!found || strtol(line + strlen("Pid:"), NULL, 10) != peer->pid)
         return error_set(err, GPUPOOL_E_PROTOCOL,
                          "a hello's first descriptor must be the pidfd of the process that connected");
@@ -89,7 +146,9 @@ static bool read_surroundings(pid_t pid, struct surroundings *out)
 {
     char line[LINE_SIZE];
 
-    if (!read_proc_line(pid, "status", is_nspid_line, line))
+    /* gVisor's status has no such line. If a pidfd has none either, a container cannot be ruled out. */
+    if (!read_proc_line(pid, "status", is_nspid_line, line) &&
+        (errno != 0 || !read_pidfd_line(pid, is_nspid_line, line)))
         return false;
     out->pid_depth = 0;
     for (const char *tab = line; (tab = strchr(tab, '\t')); tab++)
