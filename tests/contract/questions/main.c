@@ -21,8 +21,10 @@ static const struct question {
     {"What does a VMM descriptor alone keep alive, and how often can it be imported?", ask_descriptor_lifetime},
     {"When is a killed process's last GPU write, against its socket's end and its pidfd?", ask_last_write},
     {"What becomes of an IPC block whose exporter frees it or dies?", ask_ipc_lifetime},
-    {"Does the runtime open the driver's handle? Are opens counted? Do handles repeat?", ask_ipc_identity},
-    {"Which errors do wrong calls give?", ask_error_codes},
+    {"Does the runtime open the driver's handle? Are opens counted? Do handles repeat? "
+     "Can imported memory be exported again?",
+     ask_ipc_identity},
+    {"Which errors do wrong calls give? Can one context use what another has opened?", ask_error_codes},
     {"Can a process without a context create and export, and what does it cost?", ask_without_context},
     {"What does a write to a read-only mapping do? Is new memory zero?", ask_read_only},
     {"What becomes of a dead recorder's event? Does a CPU store end a stream's wait?", ask_dead_recorder},

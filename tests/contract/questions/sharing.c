@@ -128,6 +128,19 @@ void ask_ipc_lifetime(void)
     lose_ipc_block(true);
 }
 
+/* A library that is handed a pool pointer, as NCCL is, may try to share it by a handle of its own. */
+static void export_imported(const char *subject, step_fn *create, step_fn *open)
+{
+    struct peer exporter = peer_that_did(create, NULL), importer = peer_start(NULL);
+
+    CU_MUST(open_and_check(&importer, open, &exporter));
+    if (answer(subject, peer_do(&importer, ipc_export))) {
+        struct peer third = peer_start(NULL);
+        answer("  opening that handle in a third process", open_and_check(&third, ipc_open, &importer));
+    }
+    children_kill();
+}
+
 void ask_ipc_identity(void)
 {
     struct peer exporter = peer_that_did(ipc_create, NULL), importer = peer_start(NULL);
@@ -151,6 +164,9 @@ void ask_ipc_identity(void)
 
     struct program_result result = runtime_open(&exporter.item.ipc, 0, exporter.item.size, exporter.item.value);
     answer_text("cudaIpcOpenMemHandle", "%s", result.status == 0 ? "works" : result.output);
+
+    export_imported("cuIpcGetMemHandle of an opened IPC block", ipc_create, ipc_open);
+    export_imported("cuIpcGetMemHandle of an imported VMM mapping", vmm_create_full, vmm_open);
 }
 
 static void ask_ipc_errors(void)
@@ -185,12 +201,31 @@ static void ask_vmm_errors(void)
     answer("importing a descriptor of /dev/null", peer_do(&peer, vmm_import));
 }
 
+static CUresult create_context(struct item *item)
+{
+    (void)item;
+    device_context_create(0);
+    return CUDA_SUCCESS;
+}
+
+static void use_in_second_context(const char *subject, step_fn *use)
+{
+    struct peer exporter = peer_that_did(ipc_create, NULL), importer = peer_start(NULL);
+
+    CU_MUST(open_and_check(&importer, ipc_open, &exporter));
+    CU_MUST(peer_do(&importer, create_context));
+    answer(subject, peer_do(&importer, use));
+    children_kill();
+}
+
 void ask_error_codes(void)
 {
     const struct process_options outside = {0}, inside = {.namespaces = CLONE_NEWPID};
 
     ask_ipc_errors();
     ask_vmm_errors();
+    use_in_second_context("a kernel on an IPC block that another context opened", memory_fill_by_kernel);
+    use_in_second_context("opening that block in the second context too", ipc_open);
     if (!may_start_other_users())
         return;
     share_between("into another pid namespace", outside, inside);

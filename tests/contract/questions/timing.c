@@ -144,8 +144,11 @@ static const struct call {
     {"cuMemImportFromShareableHandle", vmm_import},
     {"cuMemAddressReserve and cuMemMap", vmm_map},
     {"cuMemSetAccess", vmm_set_access},
-    {"cuMemUnmap and cuMemAddressFree", vmm_unmap},
+    {"cuMemUnmap", vmm_unmap_only},
+    {"cuMemAddressFree", vmm_free_addresses},
     {"cuMemRelease", vmm_release},
+    {"cuMemHostRegister, of one page", page_pin},
+    {"cuMemHostUnregister, of one page", page_unpin},
     {"cuEventQuery", event_query},
 };
 
