@@ -186,3 +186,33 @@ FAKE_TEST(the_fake_keeps_a_socket_that_a_count_of_ones_own_files_leaves_out)
     child_await(child);
     assert_int_equal(process_files(child->pid, "socket:"), before + 1);
 }
+
+TEST_ON(ON_FAKE, the_fake_can_be_not_ready_at_first)
+{
+    int count = 0;
+
+    fake_set(FAKECUDA_NOT_READY, 1);
+    assert_cuda(CU(cuInit)(0), CUDA_ERROR_SYSTEM_NOT_READY);
+    assert_cuda(CU(cuDeviceGetCount)(&count), CUDA_ERROR_NOT_INITIALIZED);
+    fake_set(FAKECUDA_NOT_READY, 0);
+    assert_int_equal(device_count(), FAKECUDA_GPUS);
+}
+
+static void *look_up(const char *name, int version)
+{
+    void *call = NULL;
+
+    CU_MUST(CU(cuGetProcAddress)(name, &call, version, CU_GET_PROC_ADDRESS_DEFAULT, NULL));
+    return call;
+}
+
+TEST_ON(ON_FAKE, the_fake_finds_calls_by_name_and_has_a_stub_for_those_that_it_lacks)
+{
+    assert_ptr_equal(look_up("cuMemAlloc", 12000), CU(cuMemAlloc));
+    assert_ptr_equal(look_up("cuCtxSynchronize", 12000), device_driver_symbol("cuCtxSynchronize"));
+    assert_null(look_up("malloc", 12000));
+
+    step_fn *stub = (step_fn *)look_up("cuTexObjectCreate", 12000);
+    assert_cuda(stub(NULL), CUDA_ERROR_NOT_SUPPORTED);
+    assert_ptr_equal(look_up("cuCtxSynchronize", 13000), stub);
+}

@@ -156,3 +156,15 @@ CLAUSE(a_callback_runs_after_a_fault_and_the_error_sticks)
     assert_cuda(CU(cuCtxSynchronize)(), CUDA_ERROR_ILLEGAL_ADDRESS);
     assert_cuda(CU(cuMemAlloc)(&item->address, item->size), CUDA_ERROR_ILLEGAL_ADDRESS);
 }
+
+CLAUSE(a_streams_priority_is_clamped_to_the_range)
+{
+    CUstream stream = NULL;
+    int least = 0, greatest = 0, priority = 0;
+
+    CU_MUST(CU(cuCtxGetStreamPriorityRange)(&least, &greatest));
+    CU_MUST(CU(cuStreamCreateWithPriority)(&stream, CU_STREAM_NON_BLOCKING, greatest - 1));
+    CU_MUST(CU(cuStreamGetPriority)(stream, &priority));
+    assert_true(greatest <= least);
+    assert_int_equal(priority, greatest);
+}

@@ -211,3 +211,22 @@ CLAUSE_ON(ON_FAKE, the_fake_gives_rdma_only_on_request_and_can_lack_it)
     assert_false(gpu_attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
     assert_refused(create_for_rdma(item));
 }
+
+CLAUSE(the_driver_tells_the_gpu_of_an_imported_pointer_and_knows_no_pageable_one)
+{
+    CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    unsigned type = 0;
+    int ordinal = -1;
+
+    exporter_start(vmm_create_full, BLOCK_SIZE, item);
+    CU_MUST(vmm_open(item));
+    close(item->fd);
+    CU_MUST(CU(cuPointerGetAttributes)(2, wanted, (void *[]){&type, &ordinal}, item->address + 1));
+    assert_int_equal(type, CU_MEMORYTYPE_DEVICE);
+    assert_int_equal(ordinal, 0);
+    CU_MUST(vmm_unmap(item));
+
+    assert_refused(CU(cuPointerGetAttribute)(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)item));
+    CU_MUST(CU(cuPointerGetAttributes)(1, wanted, (void *[]){&type}, (uintptr_t)item));
+    assert_int_equal(type, 0);
+}

@@ -94,6 +94,7 @@ CUresult cuInit(unsigned flags)
         settings_read_environment();
         choose_visible_gpus();
     }
+    REQUIRE(!setting(FAKECUDA_NOT_READY), CUDA_ERROR_SYSTEM_NOT_READY);
     REQUIRE(visible_count > 0, CUDA_ERROR_NO_DEVICE);
     open_listening_socket();
     call_start();

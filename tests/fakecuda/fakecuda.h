@@ -7,6 +7,8 @@
  * last as long as the process. A child forked after cuInit gets error 3 from every driver call, as on hardware; the
  * controls never call cuInit.
  *
+ * NVIDIA's Python bindings load it too: for a call that it lacks, cuGetProcAddress gives a function that answers 801.
+ *
  * Where a driver is free to choose, the fake chooses what exposes mistakes:
  *  - Device pointers fault when the CPU touches them. New memory holds junk. Addresses and handles are reused at once.
  *  - Queued work runs only when something depends on it: a synchronisation, a host function behind it, or a query
@@ -48,6 +50,7 @@ enum fakecuda_setting {
     FAKECUDA_PEER_ACCESS,      /* 1: the GPUs are peers */
     FAKECUDA_NO_READ_ONLY_PIN, /* 1: cuMemHostRegister answers 801 to CU_MEMHOSTREGISTER_READ_ONLY */
     FAKECUDA_NO_RDMA,          /* 1: no memory is capable of GPUDirect RDMA, and cuMemCreate refuses to make any */
+    FAKECUDA_NOT_READY,        /* 1: cuInit answers 802, as it does with NVSwitch until Fabric Manager is up */
     FAKECUDA_SETTINGS
 };
 

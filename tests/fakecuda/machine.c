@@ -191,6 +191,7 @@ void settings_read_environment(void)
     READ(FAKECUDA_PEER_ACCESS, 0);
     READ(FAKECUDA_NO_READ_ONLY_PIN, 0);
     READ(FAKECUDA_NO_RDMA, 0);
+    READ(FAKECUDA_NOT_READY, 0);
 }
 
 uint64_t setting(enum fakecuda_setting which)

@@ -6,6 +6,11 @@
 #include "tests/fakecuda/handle.h"
 #include "tests/fakecuda/range.h"
 
+enum {
+    GREATEST_PRIORITY = -5, /* lower numbers go first */
+    LEAST_PRIORITY = 0
+};
+
 static struct handles streams = HANDLES("stream", 1);
 
 uint64_t thread_number(void)
@@ -95,11 +100,45 @@ CUresult stream_finish(struct stream *stream)
     return context->sticky_error;
 }
 
+static CUresult create(CUstream *out, unsigned flags, int priority)
+{
+    REQUIRE(out && flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE);
+    struct stream *stream = stream_new(context_current(), flags ? QUEUE_NON_BLOCKING : QUEUE_BLOCKING);
+    if (priority < LEAST_PRIORITY)
+        stream->priority = priority < GREATEST_PRIORITY ? GREATEST_PRIORITY : priority;
+    *out = as_pointer(stream->handle);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream *out, unsigned flags)
 {
     ENTER(NEEDS_CONTEXT);
-    REQUIRE(out && flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE);
-    *out = as_pointer(stream_new(context_current(), flags ? QUEUE_NON_BLOCKING : QUEUE_BLOCKING)->handle);
+    return create(out, flags, LEAST_PRIORITY);
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *out, unsigned flags, int priority)
+{
+    ENTER(NEEDS_CONTEXT);
+    return create(out, flags, priority);
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest)
+{
+    ENTER(NEEDS_CONTEXT);
+    if (least)
+        *least = LEAST_PRIORITY;
+    if (greatest)
+        *greatest = GREATEST_PRIORITY;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetPriority(CUstream handle, int *priority)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(priority, CUDA_ERROR_INVALID_VALUE);
+    struct stream *stream = NULL;
+    TRY(stream_find(handle, &stream));
+    *priority = stream->priority;
     return CUDA_SUCCESS;
 }
 

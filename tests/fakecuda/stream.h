@@ -8,6 +8,7 @@ struct stream {
     struct queue *queue;
     uint64_t handle, id;
     uint64_t thread; /* nonzero for a per-thread default stream */
+    int priority;    /* only remembered */
     struct capture *capture;
     struct stream *next_in_capture;
 };
