@@ -25,8 +25,12 @@ if(NOT GPUPOOL_NVCC OR NOT GPUPOOL_CUDART)
     return()
 endif()
 
-# PTX for the oldest architecture that the toolkit supports runs on every later one.
-set(nvcc ${GPUPOOL_NVCC} -arch=sm_75 -allow-unsupported-compiler)
+# A driver cannot compile the PTX of a newer toolkit, so there is machine code for each family of GPUs that this toolkit
+# knows, and PTX only for later ones. An older driver may not know a newer toolkit's compression either.
+execute_process(COMMAND ${GPUPOOL_NVCC} --list-gpu-code OUTPUT_VARIABLE known_gpus)
+string(REGEX MATCHALL "sm_(75|80|90|100|120)" families "${known_gpus}")
+list(JOIN families "," families)
+set(nvcc ${GPUPOOL_NVCC} -arch=compute_75 -code=compute_75,${families} --no-compress -allow-unsupported-compiler)
 set(fatbin ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/kernels.fatbin)
 add_custom_command(OUTPUT ${fatbin}
     COMMAND ${nvcc} -fatbin -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu
