@@ -170,7 +170,7 @@ CUresult cuCtxDestroy_v2(CUcontext handle)
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
     TRY(context_find(handle, &context));
-    REQUIRE(context >= contexts + FAKECUDA_GPUS, CUDA_ERROR_INVALID_CONTEXT);
+    REQUIRE(context->alive && context >= contexts + FAKECUDA_GPUS, CUDA_ERROR_INVALID_CONTEXT);
     if (context == context_current())
         depth--;
     destroy(context);
