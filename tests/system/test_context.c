@@ -116,7 +116,7 @@ TEST_ON(ON_FAKE, the_device_list_has_the_host_and_then_each_gpu)
 
 TEST_ON(ON_GPU, a_kind_of_sharing_that_the_daemon_forbids_is_named)
 {
-    daemon_start(NULL);
+    daemon_start(&(struct daemon_options){.sharing = test_variant == ON_IPC ? "ipc" : "vmm"});
     gpupool *pool =
         test_connect(&(gpupool_options){.sharing = test_variant == ON_IPC ? GPUPOOL_SHARING_VMM : GPUPOOL_SHARING_IPC});
 
