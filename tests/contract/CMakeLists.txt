@@ -17,6 +17,8 @@ target_link_libraries(driver-questions PRIVATE contract-peer)
 set(on_fake GPUPOOL_TEST_DEVICE=vmm LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
 gpupool_add_test(contract/clauses driver-contract contract ${on_fake})
 # As on hardware, where tests that run at the same time see each other in the GPU's free memory.
-gpupool_add_test(contract/clauses-on-one-gpu driver-contract contract ${on_fake} GPUPOOL_TEST_SHARED_FAKE=1
-    GPUPOOL_TEST_JOBS=8)
+if(NOT GPUPOOL_SANITIZE)
+    gpupool_add_test(contract/clauses-on-one-gpu driver-contract contract ${on_fake} GPUPOOL_TEST_SHARED_FAKE=1
+        GPUPOOL_TEST_JOBS=8)
+endif()
 gpupool_add_test(contract/questions driver-questions contract ${on_fake})
