@@ -1,280 +1,20 @@
+/* The life of a claim, and the passes over a device's line. claim_step.c decides what each claim does in a pass. */
 #include "daemon/core/claim.h"
 
 #include <stdlib.h>
 
-#include "daemon/core/growth.h"
-#include "daemon/core/recall.h"
-#include "daemon/core/refusal.h"
+#include "daemon/core/claim_step.h"
 
-/* Neither a client that empties a lease nor another program that frees memory says so, so a waiting claim retries. */
+/*
+ * The daemon is not told when a client's lease becomes empty, or when a program outside the pool frees GPU memory. So a
+ * waiting claim tries again at this interval, which is also when its deadline is checked.
+ */
 #define RETRY_NS (50 * NS_PER_MS)
-
-/* Others' frees renew a claim's hope after the driver has refused it. This ends that on a busy device. */
-enum {
-    MAX_DRIVER_REFUSALS = 6
-};
-
-/* What a claim has done to make room. A claim that waits starts afresh at each retry. */
-struct efforts {
-    bool recalled, spilled;
-    unsigned driver_refusals;
-};
-
-struct claim {
-    struct claim_spec spec;
-    struct refusal refusal;
-    uint64_t asker;
-    uint64_t deadline; /* 0 if it does not wait */
-    struct charge descriptor;
-    struct list link; /* in device->claims until it has ended */
-
-    bool asked_gently, dropped_replaced;
-    uint64_t frees_awaited; /* grows only once device->frees_finished has reached this */
-    struct efforts efforts;
-    bool waiting; /* it has tried everything */
-    struct recall *recall;
-    struct growth *growth;
-
-    bool ended;
-    struct node *node;
-    struct error err; /* the driver's last refusal, and in the end the claim's */
-};
-
-/* What the earlier claims mean for the later ones, during one pass. */
-struct line {
-    uint64_t now;
-    uint64_t promised; /* room that they are busy making */
-    bool blocked;      /* one waits for the device's memory, and others that can wait stay behind it */
-};
 
 void claims_advance(struct device *device)
 {
     if (!list_is_empty(&device->claims))
         event_active(device->advance, EV_TIMEOUT, 0);
-}
-
-static uint64_t device_room(const struct device *device)
-{
-    return excess(device->limit, device->reserved + device->growing);
-}
-
-static void grant(struct claim *claim, struct node *node)
-{
-    claim->node = node;
-    claim->ended = true;
-}
-
-/* The smallest of at least the preferred size, else the largest; of equals the warmest, so that the others expire. */
-static struct node *best_idle_node(const struct claim_spec *spec, uint64_t quota_room)
-{
-    uint64_t max_size = min_u64(spec->max_size ? max_u64(spec->max_size, spec->size) : 2 * spec->size, quota_room);
-    struct node *best = NULL;
-
-    for (struct list *link = spec->device->idle.prev; link != &spec->device->idle; link = link->prev) {
-        struct node *node = container_of(link, struct node, idle_link);
-        if (node->tenant != spec->tenant || node->kind != spec->kind || node->size < spec->min_size ||
-            node->size > max_size)
-            continue;
-        if (node->size == spec->size)
-            return node;
-        if (!best ||
-            (best->size < spec->size ? node->size > best->size : node->size > spec->size && node->size < best->size))
-            best = node;
-    }
-    return best;
-}
-
-static void on_recalled(void *arg)
-{
-    struct claim *claim = arg;
-
-    claim->recall = NULL;
-    claims_advance(claim->spec.device);
-}
-
-/* Says whether there is something to wait for. */
-static bool recall_for(struct claim *claim, const struct tenant *tenant, bool gentle)
-{
-    claim->recall = recall_start(&(struct recall_spec){.core = claim->spec.device->core,
-                                                       .device = claim->spec.device,
-                                                       .tenant = tenant,
-                                                       .spared = gentle ? claim->asker : 0,
-                                                       .gentle = gentle,
-                                                       .done = on_recalled,
-                                                       .arg = claim});
-    return claim->recall != NULL;
-}
-
-/* Takes the next step towards `bytes` more room: `tenant`'s, or anyone's if NULL. False once none is left. */
-static bool make_room(struct claim *claim, struct tenant *tenant, uint64_t bytes)
-{
-    struct device *device = claim->spec.device;
-    const struct core_hooks *hooks = &device->core->hooks;
-
-    if (!claim->efforts.recalled) {
-        claim->efforts.recalled = true;
-        if (recall_for(claim, tenant, false))
-            return true;
-    }
-    if (!claim->efforts.spilled && device->spills == 0) {
-        claim->efforts.spilled = true;
-        hooks->make_room(hooks->arg, device, tenant, bytes);
-    }
-    return device->spills > 0;
-}
-
-static void on_grown(void *arg, struct node *node, const struct error *err)
-{
-    struct claim *claim = arg;
-    struct claim_spec *spec = &claim->spec;
-    struct device *device = spec->device;
-
-    claim->growth = NULL;
-    if (node) {
-        grant(claim, node);
-        return;
-    }
-    claim->err = *err;
-    claim->efforts.driver_refusals++;
-    /* Idle nodes take descriptors as well as memory. */
-    if (err->status != GPUPOOL_E_NO_MEMORY && err->status != GPUPOOL_E_LIMIT) {
-        claim->ended = true;
-        return;
-    }
-    nodes_retire_idle(device, UINT64_MAX);
-    if (spec->size > spec->min_size) {
-        spec->size = spec->min_size;
-        claim->efforts.driver_refusals = 0;
-        claim->frees_awaited = device->frees_started;
-    }
-}
-
-static void grow(struct claim *claim, uint64_t room)
-{
-    const struct claim_spec *spec = &claim->spec;
-    struct node_spec node = {.device = spec->device,
-                             .tenant = spec->tenant,
-                             .kind = spec->kind,
-                             .use = spec->use,
-                             .size = spec->size <= room ? spec->size : spec->min_size};
-
-    claim->frees_awaited = spec->device->frees_finished;
-    claim->growth = growth_start(&node, spec->sealable, on_grown, claim);
-    if (!claim->growth)
-        claim->ended = error_no_heap(&claim->err);
-}
-
-/* Before the pool grows, memory that it has already gets a chance. Says whether there is something to wait for. */
-static bool avoid_growing(struct claim *claim)
-{
-    const struct claim_spec *spec = &claim->spec;
-    struct device *device = spec->device;
-
-    if (spec->use == NODE_LEASED && !claim->asked_gently && device->reserved + spec->size > device->limit / 2) {
-        claim->asked_gently = true;
-        if (recall_for(claim, spec->tenant, true))
-            return true;
-    }
-    if (spec->after_frees && !claim->dropped_replaced) {
-        claim->dropped_replaced = true;
-        list_for_each_safe(struct node, node, &device->idle, idle_link)
-            if (node->replaced)
-                node_retire(node);
-        claim->frees_awaited = device->frees_started;
-    }
-    return false;
-}
-
-static bool may_wait(const struct claim *claim, const struct line *line)
-{
-    return claim->deadline > line->now;
-}
-
-/* Everything has been tried. */
-static void wait_or_refuse(struct claim *claim, struct line *line, bool for_quota)
-{
-    claim->waiting = may_wait(claim, line) && (for_quota || claim->err.status != GPUPOOL_E_LIMIT);
-    if (claim->waiting) {
-        line->blocked |= !for_quota;
-        return;
-    }
-    struct error cause = claim->err;
-    if (for_quota)
-        refuse_for_quota(&claim->refusal, &claim->err);
-    else if (claim->efforts.driver_refusals > 0)
-        refuse_for_driver(&claim->refusal, &cause, &claim->err);
-    else
-        refuse_for_cap(&claim->refusal, &claim->err);
-    if (claim->deadline != 0 && claim->deadline <= line->now)
-        error_append(&claim->err, " (waited %jd ms)", (intmax_t)claim->spec.timeout_ms);
-    claim->spec.device->refusals++;
-    claim->ended = true;
-}
-
-/* The driver does not say how much is missing. It is asked again whenever something has gone back to it. */
-static void advance_after_driver_refusal(struct claim *claim, struct line *line, uint64_t room)
-{
-    struct device *device = claim->spec.device;
-    bool hopeful = claim->efforts.driver_refusals < MAX_DRIVER_REFUSALS;
-
-    nodes_retire_idle(device, UINT64_MAX);
-    if (hopeful && device->frees_finished > claim->frees_awaited) {
-        grow(claim, room);
-    } else if (hopeful && device->bytes[NODE_FREEING] > 0) {
-        claim->frees_awaited = device->frees_started - 1;
-    } else if (!hopeful || !make_room(claim, NULL, claim->spec.min_size)) {
-        wait_or_refuse(claim, line, false);
-    }
-}
-
-static void advance(struct claim *claim, struct line *line)
-{
-    const struct claim_spec *spec = &claim->spec;
-    struct device *device = spec->device;
-    uint64_t quota_room = tenant_room(spec->tenant, device);
-
-    if (claim->ended || claim->growth)
-        return;
-    if (line->blocked && may_wait(claim, line)) {
-        claim->waiting = true;
-        return;
-    }
-    struct node *idle = spec->use == NODE_LEASED ? best_idle_node(spec, quota_room) : NULL;
-    if (idle) {
-        node_revive(idle);
-        grant(claim, idle);
-        return;
-    }
-    if (quota_room < spec->min_size) {
-        if (!claim->recall && !make_room(claim, spec->tenant, spec->min_size - quota_room))
-            wait_or_refuse(claim, line, true);
-        return;
-    }
-
-    uint64_t room = device_room(device);
-    if (claim->recall || (room >= spec->min_size && avoid_growing(claim))) {
-        /* Its answers may yet bring a node that fits. */
-    } else if (room < spec->min_size) {
-        uint64_t missing =
-            excess(device->reserved + device->growing + spec->min_size, device->limit + device->bytes[NODE_FREEING]);
-        missing = excess(missing, nodes_retire_idle(device, missing));
-        claim->efforts.driver_refusals = 0;
-        if (missing > 0 && !make_room(claim, NULL, missing))
-            wait_or_refuse(claim, line, false);
-    } else if (room >= line->promised + spec->min_size && device->frees_finished >= claim->frees_awaited) {
-        room = min_u64(room - line->promised, quota_room);
-        if (claim->efforts.driver_refusals > 0)
-            advance_after_driver_refusal(claim, line, room);
-        else
-            grow(claim, room);
-    }
-
-    if (claim->ended || claim->growth)
-        return;
-    if (claim->waiting && may_wait(claim, line))
-        line->blocked = true;
-    else
-        line->promised += spec->min_size;
 }
 
 static void claim_free(struct claim *claim)
@@ -301,7 +41,7 @@ static void finish(struct claim *claim)
     }
 }
 
-/* The callbacks come after the pass, since they may start and cancel claims. */
+/* One pass over the line, in order of arrival. The callbacks run after it, because they may start and cancel claims. */
 static void on_advance(evutil_socket_t fd, short what, void *arg)
 {
     struct device *device = arg;
@@ -312,7 +52,7 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
     (void)fd, (void)what;
     list_init(&ended);
     list_for_each_safe(struct claim, claim, &device->claims, link) {
-        advance(claim, &line);
+        claim_step(claim, &line);
         if (claim->ended) {
             list_remove(&claim->link);
             list_append(&ended, &claim->link);
@@ -326,6 +66,7 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
         finish(list_pop(&ended, struct claim, link));
 }
 
+/* Lets each waiting claim recall, spill and ask the driver once more. */
 static void on_retry(evutil_socket_t fd, short what, void *arg)
 {
     struct device *device = arg;
@@ -337,6 +78,7 @@ static void on_retry(evutil_socket_t fd, short what, void *arg)
     claims_advance(device);
 }
 
+/* Rounds refusal->size up to a node size, and refuses it if it exceeds the whole cap or the whole quota. */
 static int check_size(const struct claim_spec *spec, struct refusal *refusal, struct error *err)
 {
     struct device *device = spec->device;
@@ -365,7 +107,10 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     struct claim *claim = calloc(1, sizeof(*claim));
     if (!claim)
         return error_no_heap(err);
-    /* Also for an IPC node, which will need none: it bounds the number of claims. */
+    /*
+     * This reserves the descriptor that the node will need. An IPC node needs none, but is charged all the same, so
+     * that the quota limits how many claims one user can have in line.
+     */
     rc = charge_take(&claim->descriptor, spec->tenant, RESOURCE_DESCRIPTORS, 1, err);
     if (rc != 0) {
         free(claim);

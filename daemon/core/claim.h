@@ -1,6 +1,8 @@
 /*
- * A claim is a request for a node. It takes an idle node if one fits, and else has the worker make one. Before it is
- * refused, idle nodes are released, empty leases recalled, bundles spilled, and the exact size tried.
+ * A claim is a request for a node. Each device keeps its claims in a line, in order of arrival. A claim takes an idle
+ * node if one fits, and otherwise has the device's worker make one. If there is no room, the daemon frees idle nodes,
+ * recalls empty leases, spills bundles and tries the least size that the claim accepts. Only then does the claim wait,
+ * if it has a timeout, or get refused.
  */
 #pragma once
 
@@ -14,7 +16,6 @@ struct claim_spec {
     enum node_use use; /* only NODE_LEASED takes idle nodes; any other gets a fresh one, which is never recycled */
     uint64_t min_size; /* rounded up to the device's granularity */
     uint64_t size;     /* preferred; 0 for min_size */
-    uint64_t max_size; /* of an idle node; 0 for twice the preferred size */
     int64_t timeout_ms;
     bool sealable;    /* see struct backing */
     bool after_frees; /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
@@ -33,10 +34,10 @@ struct claim;
 int claim_start(const struct claim_spec *spec, struct claim **out, struct error *err);
 void claim_cancel(struct claim *claim); /* accepts NULL */
 
-/* Has the device's claims looked at again soon, as something they wait for may have changed. */
+/* Schedules a pass over the device's line. Call it after any change that may let a claim go on. */
 void claims_advance(struct device *device);
 
-/* How many have tried everything, and wait for their turn. */
+/* How many have found no room, or stand behind one that has found none. */
 size_t claims_waiting(const struct device *device);
 
 /* For device.c. */

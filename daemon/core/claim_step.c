@@ -1,0 +1,258 @@
+/*
+ * What one claim does when a pass over the line reaches it. In order, it:
+ *  1. stays behind an earlier claim that is waiting, if it has a timeout itself;
+ *  2. takes an idle node that fits;
+ *  3. has a new node made, if the quota and the device's cap leave room;
+ *  4. makes room: it retires idle nodes, then recalls empty leases, then spills bundles;
+ *  5. waits if it has a timeout, and is otherwise refused.
+ * Recalls, spills, frees and new nodes take time. Each starts another pass when it ends, which begins again at 1.
+ */
+#include "daemon/core/claim_step.h"
+
+/*
+ * After the driver has refused a claim, it is asked again each time that a node has been freed. On a busy device that
+ * could go on for ever, so the claim stops asking after this many refusals.
+ */
+enum {
+    MAX_DRIVER_REFUSALS = 6
+};
+
+static uint64_t device_room(const struct device *device)
+{
+    return excess(device->limit, device->reserved + device->growing);
+}
+
+static void grant(struct claim *claim, struct node *node)
+{
+    claim->node = node;
+    claim->ended = true;
+}
+
+/*
+ * Of the idle nodes that fit, picks the smallest that has the preferred size or, if none has, the largest. Among nodes
+ * of one size it picks the one that became idle last, so that the others stay idle long enough to be freed.
+ */
+static struct node *best_idle_node(const struct claim_spec *spec, uint64_t quota_room)
+{
+    uint64_t max_size = min_u64(2 * spec->size, quota_room);
+    struct node *best = NULL;
+
+    for (struct list *link = spec->device->idle.prev; link != &spec->device->idle; link = link->prev) {
+        struct node *node = container_of(link, struct node, idle_link);
+        if (node->tenant != spec->tenant || node->kind != spec->kind || node->size < spec->min_size ||
+            node->size > max_size)
+            continue;
+        if (node->size == spec->size)
+            return node;
+        if (!best ||
+            (best->size < spec->size ? node->size > best->size : node->size > spec->size && node->size < best->size))
+            best = node;
+    }
+    return best;
+}
+
+static void on_recalled(void *arg)
+{
+    struct claim *claim = arg;
+
+    claim->recall = NULL;
+    claims_advance(claim->spec.device);
+}
+
+/* Returns true if any session was asked, and so the claim has answers to wait for. */
+static bool recall_for(struct claim *claim, const struct tenant *tenant, bool gentle)
+{
+    claim->recall = recall_start(&(struct recall_spec){.core = claim->spec.device->core,
+                                                       .device = claim->spec.device,
+                                                       .tenant = tenant,
+                                                       .spared = gentle ? claim->asker : 0,
+                                                       .gentle = gentle,
+                                                       .done = on_recalled,
+                                                       .arg = claim});
+    return claim->recall != NULL;
+}
+
+/*
+ * Tries the next way to free `bytes`: first a recall, then a spill. It takes only `tenant`'s memory, or anyone's if
+ * that is NULL. Returns true while one of them is under way, and false once both have been tried.
+ */
+static bool make_room(struct claim *claim, struct tenant *tenant, uint64_t bytes)
+{
+    struct device *device = claim->spec.device;
+    const struct core_hooks *hooks = &device->core->hooks;
+
+    if (!claim->efforts.recalled) {
+        claim->efforts.recalled = true;
+        if (recall_for(claim, tenant, false))
+            return true;
+    }
+    if (!claim->efforts.spilled && device->spills == 0) {
+        claim->efforts.spilled = true;
+        hooks->make_room(hooks->arg, device, tenant, bytes);
+    }
+    return device->spills > 0;
+}
+
+static void on_grown(void *arg, struct node *node, const struct error *err)
+{
+    struct claim *claim = arg;
+    struct claim_spec *spec = &claim->spec;
+    struct device *device = spec->device;
+
+    claim->growth = NULL;
+    if (node) {
+        grant(claim, node);
+        return;
+    }
+    claim->err = *err;
+    claim->efforts.driver_refusals++;
+    /* Freeing idle nodes helps when the daemon is short of memory or of descriptors. Any other error is final. */
+    if (err->status != GPUPOOL_E_NO_MEMORY && err->status != GPUPOOL_E_LIMIT) {
+        claim->ended = true;
+        return;
+    }
+    nodes_retire_idle(device, UINT64_MAX);
+    /* The preferred size was too much, so start over with the least that the claim accepts. */
+    if (spec->size > spec->min_size) {
+        spec->size = spec->min_size;
+        claim->efforts.driver_refusals = 0;
+        claim->frees_awaited = device->frees_started;
+    }
+}
+
+static void grow(struct claim *claim, uint64_t room)
+{
+    const struct claim_spec *spec = &claim->spec;
+    struct node_spec node = {.device = spec->device,
+                             .tenant = spec->tenant,
+                             .kind = spec->kind,
+                             .use = spec->use,
+                             .size = spec->size <= room ? spec->size : spec->min_size};
+
+    claim->frees_awaited = spec->device->frees_finished;
+    claim->growth_size = node.size;
+    claim->growth = growth_start(&node, spec->sealable, on_grown, claim);
+    if (!claim->growth)
+        claim->ended = error_no_heap(&claim->err);
+}
+
+/*
+ * Keeps the pool's peak low, in two ways. If the new node would take the pool past half its cap, the user's other
+ * sessions are first asked for leases that they can spare. And nodes that a client has handed back in exchange for the
+ * new one are freed before it is made. Returns true if the claim has to wait for a recall.
+ */
+static bool avoid_growing(struct claim *claim)
+{
+    const struct claim_spec *spec = &claim->spec;
+    struct device *device = spec->device;
+
+    if (spec->use == NODE_LEASED && !claim->asked_gently && device->reserved + spec->size > device->limit / 2) {
+        claim->asked_gently = true;
+        if (recall_for(claim, spec->tenant, true))
+            return true;
+    }
+    if (spec->after_frees && !claim->dropped_replaced) {
+        claim->dropped_replaced = true;
+        list_for_each_safe(struct node, node, &device->idle, idle_link)
+            if (node->replaced)
+                node_retire(node);
+        claim->frees_awaited = device->frees_started;
+    }
+    return false;
+}
+
+static bool may_wait(const struct claim *claim, const struct line *line)
+{
+    return claim->deadline > line->now;
+}
+
+/* For a claim that has found no way to make room. One that waits only for its own user's quota holds up nobody. */
+static void wait_or_refuse(struct claim *claim, struct line *line, bool for_quota)
+{
+    claim->waiting = may_wait(claim, line) && (for_quota || claim->err.status != GPUPOOL_E_LIMIT);
+    if (claim->waiting) {
+        line->blocked |= !for_quota;
+        return;
+    }
+    struct error cause = claim->err;
+    if (for_quota)
+        refuse_for_quota(&claim->refusal, &claim->err);
+    else if (claim->efforts.driver_refusals > 0)
+        refuse_for_driver(&claim->refusal, &cause, &claim->err);
+    else
+        refuse_for_cap(&claim->refusal, &claim->err);
+    if (claim->deadline != 0 && claim->deadline <= line->now)
+        error_append(&claim->err, " (waited %jd ms)", (intmax_t)claim->spec.timeout_ms);
+    claim->spec.device->refusals++;
+    claim->ended = true;
+}
+
+/*
+ * The cap has room, but the driver has none, and it does not say how much is missing. So free whatever can be freed,
+ * and ask again whenever a free has finished.
+ */
+static void step_after_driver_refusal(struct claim *claim, struct line *line, uint64_t room)
+{
+    struct device *device = claim->spec.device;
+    bool may_ask = claim->efforts.driver_refusals < MAX_DRIVER_REFUSALS;
+
+    nodes_retire_idle(device, UINT64_MAX);
+    if (may_ask && device->frees_finished > claim->frees_awaited) {
+        grow(claim, room);
+    } else if (may_ask && device->bytes[NODE_FREEING] > 0) {
+        claim->frees_awaited = device->frees_started - 1;
+    } else if (!may_ask || !make_room(claim, NULL, claim->spec.min_size)) {
+        wait_or_refuse(claim, line, false);
+    }
+}
+
+void claim_step(struct claim *claim, struct line *line)
+{
+    const struct claim_spec *spec = &claim->spec;
+    struct device *device = spec->device;
+    uint64_t quota_room = tenant_room(spec->tenant, device);
+
+    if (claim->ended || claim->growth)
+        return;
+    if (line->blocked && may_wait(claim, line)) {
+        claim->waiting = true;
+        return;
+    }
+    struct node *idle = spec->use == NODE_LEASED ? best_idle_node(spec, quota_room) : NULL;
+    if (idle) {
+        node_revive(idle);
+        grant(claim, idle);
+        return;
+    }
+    if (quota_room < spec->min_size) {
+        if (!claim->recall && !make_room(claim, spec->tenant, spec->min_size - quota_room))
+            wait_or_refuse(claim, line, true);
+        return;
+    }
+
+    uint64_t room = device_room(device);
+    if (claim->recall || (room >= spec->min_size && avoid_growing(claim))) {
+        /* Wait for the recall, because a lease that it brings back may fit. */
+    } else if (room < spec->min_size) {
+        uint64_t missing =
+            excess(device->reserved + device->growing + spec->min_size, device->limit + device->bytes[NODE_FREEING]);
+        missing = excess(missing, nodes_retire_idle(device, missing));
+        claim->efforts.driver_refusals = 0;
+        if (missing > 0 && !make_room(claim, NULL, missing))
+            wait_or_refuse(claim, line, false);
+    } else if (room >= line->promised + spec->min_size && device->frees_finished >= claim->frees_awaited) {
+        room = min_u64(room - line->promised, quota_room);
+        if (claim->efforts.driver_refusals > 0)
+            step_after_driver_refusal(claim, line, room);
+        else
+            grow(claim, room);
+    }
+
+    if (claim->ended || claim->growth)
+        return;
+    /* It is still in line, so the claims behind it must not take the room that it needs. */
+    if (claim->waiting && may_wait(claim, line))
+        line->blocked = true;
+    else
+        line->promised += spec->min_size;
+}
