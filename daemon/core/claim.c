@@ -120,6 +120,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     claim->spec = *spec;
     claim->spec.min_size = refusal.size;
     claim->spec.size = max_u64(refusal.size, round_up(min_u64(spec->size, device->size), device->granularity));
+    claim->spec.max_size = spec->max_size > 0 ? max_u64(spec->max_size, refusal.size) : 0;
     claim->refusal = refusal;
     claim->asker = spec->asker ? session_id(spec->asker) : 0;
     claim->deadline = spec->timeout_ms == 0 ? 0 : deadline_after(spec->timeout_ms);

@@ -16,6 +16,7 @@ struct claim_spec {
     enum node_use use; /* only NODE_LEASED takes idle nodes; any other gets a fresh one, which is never recycled */
     uint64_t min_size; /* rounded up to the device's granularity */
     uint64_t size;     /* preferred; 0 for min_size */
+    uint64_t max_size; /* no larger idle node is lent; raised to the rounded min_size; 0 for twice `size` */
     int64_t timeout_ms;
     bool sealable;    /* see struct backing */
     bool after_frees; /* replaced nodes and the frees under way go first, so that the pool's peak stays low */

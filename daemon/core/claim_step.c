@@ -34,7 +34,7 @@ static void grant(struct claim *claim, struct node *node)
  */
 static struct node *best_idle_node(const struct claim_spec *spec, uint64_t quota_room)
 {
-    uint64_t max_size = min_u64(2 * spec->size, quota_room);
+    uint64_t max_size = min_u64(spec->max_size > 0 ? spec->max_size : 2 * spec->size, quota_room);
     struct node *best = NULL;
 
     for (struct list *link = spec->device->idle.prev; link != &spec->device->idle; link = link->prev) {
