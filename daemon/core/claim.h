@@ -41,5 +41,11 @@ void claims_advance(struct device *device);
 /* How many have found no room, or stand behind one that has found none. */
 size_t claims_waiting(const struct device *device);
 
+/*
+ * Checks the device's counters against its nodes, its users' charges and its line of claims, and says what is wrong if
+ * it returns false. It is for tests: it visits every node, and must not be called from a claim's done().
+ */
+bool claims_are_valid(const struct device *device, struct error *why);
+
 /* For device.c. */
 int claims_init(struct device *device, struct error *err);
