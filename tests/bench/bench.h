@@ -98,8 +98,16 @@ void bench_alternate(struct side *sides, size_t n);
 /* Keeps this thread, and whatever it starts from now on, on the nth core that the benchmark may use; -1 undoes it. */
 void bench_pin(int nth);
 
-/* The floor for any request: nanoseconds for a byte to go to another process and back, over a Unix socket. */
-double bench_socket_round_trip(void);
+/* The floor for any request: a process that sends back each byte that it gets over a Unix socket. */
+struct echo {
+    pid_t pid;
+    int socket;
+};
+
+/* It forks, so start it before connecting to the pool: a forked child has a share in the parent's memory. */
+struct echo echo_start(void);
+void echo_round_trip(void *echo);
+void echo_finish(const struct echo *echo);
 
 static inline uint64_t bench_random(uint64_t *state)
 {

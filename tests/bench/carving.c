@@ -6,6 +6,7 @@
 
 #include "common/text.h"
 #include "common/units.h"
+#include "tests/bench/driver_calls.h"
 #include "tests/bench/workload.h"
 
 enum {
@@ -36,12 +37,21 @@ static size_t pairs_for(const struct bench_args *args)
     return args->quick ? QUICK_PAIRS : PAIRS;
 }
 
-static double time_gpupool(const struct workload *workload, int device, gpupool_stream stream)
+/* On the fake driver it also reports the calls of one more run, where an allocation and a free are two operations. */
+static double time_gpupool(const char *work, const struct workload *workload, int device, gpupool_stream stream)
 {
     struct daemon *daemon = patient_daemon(device);
     struct contender ours = contender_gpupool(device, stream);
-    double ns = workload_time(workload, &ours);
+    struct script *script = script_new(workload, &ours);
+    double ns = script_time(script);
 
+    if (driver_calls_are_counted()) {
+        struct driver_calls before = driver_calls_of(FAKECUDA_SELF);
+
+        script_run(script);
+        driver_calls_report(work, driver_calls_since(FAKECUDA_SELF, before), 2 * (double)workload->pairs);
+    }
+    script_free(script);
     gpupool_disconnect(ours.pool);
     daemon_finish(daemon);
     return ns;
@@ -67,7 +77,7 @@ static void compare_with_driver(const char *work, struct workload workload, int 
     char on_stream[2 * WORK_TEXT_SIZE];
 
     brief.pairs = DRIVER_PAIRS;
-    double ns = time_gpupool(&workload, device, NULL);
+    double ns = time_gpupool(work, &workload, device, NULL);
     report_faster(work, ns, "cudaMalloc", workload_time(&brief, &plain), 1000);
     brief.pairs = min_u64(workload.pairs, PAIRS / 16);
     report_faster(work, ns, "cudaMallocAsync", workload_time(&brief, &pooled), 10);
@@ -75,7 +85,7 @@ static void compare_with_driver(const char *work, struct workload workload, int 
 
     snprintf(on_stream, sizeof(on_stream), "%s, another stream", work);
     pooled.stream = stream;
-    ns = time_gpupool(&brief, device, stream);
+    ns = time_gpupool(on_stream, &brief, device, stream);
     report_faster(on_stream, ns, "cudaMallocAsync", workload_time(&brief, &pooled), 0);
     device_sync(device);
     device_stream_destroy(device, stream);
@@ -166,7 +176,7 @@ static void churn(const struct bench_args *args)
     if (args->device == GPUPOOL_HOST) {
         const char *peer = fastest_malloc(workload);
 
-        compare_with_malloc(work, &workload, peer, (struct malloc_work){&workload, peer}, 0.4);
+        compare_with_malloc(work, &workload, peer, (struct malloc_work){&workload, peer}, 0.35);
     } else {
         compare_with_driver(work, workload, args->device);
     }

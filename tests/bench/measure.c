@@ -12,7 +12,6 @@ enum {
     RUNS = 9,
     TURNS = 21,
     QUICK_CALLS = 20,
-    ROUND_TRIPS = 20000,
 };
 
 static int compare_doubles(const void *a, const void *b)
@@ -98,25 +97,16 @@ void bench_pin(int nth)
         bench_fail("sched_setaffinity: %s", strerror(errno));
 }
 
-static void bounce(void *arg)
-{
-    int fd = *(int *)arg;
-    char byte = 0;
-
-    if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
-        bench_fail("the echoing process went away");
-}
-
-double bench_socket_round_trip(void)
+struct echo echo_start(void)
 {
     int fds[2];
 
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, fds) != 0)
         bench_fail("socketpair: %s", strerror(errno));
-    pid_t echo = fork();
-    if (echo < 0)
+    pid_t pid = fork();
+    if (pid < 0)
         bench_fail("fork: %s", strerror(errno));
-    if (echo == 0) {
+    if (pid == 0) {
         char byte;
 
         close(fds[0]);
@@ -125,8 +115,20 @@ double bench_socket_round_trip(void)
         _exit(0);
     }
     close(fds[1]);
-    double ns = bench_time_each(bounce, &fds[0], ROUND_TRIPS);
-    close(fds[0]);
-    waitpid(echo, NULL, 0);
-    return ns;
+    return (struct echo){pid, fds[0]};
+}
+
+void echo_round_trip(void *arg)
+{
+    const struct echo *echo = arg;
+    char byte = 0;
+
+    if (write(echo->socket, &byte, 1) != 1 || read(echo->socket, &byte, 1) != 1)
+        bench_fail("the echoing process went away");
+}
+
+void echo_finish(const struct echo *echo)
+{
+    close(echo->socket);
+    waitpid(echo->pid, NULL, 0);
 }

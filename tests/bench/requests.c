@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "tests/bench/driver_calls.h"
 #include "tests/bench/workload.h"
 
 #define NODE_SIZE (2 * MIB)
@@ -11,7 +12,9 @@
 
 enum {
     CALLS = 20000,
-    DRIVER_CALLS = 200,
+    CALLS_PER_TURN = 1000,
+    DRIVER_CALLS_PER_TURN = 10,
+    COUNTED_CALLS = 256,
     SAMPLES = 201,
     QUICK_SAMPLES = 5,
     NS_PER_US = 1000,
@@ -45,7 +48,9 @@ static void request(const struct bench_args *args)
 {
     bench_pin(0);
     patient_daemon(args->device);
-    double floor_ns = bench_socket_round_trip();
+    struct echo echo = echo_start();
+    double floor_ns = bench_time_each(echo_round_trip, &echo, CALLS);
+    echo_finish(&echo);
     gpupool *pool = contender_gpupool(args->device, NULL).pool;
 
     report_us("a request and its reply, on one core", bench_time_each(ask, pool, CALLS), "bare round trip", floor_ns,
@@ -121,38 +126,88 @@ static void hand_handle(void *arg)
 }
 
 /* A message of any other size ends the receiver. */
-static double time_hand_off(void (*work)(void *arg), struct loop *loop, size_t calls)
+static void end_receiver(struct child *receiver)
 {
-    double ns = bench_time_each(work, loop, calls);
+    child_signal(receiver);
+    child_finish(receiver);
+}
 
-    child_signal(loop->receiver);
-    child_finish(loop->receiver);
-    return ns;
+struct turn {
+    void (*work)(void *arg);
+    void *arg;
+    size_t calls;
+};
+
+static double time_turn(void *arg)
+{
+    const struct turn *turn = arg;
+
+    return bench_time_each(turn->work, turn->arg, turn->calls);
+}
+
+static void compare_hand_off(struct loop *ours, struct turn theirs, const char *peer, enum goal goal, double target)
+{
+    struct turn turn = {hand_ticket, ours, CALLS_PER_TURN};
+    struct side sides[] = {{time_turn, &turn}, {time_turn, &theirs}};
+
+    bench_alternate(sides, ARRAY_SIZE(sides));
+    report_us("alloc, share, open elsewhere, free both", sides[0].median, peer, sides[1].median, goal, target);
+}
+
+/* One operation is a whole hand-off. */
+static void count_driver_calls(struct loop *ours)
+{
+    pid_t receiver = ours->receiver->pid;
+    struct driver_calls sent = driver_calls_of(FAKECUDA_SELF), received = driver_calls_of(receiver);
+
+    for (size_t i = 0; i < COUNTED_CALLS; i++)
+        hand_ticket(ours);
+    driver_calls_report("the sender", driver_calls_since(FAKECUDA_SELF, sent), COUNTED_CALLS);
+    driver_calls_report("the receiver", driver_calls_since(receiver, received), COUNTED_CALLS);
+}
+
+static void hand_off_on_host(void)
+{
+    bench_pin(0);
+    patient_daemon(GPUPOOL_HOST);
+    struct echo echo = echo_start();
+    struct loop ours = {.receiver = child_start("ticket_receiver", NULL)};
+
+    ours.contender = contender_gpupool(GPUPOOL_HOST, NULL);
+    compare_hand_off(&ours, (struct turn){echo_round_trip, &echo, CALLS_PER_TURN}, "bare round trip", GOAL_AT_MOST,
+                     2.5);
+    end_receiver(ours.receiver);
+    gpupool_disconnect(ours.contender.pool);
+    echo_finish(&echo);
+}
+
+static void hand_off_on_gpu(int device)
+{
+    patient_daemon(device);
+    struct loop ours = {.receiver = child_start("ticket_receiver", NULL)};
+    struct loop theirs = {.receiver = child_start("handle_receiver", NULL)};
+
+    ours.contender = contender_gpupool(device, NULL);
+    theirs.contender = contender_cuda_malloc(device);
+    theirs.memory = theirs.contender.alloc(&theirs.contender, NODE_SIZE);
+    SEND(theirs.receiver, device);
+    compare_hand_off(&ours, (struct turn){hand_handle, &theirs, DRIVER_CALLS_PER_TURN},
+                     "opening an IPC handle each time", GOAL_TIMES_FASTER, 20);
+    if (driver_calls_are_counted())
+        count_driver_calls(&ours);
+
+    end_receiver(theirs.receiver);
+    theirs.contender.free(&theirs.contender, theirs.memory);
+    end_receiver(ours.receiver);
+    gpupool_disconnect(ours.contender.pool);
 }
 
 static void handoff(const struct bench_args *args)
 {
-    const char *work = "alloc, share, open elsewhere, free both";
-    bool on_host = args->device == GPUPOOL_HOST;
-
-    if (on_host)
-        bench_pin(0);
-    patient_daemon(args->device);
-    double floor_ns = on_host ? bench_socket_round_trip() : 0;
-    struct loop loop = {contender_gpupool(args->device, NULL), child_start("ticket_receiver", NULL)};
-    double ns = time_hand_off(hand_ticket, &loop, CALLS);
-    gpupool_disconnect(loop.contender.pool);
-    if (on_host) {
-        report_us(work, ns, "bare round trip", floor_ns, GOAL_AT_MOST, 4);
-        return;
-    }
-
-    loop = (struct loop){contender_cuda_malloc(args->device), child_start("handle_receiver", NULL)};
-    loop.memory = loop.contender.alloc(&loop.contender, NODE_SIZE);
-    SEND(loop.receiver, args->device);
-    report_us(work, ns, "opening an IPC handle each time", time_hand_off(hand_handle, &loop, DRIVER_CALLS),
-              GOAL_TIMES_FASTER, 20);
-    loop.contender.free(&loop.contender, loop.memory);
+    if (args->device == GPUPOOL_HOST)
+        hand_off_on_host();
+    else
+        hand_off_on_gpu(args->device);
 }
 BENCHMARK(handoff, "handoff", BENCH_HOST | BENCH_GPU, "handing an allocation to another process")
 
