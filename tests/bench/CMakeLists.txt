@@ -12,14 +12,14 @@ foreach(fragment IN LISTS fragments)
 endforeach()
 
 # A rehearsal checks each benchmark's results, and none of its times.
-foreach(benchmark batches churn handoff idle lease many replay request survivors threads turns)
+foreach(benchmark batches churn handoff idle lease many reclaim replay request survivors threads turns)
     add_test(NAME bench/${benchmark}/host COMMAND gpupool-bench --quick ${benchmark})
     set_tests_properties(bench/${benchmark}/host PROPERTIES LABELS "bench;host")
 endforeach()
 if(TARGET fakecuda)
     add_dependencies(gpupool-bench fakecuda)
     foreach(kind ipc vmm)
-        foreach(benchmark churn handoff lease replay survivors turns)
+        foreach(benchmark churn handoff lease reclaim replay survivors turns)
             add_test(NAME bench/${benchmark}/${kind} COMMAND gpupool-bench --quick --device 0 --sharing ${kind} ${benchmark})
             set_tests_properties(bench/${benchmark}/${kind} PROPERTIES
                 LABELS "bench;${kind}" ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
