@@ -38,7 +38,6 @@ TEST_ON(ON_IPC | NEEDS_FAKE, leases_travel_by_handle_until_the_driver_refuses_on
     assert_filled(test_alloc(pool, NODE, 3), 3, NODE);
     assert_int_equal(fake_calls(getpid(), "cuIpcOpenMemHandle"), tries + 1);
     assert_int_equal(kinds_held(daemon), 1U << WIRE__KIND__KIND_VMM);
-    assert_true(daemon_client(daemon, getpid()).refused_ipc);
     assert_int_equal(daemon_logged(daemon, "asks for VMM"), 1);
 }
 

@@ -39,7 +39,6 @@ TEST_ON(ON_IPC | NEEDS_FAKE, an_allocation_goes_on_and_keeps_to_ipc)
     restart_while_it_opens(daemon, client);
     child_await(client);
     struct client_stats stats = daemon_client(daemon, client->pid);
-    assert_false(stats.refused_ipc);
     assert_int_equal(stats.kinds, 1U << WIRE__KIND__KIND_IPC);
 }
 

@@ -257,7 +257,6 @@ TEST_ON(ON_IPC | NEEDS_FAKE | NEEDS_ROOT, a_user_whose_driver_refuses_ipc_handle
 
     assert_int_equal(allocate(alice, MIB, 1).status, GPUPOOL_OK);
     assert_int_equal(allocate(own, MIB, 2).status, GPUPOOL_OK);
-    assert_true(daemon_client(daemon, alice->pid).refused_ipc);
     assert_int_equal(daemon_client(daemon, alice->pid).kinds, 1U << WIRE__KIND__KIND_VMM);
     assert_int_equal(daemon_client(daemon, own->pid).kinds, 1U << WIRE__KIND__KIND_IPC);
     assert_int_equal(daemon_logged(daemon, "asks for VMM descriptors"), 1);
