@@ -53,6 +53,8 @@ foreach(source IN LISTS sources)
     endif()
 endforeach()
 
+gpupool_add_test(unit/layers ${CMAKE_CURRENT_SOURCE_DIR}/unit/layers unit)
+
 foreach(folder cli gvisor model install systemd)
     add_subdirectory(${folder})
 endforeach()

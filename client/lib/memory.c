@@ -25,6 +25,17 @@ static int check_size(const struct allocator *allocator, size_t size, struct err
                      size_text(allocator->device->size).chars, size > SIZE_MAX / 2 ? "; is the size negative?" : "");
 }
 
+/* Frees on the default stream get no fence while a blocking stream is being captured, so a later call gives them one.
+ */
+static void retry_fences(struct allocator *allocator)
+{
+    struct error ignored;
+
+    for_each_arena(arena, allocator)
+        if (arena_lacks_fence(arena))
+            arena_fence_all(arena, false, &ignored);
+}
+
 /* `request` has the size and the use of barriers, and its order is ORDER_NONE if the stream's will not do. */
 static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, struct refill request, void **out,
                            struct error *err)
@@ -46,6 +57,8 @@ static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, str
     allocator_notice_reset(request.allocator, &order);
     if (!request.allocator->gpu || request.order != ORDER_NONE)
         request.order = order.is_one_stream ? order.id : ORDER_NONE;
+    if (request.order == ORDER_DEFAULT)
+        retry_fences(request.allocator);
     if (request.size > 0 && !(request.address = allocator_carve(request.allocator, request.order, request.size)))
         rc = refill(&request, err);
     if (rc == 0)

@@ -169,7 +169,9 @@ static bool may_wait(const struct claim *claim, const struct line *line)
 /* For a claim that has found no way to make room. One that waits only for its own user's quota holds up nobody. */
 static void wait_or_refuse(struct claim *claim, struct line *line, bool for_quota)
 {
-    claim->waiting = may_wait(claim, line) && (for_quota || claim->err.status != GPUPOOL_E_LIMIT);
+    bool out_of_files = claim->efforts.driver_refusals > 0 && claim->err.status == GPUPOOL_E_LIMIT;
+
+    claim->waiting = may_wait(claim, line) && (for_quota || !out_of_files);
     if (claim->waiting) {
         line->blocked |= !for_quota;
         return;

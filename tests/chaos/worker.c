@@ -19,7 +19,8 @@ struct held {
 
 static struct {
     uint64_t random;
-    gpupool *pool;
+    gpupool *pool;   /* for bundles and channels, which survive a restart only with VMM */
+    gpupool *leases; /* for allocations and tickets; a second context if those travel by IPC handle */
     struct held held[HELD];
     gpupool_producer *producer;
     gpupool_consumer *consumer;
@@ -44,7 +45,7 @@ static void let_go(struct held *held)
     if (!held->memory)
         return;
     stamp_check(test_device, held->memory, held->size, held->stamp, "an allocation");
-    assert_ok(gpupool_free(self.pool, held->memory));
+    assert_ok(gpupool_free(self.leases, held->memory));
     held->memory = NULL;
 }
 
@@ -62,7 +63,7 @@ static void allocate(void)
 
     held->size = 1 + below(below(32) == 0 ? 3 * MIB : 32 * KIB);
     held->stamp = random_next(&self.random);
-    if (!WORKED(gpupool_alloc(self.pool, test_device, held->size, &held->memory), GPUPOOL_OK))
+    if (!WORKED(gpupool_alloc(self.leases, test_device, held->size, &held->memory), GPUPOOL_OK))
         return;
     stamp_write(test_device, held->memory, held->size, held->stamp);
     board->tallies[TALLY_ALLOCATIONS]++;
@@ -87,7 +88,7 @@ static void share(void)
     uint64_t words[2];
 
     /* Memory that was leased before a restart gets no ticket. */
-    if (!held->memory || !WORKED(gpupool_share(self.pool, held->memory, &options, &ticket), GPUPOOL_E_NOT_FOUND))
+    if (!held->memory || !WORKED(gpupool_share(self.leases, held->memory, &options, &ticket), GPUPOOL_E_NOT_FOUND))
         return;
     memcpy(words, &ticket, sizeof(words));
     offer->ticket[0] = words[0];
@@ -107,7 +108,7 @@ static void open_ticket(void)
         return;
     struct held *held = free_any();
     memcpy(&ticket, words, sizeof(ticket));
-    if (!WORKED(gpupool_open(self.pool, &ticket, &held->memory, &held->size), GPUPOOL_E_NOT_FOUND))
+    if (!WORKED(gpupool_open(self.leases, &ticket, &held->memory, &held->size), GPUPOOL_E_NOT_FOUND))
         return;
     assert_int_equal(held->size, size);
     held->stamp = stamp;
@@ -219,7 +220,7 @@ static void leave_channels(void)
 
 static void trim(void)
 {
-    WORKED(gpupool_trim(self.pool), GPUPOOL_OK);
+    WORKED(gpupool_trim(self.leases), GPUPOOL_OK);
 }
 
 static void disconnect(void)
@@ -227,8 +228,21 @@ static void disconnect(void)
     leave_channels();
     for (size_t i = 0; i < HELD; i++)
         let_go(&self.held[i]);
+    if (self.leases != self.pool)
+        gpupool_disconnect(self.leases);
     gpupool_disconnect(self.pool);
-    self.pool = NULL;
+    self.pool = self.leases = NULL;
+}
+
+static bool connect_if_needed(void)
+{
+    const gpupool_options by_ipc = {.struct_size = sizeof(by_ipc), .sharing = GPUPOOL_SHARING_IPC};
+
+    if (!self.pool && !WORKED(gpupool_connect(NULL, &self.pool), GPUPOOL_OK))
+        return false;
+    if (test_variant != ON_IPC)
+        self.leases = self.pool;
+    return self.leases || WORKED(gpupool_connect(&by_ipc, &self.leases), GPUPOOL_OK);
 }
 
 static const struct action {
@@ -260,7 +274,7 @@ ROLE(worker)
     self.random = orders.seed;
     MUST(nice(10) != -1); /* so that the kills come on time */
     for (;;) {
-        if (!self.pool && !WORKED(gpupool_connect(NULL, &self.pool), GPUPOOL_OK)) {
+        if (!connect_if_needed()) {
             sleep_ms(1);
             continue;
         }

@@ -75,9 +75,14 @@ def test_clients_are_listed_largest_first(daemon, kind):
     assert "96 MiB" in first
 
 
-def test_clients_shows_who_fell_back_to_vmm(gpu):
-    gpu.hold("alloc", MIB, FAKECUDA_REFUSE_IPC="1")
-    assert "uses VMM on cuda:0, as its driver refused an IPC handle" in gpu.text("clients")
+@pytest.mark.gpu
+def test_clients_shows_memory_that_waits_for_a_call(start):
+    daemon = start("ipc")
+    holder = daemon.hold("alloc-and-free", 96 * MIB)
+    daemon.text("release")
+    wait_until(lambda: daemon.json("clients")["clients"][0]["devices"][0]["deferred_bytes"] == 96 * MIB)
+    assert f"pid {holder.pid} (holder, " in daemon.text("clients")
+    assert "has freed 96 MiB on cuda:0 that waits for its next call" in daemon.text("clients")
 
 
 def test_labels_are_shown_as_text(host):
@@ -88,7 +93,8 @@ def test_labels_are_shown_as_text(host):
         assert host.text(*words).replace("\n", "").isprintable()
 
 
-def test_release_recalls_empty_leases_and_names_the_silent(daemon):
+def test_release_recalls_empty_leases_and_names_the_silent(daemon, kind):
+    kept = (192 if kind == "ipc" else 96) * MIB  # an IPC handle is closed only in a call of its program's
     daemon.hold("alloc", 64 * MIB)
     daemon.hold("alloc-and-free", 96 * MIB)
     stopped = daemon.hold("alloc-and-free", 32 * MIB, label="sleeper")
@@ -97,7 +103,7 @@ def test_release_recalls_empty_leases_and_names_the_silent(daemon):
 
     def settled():
         result = daemon.json("release", "--device", daemon.device)
-        return result["devices"][0]["kept_bytes"] == 96 * MIB and [each["pid"] for each in result["silent"]] == [
+        return result["devices"][0]["kept_bytes"] == kept and [each["pid"] for each in result["silent"]] == [
             stopped.pid
         ]
 

@@ -145,7 +145,8 @@ ROLE(survivor)
 {
     gpupool *pool = test_connect(NULL);
     gpupool_block_spec spec = {.tag = "weights", .ndim = 1, .shape = {KIB}};
-    void *memory = test_alloc(pool, KIB, 1);
+    gpupool *leases = test_variant == ON_IPC ? test_connect(&(gpupool_options){.sharing = GPUPOOL_SHARING_IPC}) : pool;
+    void *memory = test_alloc(leases, KIB, 1);
     gpupool_producer *producer = NULL;
     gpupool_consumer *consumer = NULL, *late = NULL;
     gpupool_bundle *bundle = NULL, *reopened = NULL;
@@ -168,10 +169,12 @@ ROLE(survivor)
     assert_ok(gpupool_acquire(producer, PATIENCE_MS, &cell));
     assert_ok(gpupool_send(producer, &cell));
     assert_ok(gpupool_receive(consumer, PATIENCE_MS, &cell));
-    test_alloc(pool, MIB, 3);
+    test_alloc(leases, MIB, 3);
     assert_filled(memory, 1, KIB);
     assert_filled(block.data, 2, KIB);
     assert_ok(gpupool_bundle_remove(pool, "kept"));
+    if (leases != pool)
+        gpupool_disconnect(leases);
     gpupool_disconnect(pool);
 }
 

@@ -63,6 +63,13 @@ void *test_alloc(gpupool *pool, size_t size, unsigned char value)
     return memory;
 }
 
+bool next_call_if_ipc(gpupool *pool)
+{
+    if (test_variant == ON_IPC)
+        assert_ok(gpupool_trim(pool));
+    return true;
+}
+
 unsigned test_rounds(unsigned count)
 {
     const char *scale = getenv("GPUPOOL_TEST_SCALE");

@@ -86,6 +86,12 @@ gpupool *test_connect(const gpupool_options *options);
 /* On test_device, and filled with `value` by the time it returns. */
 void *test_alloc(gpupool *pool, size_t size, unsigned char value);
 
+/*
+ * An IPC mapping is closed only in a call of the program's. This makes one if the test runs with IPC, and else does
+ * nothing. Always true, for use in WAIT_UNTIL.
+ */
+bool next_call_if_ipc(gpupool *pool);
+
 /* `count`, times $GPUPOOL_TEST_SCALE: how long a repeating test goes on. */
 unsigned test_rounds(unsigned count);
 

@@ -70,6 +70,14 @@ static inline gpupool_cell consume_value(gpupool_consumer *consumer, unsigned ch
     return cell;
 }
 
+/* A consumer closes a spent producer's IPC mapping only when it receives. Always true, for use in WAIT_UNTIL. */
+static inline bool receive_nothing_if_ipc(gpupool_consumer *consumer)
+{
+    if (test_variant == ON_IPC)
+        assert_int_not_equal(gpupool_receive(consumer, 0, &(gpupool_cell){0}), GPUPOOL_OK);
+    return true;
+}
+
 #define assert_receive(consumer, timeout_ms, status)                                                                   \
     assert_status(gpupool_receive(consumer, timeout_ms, &(gpupool_cell){0}), status)
 #define assert_acquire(producer, timeout_ms, status)                                                                   \

@@ -104,7 +104,7 @@ TEST_ON(ON_FAKE, a_dead_producers_late_gpu_work_reaches_no_cell_that_anyone_sees
     gpupool_consumer *consumer = open_consumer(pool, NULL);
 
     child_kill(start_stuck("producer_with_a_late_kernel"));
-    WAIT_UNTIL(daemon_stats(daemon, 0).channel_bytes == 0);
+    WAIT_UNTIL(receive_nothing_if_ipc(consumer) && daemon_stats(daemon, 0).channel_bytes == 0);
     gpupool_producer *producer = open_producer(pool, 2, NULL);
     send_value(producer, 1);
     send_value(producer, 2);

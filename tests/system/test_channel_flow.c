@@ -316,7 +316,7 @@ TEST(sent_cells_outlive_their_producer_and_then_go_back)
     assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_CLOSED);
     assert_whole(&last);
     assert_ok(gpupool_release(consumer, &last));
-    WAIT_UNTIL(daemon_stats(daemon, test_device).reserved_bytes == 0);
+    WAIT_UNTIL(receive_nothing_if_ipc(consumer) && daemon_stats(daemon, test_device).reserved_bytes == 0);
     assert_status(gpupool_release(consumer, &last), GPUPOOL_E_INVALID);
     assert_receive(consumer, 0, GPUPOOL_E_CLOSED);
 }

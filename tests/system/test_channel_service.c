@@ -300,7 +300,7 @@ TEST_ON(SURVIVING, a_full_store_refuses_the_join)
 
 TEST(cells_count_against_the_cap_until_their_last_reader_is_done)
 {
-    daemon_start(&(struct daemon_options){.max_size = "2M"});
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.max_size = "2M"});
     gpupool *pool = test_connect(NULL);
     gpupool_consumer *consumer = open_consumer(pool, NULL);
     gpupool_producer *producer = open_producer(pool, 1, NULL);
@@ -309,6 +309,7 @@ TEST(cells_count_against_the_cap_until_their_last_reader_is_done)
     gpupool_producer_close(producer);
     assert_status(gpupool_producer_open(pool, CHANNEL, test_device, 1, 1, NULL, &producer), GPUPOOL_E_NO_MEMORY);
     consume_value(consumer, 1);
+    WAIT_UNTIL(receive_nothing_if_ipc(consumer) && daemon_stats(daemon, test_device).channel_bytes == 0);
     open_producer(test_connect(&(gpupool_options){.alloc_timeout_ms = PATIENCE_MS}), 1, NULL);
 }
 

@@ -34,7 +34,7 @@ TEST(a_ticket_begins_and_ends_at_once_and_its_memory_goes_back)
         if (i % 30 == 0)
             sleep_ms(i / 30 % 15);
     }
-    WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+    WAIT_UNTIL(next_call_if_ipc(opener) && next_call_if_ipc(owner) && stats_of(daemon).reserved_bytes == 0);
     gpupool_disconnect(owner);
     gpupool_disconnect(opener);
     assert_int_equal(process_mappings(getpid(), "memfd:notes"), 0);

@@ -205,15 +205,17 @@ static bool carve_and_merge(gpupool *pool)
     return ok;
 }
 
-TEST_ON(ON_FAKE, a_lease_with_room_costs_no_driver_call)
+TEST_ON(ON_FAKE, a_lease_with_room_costs_one_look_at_the_context_and_no_other_driver_call)
 {
     daemon_start(NULL);
     gpupool *pool = test_connect(NULL);
+    device_make_current(test_device);
     alloc_on(pool, 1, NULL);
 
-    uint64_t before = fake_calls(getpid(), NULL);
+    uint64_t calls = fake_calls(getpid(), NULL), looks = fake_calls(getpid(), "cuCtxGetId");
     assert_true(carve_and_merge(pool));
-    assert_int_equal(fake_calls(getpid(), NULL), before);
+    assert_int_equal(fake_calls(getpid(), NULL) - calls, 64);
+    assert_int_equal(fake_calls(getpid(), "cuCtxGetId") - looks, 64);
 }
 
 /* Strict mode kills a thread at any call but read, write and exit. The process then ends without a verdict. */

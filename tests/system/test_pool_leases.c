@@ -1,4 +1,4 @@
-/* How leases travel and go back: when idle, when recalled, across a fork, and when the daemon restarts. */
+/* How leases travel and go back: when idle, when recalled, and when the daemon restarts. */
 #include <pthread.h>
 #include <stdatomic.h>
 
@@ -22,23 +22,27 @@ TEST_ON(ON_GPU, a_client_may_force_a_kind)
     assert_int_equal(kinds_held(daemon), 1U << (ipc ? WIRE__KIND__KIND_IPC : WIRE__KIND__KIND_VMM));
 }
 
-TEST_ON(ON_IPC | NEEDS_FAKE, leases_travel_by_handle_until_the_driver_refuses_one)
+TEST_ON(ON_FAKE, leases_travel_by_descriptor_unless_the_gpu_has_no_vmm)
 {
-    struct daemon *daemon = daemon_start(&(struct daemon_options){.sharing = "auto"});
-    gpupool *pool = test_connect(NULL);
+    bool ipc = test_variant == ON_IPC;
 
-    test_alloc(pool, MIB, 1);
-    assert_int_equal(kinds_held(daemon), 1U << WIRE__KIND__KIND_IPC);
-    gpupool_disconnect(pool);
+    fake_set(FAKECUDA_NO_VMM, ipc);
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.sharing = ""});
+    test_alloc(test_connect(NULL), MIB, 1);
+    assert_int_equal(kinds_held(daemon), 1U << (ipc ? WIRE__KIND__KIND_IPC : WIRE__KIND__KIND_VMM));
+}
 
-    fake_set(FAKECUDA_REFUSE_IPC, 1);
-    uint64_t tries = fake_calls(getpid(), "cuIpcOpenMemHandle");
-    pool = test_connect(NULL);
-    assert_filled(test_alloc(pool, NODE, 2), 2, NODE);
-    assert_filled(test_alloc(pool, NODE, 3), 3, NODE);
-    assert_int_equal(fake_calls(getpid(), "cuIpcOpenMemHandle"), tries + 1);
-    assert_int_equal(kinds_held(daemon), 1U << WIRE__KIND__KIND_VMM);
-    assert_int_equal(daemon_logged(daemon, "asks for VMM"), 1);
+TEST_ON(ON_VMM | NEEDS_FAKE, network_cards_can_reach_an_allocation)
+{
+    daemon_start(NULL);
+    assert_true(device_is_rdma_capable(alloc_on(test_connect(NULL), MIB, NULL)));
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_gpu_without_rdma_is_served_too)
+{
+    fake_set(FAKECUDA_NO_RDMA, 1);
+    daemon_start(NULL);
+    assert_false(device_is_rdma_capable(alloc_on(test_connect(NULL), MIB, NULL)));
 }
 
 TEST_ON(ON_IPC | NEEDS_FAKE, a_refused_handle_names_the_option_if_ipc_is_forced)
@@ -55,7 +59,7 @@ TEST_ON(ON_IPC | NEEDS_FAKE, a_refused_handle_names_the_option_if_ipc_is_forced)
 
 /* ---- Going back ---- */
 
-TEST(empty_leases_go_back_without_a_further_call)
+TEST_ON(ON_HOST | ON_VMM, empty_leases_go_back_without_a_further_call)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "20ms"});
     gpupool *pool = test_connect(NULL);
@@ -92,7 +96,7 @@ TEST(leases_that_are_traded_in_merge_into_one)
     assert_int_equal(stats_of(daemon).peak_reserved_bytes, 64 * NODE);
 }
 
-TEST(a_recall_takes_empty_leases_and_no_others)
+TEST_ON(ON_HOST | ON_VMM, a_recall_takes_empty_leases_and_no_others)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.max_size = "10M", .idle_timeout = "1h"});
     gpupool *pool = test_connect(NULL);
@@ -107,21 +111,55 @@ TEST(a_recall_takes_empty_leases_and_no_others)
     assert_filled(kept, 1, 100);
 }
 
-/* The work is on a stream that the free says nothing of. */
-TEST_ON(ON_GPU, a_node_goes_back_only_after_all_queued_work)
+TEST_ON(ON_IPC, a_recalled_lease_is_shown_to_wait_for_the_next_call_and_goes_back_in_it)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "1h"});
+    gpupool *pool = test_connect(NULL);
+
+    alloc_on(pool, 100, NULL);
+    assert_ok(gpupool_free(pool, alloc_on(pool, 8 * MIB, NULL)));
+    daemon_release(daemon);
+    WAIT_UNTIL(daemon_client(daemon, getpid()).deferred_bytes == 8 * MIB);
+    assert_int_equal(stats_of(daemon).leased_bytes, 8 * MIB + NODE);
+
+    alloc_on(pool, 100, NULL);
+    WAIT_UNTIL(stats_of(daemon).leased_bytes == NODE && daemon_client(daemon, getpid()).deferred_bytes == 0);
+}
+
+/* The default stream comes after every blocking one, so a free on it does too. */
+TEST_ON(ON_GPU, a_node_goes_back_only_after_the_work_before_its_free)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "10ms"});
     gpupool *pool = test_connect(NULL);
-    gpupool_stream stream = stream_new();
-    void *memory = alloc_on(pool, NODE, NULL);
-    struct device_gate *gate = device_gate_close(test_device, stream);
+    gpupool_stream blocking = device_stream_create(test_device, DEVICE_STREAM_BLOCKING), other = stream_new();
+    gpupool_stream pairs[][2] = {{NULL, NULL}, {blocking, NULL}, {other, other}};
 
-    device_fill_async(test_device, memory, 1, NODE, stream);
-    assert_ok(gpupool_free(pool, memory));
-    daemon_release(daemon);
-    assert_int_equal(stats_of(daemon).leased_bytes, NODE);
-    device_gate_open(gate);
-    WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+    for (size_t i = 0; i < ARRAY_SIZE(pairs); i++) {
+        void *memory = alloc_on(pool, NODE, NULL);
+        struct device_gate *gate = device_gate_close(test_device, pairs[i][0]);
+
+        device_fill_async(test_device, memory, 1, NODE, pairs[i][0]);
+        assert_ok(gpupool_free_async(pool, memory, pairs[i][1]));
+        daemon_release(daemon);
+        assert_int_equal(stats_of(daemon).leased_bytes, NODE);
+        device_gate_open(gate);
+        WAIT_UNTIL(next_call_if_ipc(pool) && stats_of(daemon).reserved_bytes == 0);
+    }
+}
+
+TEST_ON(ON_VMM, a_lease_goes_back_whichever_stream_freed_its_last_range)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "10ms"});
+    gpupool *pool = test_connect(NULL);
+    gpupool_stream streams[] = {NULL, stream_new()};
+
+    for (size_t first = 0; first < 2; first++) {
+        void *a = test_alloc(pool, 1000, 1), *b = test_alloc(pool, 1000, 2);
+
+        assert_ok(gpupool_free_async(pool, a, streams[first]));
+        assert_ok(gpupool_free_async(pool, b, streams[!first]));
+        WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+    }
 }
 
 TEST(a_disconnect_finishes_the_work_and_hands_everything_back)
@@ -162,6 +200,7 @@ TEST(an_allocation_may_wait_its_turn)
     MUST(pthread_create(&waiter, NULL, take_4_mib, patient) == 0);
     WAIT_UNTIL(stats_of(daemon).waiting == 1);
     assert_ok(gpupool_free(holder, held));
+    next_call_if_ipc(holder);
     pthread_join(waiter, NULL);
 }
 
@@ -183,94 +222,6 @@ TEST(a_wait_also_ends_when_room_comes_back_inside_a_lease)
     WAIT_UNTIL(stats_of(daemon).waiting == 0);
     pthread_join(waiter, &got);
     assert_ptr_equal(got, sent);
-}
-
-/* ---- Fork ---- */
-
-static void check_inherited(gpupool *pool, char *memory, gpupool_ticket ticket)
-{
-    gpupool_range range;
-    void *unset;
-
-    assert_status(gpupool_alloc(pool, test_device, 1, &unset), GPUPOOL_E_FORKED);
-    assert_status(gpupool_free(pool, memory), GPUPOOL_E_FORKED);
-    assert_status(gpupool_free_async(pool, memory, &unset), GPUPOOL_E_FORKED);
-    assert_status(gpupool_find(pool, memory, &range), GPUPOOL_E_FORKED);
-    assert_status(gpupool_share(pool, memory, NULL, &ticket), GPUPOOL_E_FORKED);
-    assert_status(gpupool_open(pool, &ticket, &unset, NULL), GPUPOOL_E_FORKED);
-    assert_status(gpupool_mem_info(pool, test_device, NULL, NULL), GPUPOOL_E_FORKED);
-    assert_status(gpupool_trim(pool), GPUPOOL_E_FORKED);
-    gpupool_disconnect(pool);
-}
-
-TEST(a_forked_child_can_free_nothing_and_keeps_no_descriptor)
-{
-    struct daemon *daemon = daemon_start(NULL);
-    unsigned sockets = process_files(getpid(), "socket:");
-    gpupool *pool = test_connect(NULL);
-    char *memory = test_alloc(pool, MIB, 1);
-    gpupool_ticket ticket = share(pool, memory);
-
-    pid_t child = fork();
-    if (child == 0) {
-        assert_int_equal(process_files(getpid(), "socket:"), sockets);
-        assert_int_equal(process_files(getpid(), "memfd:gpupool"), 0);
-        check_inherited(pool, memory, ticket);
-        if (test_device == GPUPOOL_HOST)
-            memory[0] = 2;
-        _exit(0);
-    }
-    assert_int_equal(process_wait(child), 0);
-    assert_filled(memory, test_device == GPUPOOL_HOST ? 2 : 1, 1);
-    assert_int_equal(stats_of(daemon).leased_bytes, NODE);
-    assert_ok(try_open(test_connect(NULL), ticket));
-}
-
-static void fork_briefly(void)
-{
-    pid_t child = fork();
-
-    if (child == 0)
-        _exit(0);
-    assert_int_equal(process_wait(child), 0);
-}
-
-TEST_ON(ON_HOST, a_node_that_was_mapped_at_a_fork_is_never_lent_again)
-{
-    struct daemon *daemon = daemon_start(NULL);
-    gpupool *pool = test_connect(NULL);
-    void *before = alloc_on(pool, NODE, NULL);
-
-    fork_briefly();
-    assert_ok(gpupool_free(pool, alloc_on(pool, 4 * MIB, NULL)));
-    assert_ok(gpupool_free(pool, before));
-    assert_ok(gpupool_trim(pool));
-    WAIT_UNTIL(stats_of(daemon).driver_frees == 1);
-    assert_int_equal(stats_of(daemon).idle_bytes, 4 * MIB);
-}
-
-ROLE(forking_opener)
-{
-    gpupool *pool = test_connect(NULL);
-    gpupool_ticket ticket;
-
-    RECEIVE(parent, ticket);
-    open_ticket(pool, ticket);
-    fork_briefly();
-    gpupool_disconnect(pool);
-}
-
-TEST_ON(ON_HOST, nor_is_one_whose_opener_forked)
-{
-    struct daemon *daemon = daemon_start(NULL);
-    gpupool *pool = test_connect(NULL);
-    gpupool_ticket ticket = share(pool, alloc_on(pool, NODE, NULL));
-    struct child *opener = child_start("forking_opener", NULL);
-
-    SEND(opener, ticket);
-    child_finish(opener);
-    gpupool_disconnect(pool);
-    WAIT_UNTIL(stats_of(daemon).driver_frees == 1);
 }
 
 /* ---- Restarts ---- */
@@ -315,6 +266,22 @@ static void outlive_the_daemon(bool managed, int signal)
     WAIT_UNTIL(stats_of(daemon).reserved_bytes == NODE);
     assert_int_equal(stats_of(daemon).idle_bytes, 0);
     assert_int_equal(events[GPUPOOL_EVENT_ERROR], 0);
+}
+
+TEST_ON(ON_VMM, a_long_kernel_holds_up_no_recall_no_event_and_no_reconnecting)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "1h"});
+    gpupool *pool = test_connect(&(gpupool_options){.notify = count_event});
+    void *late = alloc_on(pool, NODE, NULL);
+
+    assert_ok(gpupool_free(pool, alloc_on(pool, 8 * MIB, NULL)));
+    struct device_gate *gate = device_gate_close(test_device, NULL);
+    assert_ok(gpupool_free(pool, late));
+    WAIT_UNTIL((daemon_release(daemon), stats_of(daemon).leased_bytes == NODE));
+    WAIT_UNTIL(!daemon_client(daemon, getpid()).silent);
+    daemon_restart(daemon, SIGKILL);
+    WAIT_UNTIL(events[GPUPOOL_EVENT_RECONNECTED] == 1);
+    device_gate_open(gate);
 }
 
 /* What becomes of an IPC mapping whose exporter has died is up to the driver. */

@@ -80,7 +80,8 @@ TEST(threads_free_each_others_allocations_and_strand_nothing)
     run_crowd(&crowd, swap_allocations);
     for (size_t i = 0; i < MAILBOXES; i++)
         free_stamped(crowd.pools[0], crowd.mailboxes[i], NULL);
-    WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+    WAIT_UNTIL(next_call_if_ipc(crowd.pools[0]) && next_call_if_ipc(crowd.pools[1]) &&
+               stats_of(daemon).reserved_bytes == 0);
 }
 
 static void *use_an_eighth(void *arg)

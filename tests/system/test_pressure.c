@@ -72,7 +72,7 @@ TEST(idle_nodes_of_the_wrong_size_make_way)
     raw_close(&raw);
 }
 
-TEST(an_empty_lease_is_recalled_from_a_client_that_makes_no_call)
+TEST_ON(ON_HOST | ON_VMM, an_empty_lease_is_recalled_from_a_client_that_makes_no_call)
 {
     start_capped("64M");
     gpupool *idle = test_connect(NULL);
@@ -112,7 +112,7 @@ ROLE(sleeper)
     gpupool_disconnect(pool);
 }
 
-TEST(a_stopped_client_is_named_and_loses_nothing)
+TEST_ON(ON_HOST | ON_VMM, a_stopped_client_is_named_and_loses_nothing)
 {
     struct daemon *daemon = start_capped("64M");
     struct child *child = child_start("sleeper", NULL);
@@ -207,6 +207,7 @@ TEST(a_wait_for_memory_ends_with_an_interrupt_or_with_a_free)
     MUST(pthread_create(&waiter.thread, NULL, wait_for_memory, &waiter) == 0);
     WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
     assert_ok(gpupool_free(holder, all));
+    next_call_if_ipc(holder);
     pthread_join(waiter.thread, NULL);
     assert_int_equal(waiter.status, GPUPOOL_OK);
 }
@@ -218,6 +219,7 @@ TEST_ON(ON_FAKE, a_full_gpu_gets_the_idle_nodes_back_before_a_refusal)
     void *memory;
 
     assert_ok(gpupool_free(first, test_alloc(first, 40 * MIB, 0)));
+    next_call_if_ipc(first);
     fake_set(FAKECUDA_MEMORY_0, fake_bytes_in_use(0) + 24 * MIB);
     assert_ok(gpupool_alloc(second, 0, 60 * MIB, &memory));
     assert_int_equal(daemon_stats(daemon, 0).reserved_bytes, 60 * MIB);
@@ -226,7 +228,7 @@ TEST_ON(ON_FAKE, a_full_gpu_gets_the_idle_nodes_back_before_a_refusal)
     assert_error_mentions("other programs");
 }
 
-TEST_ON(ON_FAKE, keep_free_gives_back_what_is_idle_when_the_gpu_runs_low)
+TEST_ON(ON_VMM | NEEDS_FAKE, keep_free_gives_back_what_is_idle_when_the_gpu_runs_low)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.config = "[device gpus]\nkeep_free = 1G\n"});
     gpupool *pool = test_connect(NULL);

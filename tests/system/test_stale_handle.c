@@ -7,7 +7,7 @@ enum {
 
 static struct daemon *start_daemon(void)
 {
-    return daemon_start(&(struct daemon_options){.managed = true, .sharing = "auto"});
+    return daemon_start(&(struct daemon_options){.managed = true});
 }
 
 static void restart_while_it_opens(struct daemon *daemon, struct child *client)
@@ -31,7 +31,7 @@ ROLE(allocator)
     child_linger();
 }
 
-TEST_ON(ON_IPC | NEEDS_FAKE, an_allocation_goes_on_and_keeps_to_ipc)
+TEST_ON(ON_IPC | NEEDS_FAKE, an_allocation_goes_on)
 {
     struct daemon *daemon = start_daemon();
     struct child *client = child_start("allocator", NULL);

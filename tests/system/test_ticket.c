@@ -292,7 +292,7 @@ TEST(a_hold_ends_at_its_deadline)
     gpupool_ticket ticket = share_held(pool, memory, 100);
 
     assert_ok(gpupool_free(pool, memory));
-    WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+    WAIT_UNTIL(next_call_if_ipc(pool) && stats_of(daemon).reserved_bytes == 0);
     assert_true(now_ns() - start >= 100 * NS_PER_MS);
     assert_status(try_open(pool, ticket), GPUPOOL_E_NOT_FOUND);
 }
@@ -365,8 +365,9 @@ TEST(a_node_that_an_opener_has_mapped_is_not_lent_again)
     gpupool_disconnect(pool);
     alloc_on(test_connect(NULL), SIZE, NULL);
     assert_int_equal(stats_of(daemon).driver_allocations, 2);
-    daemon_release(daemon);
-    WAIT_UNTIL(stats_of(daemon).reserved_bytes == NODE);
+    if (test_variant == ON_IPC)
+        child_kill(holder); /* which makes no call that could close the handle */
+    WAIT_UNTIL((daemon_release(daemon), stats_of(daemon).reserved_bytes == NODE));
 }
 
 ROLE(opening_many)
@@ -381,7 +382,7 @@ ROLE(opening_many)
     }
 }
 
-TEST_ON(ON_HOST | ON_FAKE, an_idle_opener_lets_go_of_what_it_has_mapped)
+TEST_ON(ON_HOST | ON_VMM | NEEDS_FAKE, an_idle_opener_lets_go_of_what_it_has_mapped)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "50ms"});
     gpupool *pool = test_connect(NULL);
@@ -418,7 +419,7 @@ TEST_ON(ON_GPU, a_ticket_of_the_other_kind_names_the_option)
 
 TEST_ON(ON_IPC | NEEDS_FAKE, a_ticket_whose_handle_the_driver_refuses_names_the_option)
 {
-    daemon_start(&(struct daemon_options){.sharing = "auto"});
+    daemon_start(NULL);
     struct child *owner = child_start("holder", NULL);
     gpupool_ticket ticket = converse(owner, (struct message){.order = CREATE}).ticket;
 

@@ -250,14 +250,11 @@ TEST_ON(ON_HOST | ON_VMM | NEEDS_ROOT, two_containers_share_through_the_socket_a
     assert_true(tell(receiver, open).was_filled);
 }
 
-TEST_ON(ON_IPC | NEEDS_FAKE | NEEDS_ROOT, a_user_whose_driver_refuses_ipc_handles_gets_descriptors)
+TEST_ON(ON_VMM | NEEDS_ROOT, by_default_a_user_other_than_the_daemons_gets_gpu_memory)
 {
-    struct daemon *daemon = daemon_start(&(struct daemon_options){.sharing = "auto"});
-    struct child *alice = user_start(AS(UID_ALICE)), *own = user_start(NULL);
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.sharing = ""});
+    struct child *alice = user_start(AS(UID_ALICE));
 
     assert_int_equal(allocate(alice, MIB, 1).status, GPUPOOL_OK);
-    assert_int_equal(allocate(own, MIB, 2).status, GPUPOOL_OK);
     assert_int_equal(daemon_client(daemon, alice->pid).kinds, 1U << WIRE__KIND__KIND_VMM);
-    assert_int_equal(daemon_client(daemon, own->pid).kinds, 1U << WIRE__KIND__KIND_IPC);
-    assert_int_equal(daemon_logged(daemon, "asks for VMM descriptors"), 1);
 }

@@ -34,7 +34,6 @@ struct slot {
     struct claim *claim;
     struct node *node;
     uint64_t started;
-    bool lacked_files; /* at some time since then, the daemon could open none */
 };
 
 struct world {
@@ -186,8 +185,8 @@ static void on_done(void *arg, struct node *node, const struct error *err)
     seen.over_cap += err->status == GPUPOOL_E_NO_MEMORY;
     seen.over_quota += err->status == GPUPOOL_E_QUOTA;
     seen.out_of_files += err->status == GPUPOOL_E_LIMIT;
-    /* A claim that has once met the open-file limit does not wait. Any other is refused only when its time is up. */
-    if (slot->spec.timeout_ms != 0 && !slot->lacked_files) {
+    /* A claim that meets the open-file limit does not wait. Any other is refused only when its time is up. */
+    if (slot->spec.timeout_ms != 0 && err->status != GPUPOOL_E_LIMIT) {
         assert_true(slot->spec.timeout_ms > 0);
         assert_true(now_ns() - slot->started >= (uint64_t)slot->spec.timeout_ms * NS_PER_MS);
         seen.timeouts++;
@@ -204,7 +203,7 @@ static void start(struct world *world, struct slot *slot, unsigned user, struct 
     spec.kind = NODE_HOST;
     spec.done = on_done;
     spec.arg = slot;
-    *slot = (struct slot){.world = world, .spec = spec, .started = now_ns(), .lacked_files = world->lacks_files};
+    *slot = (struct slot){.world = world, .spec = spec, .started = now_ns()};
 
     bool could_fit =
         round_up(spec.min_size, UNIT) <= min_u64(spec.device->limit, tenant_quota(spec.tenant, spec.device));
@@ -272,8 +271,6 @@ static void allow_new_files(struct world *world, bool allowed)
 
     MUST(setrlimit(RLIMIT_NOFILE, allowed ? &world->file_limit : &none) == 0);
     world->lacks_files = !allowed;
-    for (struct slot *slot = world->slots; slot < world->slots + SLOTS; slot++)
-        slot->lacked_files |= !allowed;
 }
 
 static void change_limits(struct world *world)

@@ -199,13 +199,15 @@ TEST(random_steps_keep_every_invariant_and_all_room_comes_back)
 TEST(a_closed_span_is_carved_no_more_and_its_ranges_can_be_freed)
 {
     struct model *model = model_new(7);
+    size_t n_freed_when_closed = 0;
 
     for (size_t span = 0; span < SPANS; span++) {
         for (int i = 0; i < 400; i++)
             step(model);
+        n_freed_when_closed += model->spans[span].taken_bytes > 0;
         heap_close(heap_of(model, span), &model->spans[span]);
     }
-    assert_true(model->n_live > 0);
+    assert_true(n_freed_when_closed > 0);
     give_all_back(model);
     assert_int_equal(carve(&model->heaps[0], 1, true) | carve(&model->heaps[1], MIB, false), 0);
     model_free(model);

@@ -1,7 +1,7 @@
 /* The lists in which a heap keeps its gaps, by size, and the search for a span's blocks. Only for this folder. */
 #pragma once
 
-#include "client/lib/heap/heap.h"
+#include "client/lib/heap/layout.h"
 
 /* The fast paths are split into steps for the reader, not for the processor. */
 #define STEP static inline __attribute__((always_inline))

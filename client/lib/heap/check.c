@@ -1,5 +1,6 @@
 /* The heap's invariants, stated as code. Each function returns NULL, or the one that is broken. */
 #include "client/lib/heap/bins.h"
+#include "client/lib/heap/heap.h"
 
 #define REQUIRE(condition)                                                                                             \
     do {                                                                                                               \

@@ -26,7 +26,7 @@ struct arena {
     unsigned n_moves; /* under the refill lock: leases that it has taken from other arenas since it last grew */
 
     struct timeline timeline;
-    _Atomic uint64_t needs_barrier; /* the last free whose fence could not be recorded */
+    _Atomic uint64_t unrecorded; /* the last free whose fence could not be recorded, as during a capture */
     struct allocator *allocator;
     struct arena *next;
 };
@@ -40,6 +40,11 @@ bool arena_reassign(struct arena *arena, uint64_t order);
 
 /* The number of the last free in its empty leases; 0 if there is none. */
 uint64_t arena_last_free_of_empties(struct arena *arena);
+
+static inline bool arena_lacks_fence(const struct arena *arena)
+{
+    return arena->unrecorded > arena->timeline.covered;
+}
 
 /* ---- With the lock held ---- */
 

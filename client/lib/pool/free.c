@@ -23,8 +23,8 @@ struct pending_free {
  */
 static bool needs_fence(const struct arena *arena, const struct lease *lease)
 {
-    return lease->last_free > arena->timeline.covered &&
-           (arena->order != ORDER_DEFAULT || lease->span.taken_bytes == lease->pending_bytes);
+    return lease->last_free > arena->timeline.covered && (arena->order != ORDER_DEFAULT || arena_lacks_fence(arena) ||
+                                                          lease->span.taken_bytes == lease->pending_bytes);
 }
 
 static uint64_t count_frees(struct arena *arena)
@@ -38,7 +38,7 @@ static uint64_t count_frees(struct arena *arena)
 int arena_fence_all(struct arena *arena, bool may_make_barrier, struct error *err)
 {
     bool by_default = arena->order == ORDER_DEFAULT;
-    uint64_t covers = by_default ? count_frees(arena) : arena->needs_barrier;
+    uint64_t covers = by_default ? count_frees(arena) : arena->unrecorded;
     struct order order;
 
     if (covers <= arena->timeline.covered || (!by_default && !may_make_barrier))
@@ -71,7 +71,7 @@ static void free_in_arena(struct locked_range *locked, const struct order *order
 
     if (covers == 0 || timeline_record(&arena->timeline, order, covers, NULL, &ignored) == 0)
         return;
-    for (uint64_t seen = 0; seen < covers && !atomic_compare_exchange_weak(&arena->needs_barrier, &seen, covers);)
+    for (uint64_t seen = 0; seen < covers && !atomic_compare_exchange_weak(&arena->unrecorded, &seen, covers);)
         continue;
 }
 
