@@ -160,30 +160,30 @@ enum board_result board_reclaim(const struct board *board, unsigned index, uint6
 
 /* ---- A consumer ---- */
 
-void board_reader_init(struct board_reader *reader, const struct board *board, unsigned seat, bool latest)
+void board_reader_init(struct board_reader *reader, const struct board *board, unsigned port, bool latest)
 {
-    atomic_store(&reader->next, board->queue ? 0 : atomic_load(&board->head->joined_at[seat]));
-    reader->seat = seat;
+    atomic_store(&reader->next, board->queue ? 0 : atomic_load(&board->head->joined_at[port]));
+    reader->port = port;
     reader->latest = latest;
     reader->owed = false;
     reader->first_known = reader->n_known = 0;
 }
 
-/* Adds the seat to the holders of a cell that still belongs to this send, and in a queue is still waiting. */
-static bool claim(const struct board *board, unsigned seat, unsigned index, uint64_t sequence)
+/* Adds the port to the holders of a cell that still belongs to this send, and in a queue is still waiting. */
+static bool claim(const struct board *board, unsigned port, unsigned index, uint64_t sequence)
 {
     _Atomic uint64_t *word = &board->cells[index].state;
     uint64_t state = atomic_load(word);
 
     while (state_is_of(state, sequence) && (!board->queue || (state & STATE_WAITING)))
-        if (atomic_compare_exchange_weak(word, &state, (state & ~STATE_WAITING) | seat_bit(seat)))
+        if (atomic_compare_exchange_weak(word, &state, (state & ~STATE_WAITING) | port_bit(port)))
             return true;
     return false;
 }
 
-static bool is_held(uint64_t state, unsigned seat, uint64_t sequence)
+static bool is_held(uint64_t state, unsigned port, uint64_t sequence)
 {
-    return state_is_of(state, sequence) && (state & seat_bit(seat));
+    return state_is_of(state, sequence) && (state & port_bit(port));
 }
 
 /* Like log_read(), and fetches the cells that are there all at once. In a queue, the later ones may be others'. */
@@ -228,9 +228,9 @@ static enum board_result take_in_order(const struct board *board, struct board_r
                 return BOARD_DAMAGED;
             *sequence += ahead - board->log_mask - 1;
         } else if (board->queue) {
-            if (claim(board, reader->seat, *index, *sequence))
+            if (claim(board, reader->port, *index, *sequence))
                 return BOARD_OK;
-        } else if (is_held(atomic_load(&board->cells[*index].state), reader->seat, *sequence)) {
+        } else if (is_held(atomic_load(&board->cells[*index].state), reader->port, *sequence)) {
             reader->owed = true;
             return BOARD_OK;
         } else if (reader->owed) {
@@ -239,7 +239,7 @@ static enum board_result take_in_order(const struct board *board, struct board_r
     }
 }
 
-static enum board_result take_newest(const struct board *board, unsigned seat, uint64_t *sequence, unsigned *index)
+static enum board_result take_newest(const struct board *board, unsigned port, uint64_t *sequence, unsigned *index)
 {
     uint64_t tried = *sequence;
 
@@ -248,7 +248,7 @@ static enum board_result take_newest(const struct board *board, unsigned seat, u
 
         if (ahead < 0 || *index >= board->n_cells)
             return BOARD_DAMAGED;
-        if (ahead == 0 && claim(board, seat, *index, sent - 1)) {
+        if (ahead == 0 && claim(board, port, *index, sent - 1)) {
             *sequence = sent - 1;
             return BOARD_OK;
         }
@@ -261,7 +261,7 @@ enum board_result board_take(const struct board *board, struct board_reader *rea
     uint64_t first = atomic_load_explicit(&reader->next, memory_order_relaxed);
 
     out->sequence = first;
-    enum board_result result = reader->latest ? take_newest(board, reader->seat, &out->sequence, &out->index)
+    enum board_result result = reader->latest ? take_newest(board, reader->port, &out->sequence, &out->index)
                                               : take_in_order(board, reader, &out->sequence, &out->index);
     atomic_store_explicit(&reader->next, out->sequence + (result == BOARD_OK), memory_order_release);
     out->missed = reader->latest ? out->sequence - first : 0;
@@ -283,18 +283,18 @@ bool board_read(const struct board *board, unsigned index, uint64_t capacity, gp
     return true;
 }
 
-bool board_release(const struct board *board, unsigned seat, unsigned index, uint64_t sequence)
+bool board_release(const struct board *board, unsigned port, unsigned index, uint64_t sequence)
 {
-    uint64_t state = atomic_fetch_and(&board->cells[index].state, ~seat_bit(seat));
+    uint64_t state = atomic_fetch_and(&board->cells[index].state, ~port_bit(port));
 
     wake_sleepers(&board->head->sleeper);
-    return is_held(state, seat, sequence);
+    return is_held(state, port, sequence);
 }
 
-void board_forgo(const struct board *board, unsigned seat, unsigned index)
+void board_forgo(const struct board *board, unsigned port, unsigned index)
 {
-    if (atomic_load(&board->cells[index].state) & seat_bit(seat))
-        atomic_fetch_and(&board->cells[index].state, ~seat_bit(seat));
+    if (atomic_load(&board->cells[index].state) & port_bit(port))
+        atomic_fetch_and(&board->cells[index].state, ~port_bit(port));
 }
 
 bool board_is_sound(const struct board *board, const struct board_reader *reader)
@@ -312,23 +312,23 @@ bool board_is_sound(const struct board *board, const struct board_reader *reader
 
 /* ---- Joining and leaving ---- */
 
-void board_admit(const struct board *board, unsigned seat, bool latest)
+void board_admit(const struct board *board, unsigned port, bool latest)
 {
-    atomic_store(&board->head->joined_at[seat], atomic_load(&board->head->sent));
-    atomic_fetch_or(&board->head->members, seat_bit(latest ? 32 + seat : seat));
+    atomic_store(&board->head->joined_at[port], atomic_load(&board->head->sent));
+    atomic_fetch_or(&board->head->members, port_bit(latest ? 32 + port : port));
     board_wake_producer(board);
 }
 
-void board_exclude(const struct board *board, unsigned seat)
+void board_exclude(const struct board *board, unsigned port)
 {
-    atomic_fetch_and(&board->head->members, ~(seat_bit(seat) | seat_bit(32 + seat)));
+    atomic_fetch_and(&board->head->members, ~(port_bit(port) | port_bit(32 + port)));
 }
 
-void board_dismiss(const struct board *board, unsigned seat)
+void board_dismiss(const struct board *board, unsigned port)
 {
-    board_exclude(board, seat);
+    board_exclude(board, port);
     for (unsigned index = 0; index < board->n_cells; index++)
-        board_forgo(board, seat, index);
+        board_forgo(board, port, index);
     board_wake_producer(board);
 }
 
@@ -357,8 +357,8 @@ void board_count(const struct board *board, struct board_census *out)
 
         out->in_flight += (state & (STATE_HOLDERS | STATE_WAITING)) != 0;
         out->waiting += (state & STATE_WAITING) != 0;
-        for_each_seat(seat, state & STATE_HOLDERS)
-            out->held[seat]++;
+        for_each_port(port, state & STATE_HOLDERS)
+            out->held[port]++;
     }
 }
 
@@ -371,10 +371,10 @@ bool board_has_more(const struct board *board, const struct board_reader *reader
         uint64_t sent = atomic_load(&board->head->sent);
         unsigned index;
 
-        return (board_latest_members(members) & seat_bit(reader->seat)) && sent > atomic_load(&reader->next) &&
+        return (board_latest_members(members) & port_bit(reader->port)) && sent > atomic_load(&reader->next) &&
                log_read(board, sent - 1, &index) == 0 && index < board->n_cells &&
                state_is_of(atomic_load(&board->cells[index].state), sent - 1);
     }
     board_count(board, &census);
-    return board->queue ? census.waiting > 0 : (members & seat_bit(reader->seat)) && census.held[reader->seat] > 0;
+    return board->queue ? census.waiting > 0 : (members & port_bit(reader->port)) && census.held[reader->port] > 0;
 }

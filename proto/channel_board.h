@@ -28,12 +28,12 @@ enum board_stage {
 };
 
 struct board_head {
-    /* Bits 0-31: the seats of the consumers that hold the producer back. Bits 32-63: those of the `latest` ones. */
+    /* Bits 0-31: the ports of the consumers that hold the producer back. Bits 32-63: those of the `latest` ones. */
     alignas(SHARED_LINE) _Atomic uint64_t members;
     _Atomic uint32_t stage;
     alignas(SHARED_LINE) _Atomic uint32_t sleeper; /* a futex: 1 while the producer waits */
     alignas(SHARED_LINE) _Atomic uint64_t sent;
-    alignas(SHARED_LINE) _Atomic uint64_t joined_at[GPUPOOL_MAX_CONSUMERS]; /* `sent`, when each seat was taken */
+    alignas(SHARED_LINE) _Atomic uint64_t joined_at[GPUPOOL_MAX_CONSUMERS]; /* `sent`, when each port was taken */
 };
 
 /* Metadata travels without its trailing zeros, so up to 32 bytes of it share the state's cache line. */
@@ -64,7 +64,7 @@ enum {
 /* One consumer's progress through a board. */
 struct board_reader {
     _Atomic uint64_t next; /* the first sequence number not yet looked at; atomic only so that others may peek */
-    unsigned seat;
+    unsigned port;
     bool latest;
     bool owed; /* it has had a cell by broadcast, so every later one is for it too */
 
@@ -129,7 +129,7 @@ enum board_result board_reclaim(const struct board *board, unsigned index, uint6
 
 /* ---- A consumer ---- */
 
-void board_reader_init(struct board_reader *reader, const struct board *board, unsigned seat, bool latest);
+void board_reader_init(struct board_reader *reader, const struct board *board, unsigned port, bool latest);
 
 struct board_taken {
     unsigned index;
@@ -144,23 +144,23 @@ enum board_result board_take(const struct board *board, struct board_reader *rea
 bool board_read(const struct board *board, unsigned index, uint64_t capacity, gpupool_cell *out);
 
 /* Gives a cell back and wakes the producer; on any thread. False if the board did not show it as held. */
-bool board_release(const struct board *board, unsigned seat, unsigned index, uint64_t sequence);
+bool board_release(const struct board *board, unsigned port, unsigned index, uint64_t sequence);
 
-/* Gives a cell back unseen, if it is the seat's. */
-void board_forgo(const struct board *board, unsigned seat, unsigned index);
+/* Gives a cell back unseen, if it is the port's. */
+void board_forgo(const struct board *board, unsigned port, unsigned index);
 
 /* Whether the log shows what has been sent. It also orders a sleeper's flag before its last look at the log. */
 bool board_is_sound(const struct board *board, const struct board_reader *reader);
 
 /* ---- Joining and leaving. These are wait-free, so that no peer can hold up the daemon. ---- */
 
-void board_admit(const struct board *board, unsigned seat, bool latest);
+void board_admit(const struct board *board, unsigned port, bool latest);
 
-/* The seat is owed no further cell. It keeps those it has. */
-void board_exclude(const struct board *board, unsigned seat);
+/* The port is owed no further cell. It keeps those it has. */
+void board_exclude(const struct board *board, unsigned port);
 
 /* Excludes a consumer that reads no more, takes its cells from it, and wakes the producer. */
-void board_dismiss(const struct board *board, unsigned seat);
+void board_dismiss(const struct board *board, unsigned port);
 
 /* Completes the send in which a producer was killed. */
 void board_mend(const struct board *board);

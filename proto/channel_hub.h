@@ -16,20 +16,20 @@ enum {
     HUB_NAME_SIZE = 120,
 };
 
-/* Declares `seat` as the number of each set bit in turn. */
-#define for_each_seat(seat, mask)                                                                                      \
-    for (uint64_t seat##_rest = (mask), seat; seat##_rest && ((seat) = (unsigned)__builtin_ctzll(seat##_rest), true);  \
-         seat##_rest &= seat##_rest - 1)
+/* Declares `port` as the number of each set bit in turn. */
+#define for_each_port(port, mask)                                                                                      \
+    for (uint64_t port##_rest = (mask), port; port##_rest && ((port) = (unsigned)__builtin_ctzll(port##_rest), true);  \
+         port##_rest &= port##_rest - 1)
 
-static inline uint64_t seat_bit(uint64_t seat)
+static inline uint64_t port_bit(uint64_t port)
 {
-    return UINT64_C(1) << seat;
+    return UINT64_C(1) << port;
 }
 
 /* The producers, as the daemon last saw them. */
 struct roster {
-    uint64_t ids[GPUPOOL_MAX_PRODUCERS]; /* by seat; 0 if it is empty */
-    uint64_t joined;                     /* the seats whose producer has not left */
+    uint64_t ids[GPUPOOL_MAX_PRODUCERS]; /* by port; 0 if it is empty */
+    uint64_t joined;                     /* the ports whose producer has not left */
     uint64_t superseded; /* those whose producer left unfinished before another joined: `latest` consumers move on */
     uint64_t finished;   /* how many have finished and left */
     uint64_t vacancies;  /* how many have left unfinished, and not been replaced */
@@ -46,7 +46,7 @@ struct hub_consumer {
 };
 
 struct hub {
-    /* A bit for each consumer's seat. A consumer sets its own, and whoever has news clears them all. */
+    /* A bit for each consumer's port. A consumer sets its own, and whoever has news clears them all. */
     alignas(SHARED_LINE) _Atomic uint32_t sleepers; /* a futex */
     _Atomic uint32_t pollers;                       /* who waits for the bell */
 
@@ -88,9 +88,9 @@ static inline void hub_wake(struct hub *hub, int bell)
     wake_sleepers(&hub->sleepers);
 }
 
-/* For news that concerns only the consumer in this seat. */
-static inline void hub_wake_seat(struct hub *hub, int bell, unsigned seat)
+/* For news that concerns only the consumer in this port. */
+static inline void hub_wake_port(struct hub *hub, int bell, unsigned port)
 {
-    if ((atomic_load(&hub->pollers) | atomic_load(&hub->sleepers)) & seat_bit(seat))
+    if ((atomic_load(&hub->pollers) | atomic_load(&hub->sleepers)) & port_bit(port))
         hub_wake(hub, bell);
 }

@@ -72,7 +72,7 @@ static int find_command(const char *name, const struct command **out, struct err
     return usage_error(err, "unknown command \"%s\"", name);
 }
 
-struct wishes {
+struct info_options {
     bool help, version;
 };
 
@@ -86,7 +86,7 @@ static int wrong_option(int flag, const char *word, struct error *err)
 }
 
 /* Before the command is known, this stops at its name. What remains is left in ctl->args. */
-static int parse_options(struct invocation *ctl, int argc, char **argv, struct wishes *wishes, struct error *err)
+static int parse_options(struct invocation *ctl, int argc, char **argv, struct info_options *info, struct error *err)
 {
     struct option options[MAX_OPTIONS + 4] = {
         {"help", no_argument, NULL, 'h'},
@@ -104,9 +104,9 @@ static int parse_options(struct invocation *ctl, int argc, char **argv, struct w
     optind = 0;
     for (int flag; (flag = getopt_long(argc, argv, ctl->command ? ":h" : "+:h", options, NULL)) != -1;) {
         if (flag == 'h')
-            wishes->help = true;
+            info->help = true;
         else if (flag == FLAG_VERSION)
-            wishes->version = true;
+            info->version = true;
         else if (flag == FLAG_SOCKET)
             ctl->socket = optarg;
         else if (flag < FLAG_OF_COMMAND)
@@ -121,18 +121,18 @@ static int parse_options(struct invocation *ctl, int argc, char **argv, struct w
     return 0;
 }
 
-static int parse(struct invocation *ctl, int argc, char **argv, struct wishes *wishes, struct error *err)
+static int parse(struct invocation *ctl, int argc, char **argv, struct info_options *info, struct error *err)
 {
-    int rc = parse_options(ctl, argc, argv, wishes, err);
+    int rc = parse_options(ctl, argc, argv, info, err);
 
     if (rc != 0 || ctl->n_args == 0)
         return rc;
     if (strcmp(ctl->args[0], "help") == 0) {
-        wishes->help = true;
+        info->help = true;
         return ctl->n_args > 1 ? find_command(ctl->args[1], &ctl->command, err) : 0;
     }
     rc = find_command(ctl->args[0], &ctl->command, err);
-    return rc != 0 ? rc : parse_options(ctl, ctl->n_args, ctl->args, wishes, err);
+    return rc != 0 ? rc : parse_options(ctl, ctl->n_args, ctl->args, info, err);
 }
 
 static int run(struct invocation *ctl, struct error *err)
@@ -158,16 +158,16 @@ static int run(struct invocation *ctl, struct error *err)
 int main(int argc, char **argv)
 {
     struct invocation ctl = {0};
-    struct wishes wishes = {0};
+    struct info_options info = {0};
     struct error err = {0};
 
     /* Names are UTF-8 whatever the locale, and tables must know how wide their characters are. */
     setlocale(LC_CTYPE, "C.UTF-8");
 
-    int rc = parse(&ctl, argc, argv, &wishes, &err);
-    if (rc == 0 && wishes.help)
+    int rc = parse(&ctl, argc, argv, &info, &err);
+    if (rc == 0 && info.help)
         print_help(ctl.command);
-    else if (rc == 0 && wishes.version)
+    else if (rc == 0 && info.version)
         printf("gpupoolctl %s\n", gpupool_version());
     else if (rc == 0)
         rc = run(&ctl, &err);

@@ -232,7 +232,7 @@ int draft_commit(struct holder *author, uint64_t request, int *catalog, struct e
     if (!draft->node || draft->catalog >= 0)
         return error_set(err, GPUPOOL_E_INVALID, "bundle '%s' has no memory yet, or a commit has been tried already",
                          draft->title->name);
-    if (draft->node->ghost)
+    if (draft->node->absent)
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "the memory of bundle '%s' did not survive the daemon's restart; close it and create it again",
                          draft->title->name);

@@ -57,7 +57,7 @@ static int read_title(struct registry *registry, const struct request *request, 
 static int handle_create(struct registry *registry, struct request *request, const Wire__BundleCreate *create,
                          struct error *err)
 {
-    struct wish wish = {.kind = WISH_CREATE};
+    struct intent intent = {.kind = INTENT_CREATE};
     struct title *title;
     int rc = read_title(registry, request, create->name, &title, err);
 
@@ -66,15 +66,15 @@ static int handle_create(struct registry *registry, struct request *request, con
                        "uid %u cannot create a bundle under the names of uid %u; create its own, with a group and mode",
                        request->session->peer.uid, title->owner);
     if (rc == 0)
-        rc = read_settings(request, create->settings, &wish.settings, err);
-    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &wish, err);
+        rc = read_settings(request, create->settings, &intent.settings, err);
+    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &intent, err);
 }
 
 static int handle_open(struct registry *registry, struct request *request, const Wire__BundleOpen *open,
                        struct error *err)
 {
-    struct wish wish = {
-        .kind = open->or_create ? WISH_OPEN_OR_CREATE : WISH_OPEN,
+    struct intent intent = {
+        .kind = open->or_create ? INTENT_OPEN_OR_CREATE : INTENT_OPEN,
         .no_load = open->no_load,
         .catalog_only = open->catalog_only,
         .timeout_ms = open->timeout_ms,
@@ -84,13 +84,13 @@ static int handle_open(struct registry *registry, struct request *request, const
     int rc = read_title(registry, request, open->name, &title, err);
 
     if (rc == 0)
-        rc = read_source_key(open->source_key, wish.source_key, err);
+        rc = read_source_key(open->source_key, intent.source_key, err);
     if (rc == 0 && open->check_device)
-        rc = server_device(request->server, open->device, &wish.device, err);
+        rc = server_device(request->server, open->device, &intent.device, err);
     if (rc == 0 && open->or_create)
-        rc = read_settings(request, open->or_create, &wish.settings, err);
-    wish.settings.replace = true; /* whatever has the name when the loader wins is stale */
-    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &wish, err);
+        rc = read_settings(request, open->or_create, &intent.settings, err);
+    intent.settings.replace = true; /* whatever has the name when the loader wins is stale */
+    return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &intent, err);
 }
 
 static int find_author(const struct request *request, uint64_t id, struct holder **out, struct error *err)
@@ -146,7 +146,7 @@ static int handle_spill(struct registry *registry, struct request *request, cons
     int rc = read_title(registry, request, name, &title, err);
     if (rc != 0)
         return rc;
-    return waiter_start(title, request->session, request->message->id, &(struct wish){.kind = WISH_SPILL}, err);
+    return waiter_start(title, request->session, request->message->id, &(struct intent){.kind = INTENT_SPILL}, err);
 }
 
 static int handle_list(struct registry *registry, struct request *request, const Wire__BundleName *name,

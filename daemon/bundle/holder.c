@@ -7,14 +7,14 @@
 #include "daemon/bundle/draft.h"
 #include "daemon/bundle/move.h"
 
-/* What may become of a wish, besides 0 and the statuses. */
+/* What may become of an intent, besides 0 and the statuses. */
 enum {
     KEEP_WAITING = -1, /* it can be neither granted nor refused yet */
     ANSWERED = -2,     /* and there is nothing left to hold */
 };
 
 struct waiting {
-    struct wish wish;
+    struct intent intent;
     struct event *timer;
     bool expired;
     bool for_move;          /* it waits for a load or a spill, which its timeout does not cover */
@@ -91,7 +91,7 @@ static int become_author(struct holder *holder, struct error *err)
 {
     const struct registry_hooks *hooks = &holder->title->registry->hooks;
     struct bundle *draft;
-    int rc = draft_new(holder->title, &holder->waiting->wish.settings, &draft, err);
+    int rc = draft_new(holder->title, &holder->waiting->intent.settings, &draft, err);
     if (rc != 0)
         return rc;
     attach(holder, draft, NULL);
@@ -108,7 +108,7 @@ static int try_create(struct holder *holder, struct error *err)
     const struct title *title = holder->title;
     const struct bundle *draft = title_draft(title);
 
-    if (holder->waiting->wish.settings.replace)
+    if (holder->waiting->intent.settings.replace)
         return become_author(holder, err);
     if (title->current)
         return draft_name_taken(title, err);
@@ -123,8 +123,8 @@ static int await_load(struct holder *holder, struct bundle *bundle, struct error
 {
     struct waiting *waiting = holder->waiting;
 
-    if (waiting->room_deadline == 0 && waiting->wish.alloc_timeout_ms != 0)
-        waiting->room_deadline = deadline_after(waiting->wish.alloc_timeout_ms);
+    if (waiting->room_deadline == 0 && waiting->intent.alloc_timeout_ms != 0)
+        waiting->room_deadline = deadline_after(waiting->intent.alloc_timeout_ms);
     if (move_may_wait_beyond(bundle, waiting->room_deadline)) {
         move_cancel(bundle);
         title_advance(bundle->title);
@@ -137,17 +137,17 @@ static int await_load(struct holder *holder, struct bundle *bundle, struct error
 
 static int try_read(struct holder *holder, struct bundle *bundle, struct error *err)
 {
-    const struct wish *wish = &holder->waiting->wish;
+    const struct intent *intent = &holder->waiting->intent;
 
-    if (wish->device && wish->device != bundle->settings.device)
-        return error_set(err, wish->kind == WISH_OPEN ? GPUPOOL_E_NO_DEVICE : GPUPOOL_E_EXISTS,
+    if (intent->device && intent->device != bundle->settings.device)
+        return error_set(err, intent->kind == INTENT_OPEN ? GPUPOOL_E_NO_DEVICE : GPUPOOL_E_EXISTS,
                          "bundle '%s' belongs on the daemon's %s, not on %s; use one name for each device",
-                         holder->title->name, bundle->settings.device->name, wish->device->name);
-    if (wish->catalog_only) {
+                         holder->title->name, bundle->settings.device->name, intent->device->name);
+    if (intent->catalog_only) {
         holder->title->registry->hooks.show(holder->hold.session, hold_id(&holder->hold), bundle);
         return ANSWERED;
     }
-    if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || wish->no_load)
+    if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || intent->no_load)
         return become_reader(holder, bundle, err);
     return await_load(holder, bundle, err);
 }
@@ -155,27 +155,27 @@ static int try_read(struct holder *holder, struct bundle *bundle, struct error *
 /* No fitting bundle has turned up in time. */
 static int give_up(const struct holder *holder, bool may_create, struct error *err)
 {
-    const struct wish *wish = &holder->waiting->wish;
+    const struct intent *intent = &holder->waiting->intent;
     const struct title *title = holder->title;
 
     if (may_create)
         return error_set(err, GPUPOOL_E_TIMEOUT, "after %" PRId64 " ms, %s is still loading bundle '%s'; wait longer",
-                         wish->timeout_ms, session_name(draft_author(title_draft(title))->hold.session).chars,
+                         intent->timeout_ms, session_name(draft_author(title_draft(title))->hold.session).chars,
                          title->name);
     if (title->current)
         error_format(err, "bundle '%s' is stale: its source key is '%s', not '%s'; load it again", title->name,
-                     title->current->settings.source_key, wish->source_key);
+                     title->current->settings.source_key, intent->source_key);
     else
         title_not_found(title, &holder->hold.session->peer, err);
-    if (wish->timeout_ms == 0)
+    if (intent->timeout_ms == 0)
         return error_with_status(err, GPUPOOL_E_NOT_FOUND);
     error_with_status(err, GPUPOOL_E_TIMEOUT);
-    return error_append(err, " (waited %" PRId64 " ms)", wish->timeout_ms);
+    return error_append(err, " (waited %" PRId64 " ms)", intent->timeout_ms);
 }
 
 static int try_open(struct holder *holder, struct error *err)
 {
-    const struct wish *wish = &holder->waiting->wish;
+    const struct intent *intent = &holder->waiting->intent;
     const struct peer *peer = &holder->hold.session->peer;
     struct title *title = holder->title;
     struct bundle *bundle = title->current;
@@ -184,11 +184,11 @@ static int try_open(struct holder *holder, struct error *err)
         int rc = access_check(&bundle->settings.access, peer, ACCESS_READ, "open", "bundle", title->name, err);
         if (rc != 0)
             return rc;
-        if (!wish->source_key[0] || strcmp(wish->source_key, bundle->settings.source_key) == 0)
+        if (!intent->source_key[0] || strcmp(intent->source_key, bundle->settings.source_key) == 0)
             return try_read(holder, bundle, err);
     }
 
-    bool may_create = wish->kind == WISH_OPEN_OR_CREATE && peer->uid == title->owner;
+    bool may_create = intent->kind == INTENT_OPEN_OR_CREATE && peer->uid == title->owner;
     if (may_create && !title_draft(title))
         return become_author(holder, err);
     return holder->waiting->expired ? give_up(holder, may_create, err) : KEEP_WAITING;
@@ -242,7 +242,7 @@ static int try_spill(struct holder *holder, struct error *err)
     return rc != 0 ? rc : KEEP_WAITING;
 }
 
-static int try_wish(struct holder *holder, struct error *err)
+static int try_intent(struct holder *holder, struct error *err)
 {
     struct waiting *waiting = holder->waiting;
 
@@ -251,15 +251,15 @@ static int try_wish(struct holder *holder, struct error *err)
         *err = waiting->failure;
         return (int)err->status;
     }
-    if (waiting->wish.kind == WISH_CREATE)
+    if (waiting->intent.kind == INTENT_CREATE)
         return try_create(holder, err);
-    return waiting->wish.kind == WISH_SPILL ? try_spill(holder, err) : try_open(holder, err);
+    return waiting->intent.kind == INTENT_SPILL ? try_spill(holder, err) : try_open(holder, err);
 }
 
 void waiter_advance(struct holder *waiter)
 {
     struct error err;
-    int rc = try_wish(waiter, &err);
+    int rc = try_intent(waiter, &err);
 
     if (rc == KEEP_WAITING)
         return;
@@ -305,25 +305,26 @@ static struct holder *holder_new(struct title *title, struct session *session, u
     return holder;
 }
 
-static int start_waiting(struct holder *holder, const struct wish *wish, struct error *err)
+static int start_waiting(struct holder *holder, const struct intent *intent, struct error *err)
 {
     struct waiting *waiting = calloc(1, sizeof(*waiting));
     if (!waiting)
         return error_no_heap(err);
     holder->waiting = waiting;
-    waiting->wish = *wish;
-    waiting->expired = wish->timeout_ms == 0;
-    if (wish->timeout_ms > 0) {
+    waiting->intent = *intent;
+    waiting->expired = intent->timeout_ms == 0;
+    if (intent->timeout_ms > 0) {
         waiting->timer = evtimer_new(holder->title->registry->core->loop, on_timeout, holder);
         if (!waiting->timer)
             return error_no_heap(err);
-        timer_set(waiting->timer, deadline_after(wish->timeout_ms));
+        timer_set(waiting->timer, deadline_after(intent->timeout_ms));
     }
     list_append(&holder->title->waiters, &holder->link);
     return 0;
 }
 
-int waiter_start(struct title *title, struct session *session, uint64_t id, const struct wish *wish, struct error *err)
+int waiter_start(struct title *title, struct session *session, uint64_t id, const struct intent *intent,
+                 struct error *err)
 {
     struct holder *holder = holder_new(title, session, id);
     if (!holder)
@@ -331,7 +332,7 @@ int waiter_start(struct title *title, struct session *session, uint64_t id, cons
 
     int rc = charge_take(&holder->charge, session->tenant, RESOURCE_OBJECTS, 1, err);
     if (rc == 0)
-        rc = start_waiting(holder, wish, err);
+        rc = start_waiting(holder, intent, err);
     if (rc == 0)
         waiter_advance(holder);
     else

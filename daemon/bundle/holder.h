@@ -7,16 +7,16 @@
 #include "daemon/bundle/bundle.h"
 #include "daemon/core/hold.h"
 
-enum wish_kind {
-    WISH_OPEN,
-    WISH_OPEN_OR_CREATE,
-    WISH_CREATE,
-    WISH_SPILL,
+enum intent_kind {
+    INTENT_OPEN,
+    INTENT_OPEN_OR_CREATE,
+    INTENT_CREATE,
+    INTENT_SPILL,
 };
 
 /* What a waiter waits for. */
-struct wish {
-    enum wish_kind kind;
+struct intent {
+    enum intent_kind kind;
     char source_key[GPUPOOL_MAX_NAME + 1]; /* if not empty, a bundle with another counts as missing */
     struct device *device;                 /* where the bundle must belong, or NULL */
     bool no_load, catalog_only;
@@ -36,7 +36,8 @@ struct holder {
 extern const struct hold_type holder_type;
 
 /* On success the request has been answered, or will be. */
-int waiter_start(struct title *title, struct session *session, uint64_t id, const struct wish *wish, struct error *err);
+int waiter_start(struct title *title, struct session *session, uint64_t id, const struct intent *intent,
+                 struct error *err);
 
 /* Answers it if it can. May free it, but no other holder. */
 void waiter_advance(struct holder *waiter);

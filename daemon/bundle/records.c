@@ -122,7 +122,7 @@ static const char *take_descriptors(struct bundle *bundle)
     if (bundle->node->kind == NODE_IPC)
         return "it was shared by CUDA IPC handles, which end with the daemon (sharing = vmm avoids that)";
 
-    int catalog = bundle->node->ghost ? -1 : ledger_take_fd(bundle_registry(bundle)->core->ledger, bundle_id(bundle));
+    int catalog = bundle->node->absent ? -1 : ledger_take_fd(bundle_registry(bundle)->core->ledger, bundle_id(bundle));
     if (catalog < 0)
         return "systemd did not keep its descriptors";
     if (bundle_set_catalog(bundle, catalog, true, &err) != 0) {

@@ -11,7 +11,7 @@ struct attachment {
     struct hold hold;
     struct producer *producer;
     struct consumer *consumer; /* NULL until it is linked */
-    unsigned consumer_seat;
+    unsigned consumer_port;
     struct list link; /* in channels->unlinked */
 };
 
@@ -26,21 +26,21 @@ static void attachment_end(struct hold *hold, enum hold_end how)
     if (!consumer)
         return;
     producer->node->tainted |= how != HOLD_RELEASED;
-    consumer->attached &= ~seat_bit(producer->seat);
+    consumer->attached &= ~port_bit(producer->port);
     if (how != HOLD_SHUTDOWN)
         channel_settle(consumer->channel);
 }
 
 static const struct hold_type attachment_type = {.end = attachment_end, .waits_for_exit = consumer_waits_for_exit};
 
-static struct attachment *attachment_new(struct producer *producer, unsigned consumer_seat, struct session *session,
+static struct attachment *attachment_new(struct producer *producer, unsigned consumer_port, struct session *session,
                                          uint64_t id)
 {
     struct attachment *attachment = calloc(1, sizeof(*attachment));
 
     if (attachment) {
         attachment->producer = producer;
-        attachment->consumer_seat = consumer_seat;
+        attachment->consumer_port = consumer_port;
         list_init(&attachment->link);
         hold_begin(&attachment->hold, &attachment_type, session, id);
         attachment->hold.node = producer->node;
@@ -51,7 +51,7 @@ static struct attachment *attachment_new(struct producer *producer, unsigned con
 static void link_to(struct attachment *attachment, struct consumer *consumer)
 {
     attachment->consumer = consumer;
-    consumer->attached |= seat_bit(attachment->producer->seat);
+    consumer->attached |= port_bit(attachment->producer->port);
 }
 
 static int write_record(struct attachment *attachment, struct error *err)
@@ -59,7 +59,7 @@ static int write_record(struct attachment *attachment, struct error *err)
     Wire__ChannelAttachmentRecord body = WIRE__CHANNEL_ATTACHMENT_RECORD__INIT;
     Wire__ChannelRecord record = WIRE__CHANNEL_RECORD__INIT;
 
-    body.consumer_seat = attachment->consumer_seat;
+    body.consumer_seat = attachment->consumer_port;
     body.producer = attachment->producer->id;
     record.body_case = WIRE__CHANNEL_RECORD__BODY_ATTACHMENT;
     record.attachment = &body;
@@ -89,14 +89,14 @@ static int send_cells(struct request *request, const struct producer *producer, 
 
 static int attach_to(struct request *request, struct consumer *consumer, struct producer *producer, struct error *err)
 {
-    if (consumer->attached & seat_bit(producer->seat))
+    if (consumer->attached & port_bit(producer->port))
         return error_set(err, GPUPOOL_E_EXISTS, "this consumer has that producer's cells already");
-    if (producer->node->ghost)
+    if (producer->node->absent)
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "the cells of producer '%s' (pid %u) on channel '%s' were shared by IPC handle, which cannot "
                          "be opened after a restart of the daemon; restart the producer, and set sharing = auto or vmm",
                          producer->label, producer->pid, producer->channel->name);
-    struct attachment *attachment = attachment_new(producer, consumer->seat, request->session, request->message->id);
+    struct attachment *attachment = attachment_new(producer, consumer->port, request->session, request->message->id);
     if (!attachment)
         return error_no_heap(err);
 
@@ -144,10 +144,10 @@ void attachments_link(struct channels *channels)
 {
     while (!list_is_empty(&channels->unlinked)) {
         struct attachment *attachment = list_pop(&channels->unlinked, struct attachment, link);
-        struct consumer *consumer = attachment->producer->channel->consumers[attachment->consumer_seat];
+        struct consumer *consumer = attachment->producer->channel->consumers[attachment->consumer_port];
 
         if (consumer && consumer->hold.session == attachment->hold.session &&
-            !(consumer->attached & seat_bit(attachment->producer->seat)))
+            !(consumer->attached & port_bit(attachment->producer->port)))
             link_to(attachment, consumer);
         else
             hold_end(&attachment->hold, HOLD_ABANDONED);

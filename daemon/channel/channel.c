@@ -237,7 +237,7 @@ static void announce(struct channel *channel)
                                    .vacancies = channel->tally.vacancies};
 
     for_each_party(struct producer, producer, channel->producers)
-        roster.ids[producer->seat] = producer->id;
+        roster.ids[producer->port] = producer->id;
     if (hub_try_roster(channel_hub(channel), atomic_load(&channel_hub(channel)->version), &shown) &&
         memcmp(&shown, &roster, sizeof(roster)) == 0)
         return;
@@ -271,11 +271,11 @@ void channel_settle(struct channel *channel)
     announce(channel);
 }
 
-Wire__ChannelJoined channel_describe(const struct channel *channel, unsigned seat, struct reply *reply)
+Wire__ChannelJoined channel_describe(const struct channel *channel, unsigned port, struct reply *reply)
 {
     Wire__ChannelJoined joined = WIRE__CHANNEL_JOINED__INIT;
 
-    joined.seat = seat;
+    joined.seat = port;
     joined.hub_fd_index = reply->n_fds;
     reply->fds[reply->n_fds++] = channel->hub.fd;
     joined.bell_fd_index = reply->n_fds;

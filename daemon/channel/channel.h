@@ -16,7 +16,7 @@ struct channels {
     struct list unlinked; /* attachments, while restoring */
 };
 
-/* Who has come and gone. The masks have a bit for each producer's seat. */
+/* Who has come and gone. The masks have a bit for each producer's port. */
 struct tally {
     uint64_t joined;
     uint64_t replacing;           /* joined, and filled a vacancy */
@@ -41,7 +41,7 @@ struct channel {
     ledger_slot slot;
     struct charge object, descriptors;
 
-    struct producer *producers[GPUPOOL_MAX_PRODUCERS]; /* by seat */
+    struct producer *producers[GPUPOOL_MAX_PRODUCERS]; /* by port */
     struct consumer *consumers[GPUPOOL_MAX_CONSUMERS];
 };
 
@@ -87,7 +87,7 @@ void channel_free(struct channel *channel);
 bool channel_restore(struct channel *channel, const Wire__ChannelStateRecord *record, ledger_slot slot);
 
 /* Adds the hub and the bell to the reply. */
-Wire__ChannelJoined channel_describe(const struct channel *channel, unsigned seat, struct reply *reply);
+Wire__ChannelJoined channel_describe(const struct channel *channel, unsigned port, struct reply *reply);
 
 void channel_reply(struct session *session, uint64_t id, Wire__ChannelReply *body, struct reply *reply);
 
@@ -100,7 +100,7 @@ static inline struct hub *channel_hub(const struct channel *channel)
     return channel->hub.base;
 }
 
-/* Declares `item` as each party in an array of seats. The body may free it, but cannot `break`. */
-#define for_each_party(type, item, seats)                                                                              \
-    for (size_t item##_seat = 0; item##_seat < ARRAY_SIZE(seats); item##_seat++)                                       \
-        for (type *item = (seats)[item##_seat]; item; (item) = NULL)
+/* Declares `item` as each party in an array of ports. The body may free it, but cannot `break`. */
+#define for_each_party(type, item, ports)                                                                              \
+    for (size_t item##_port = 0; item##_port < ARRAY_SIZE(ports); item##_port++)                                       \
+        for (type *item = (ports)[item##_port]; item; (item) = NULL)

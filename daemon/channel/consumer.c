@@ -9,7 +9,7 @@
 void consumer_free(struct consumer *consumer)
 {
     if (consumer->channel)
-        consumer->channel->consumers[consumer->seat] = NULL;
+        consumer->channel->consumers[consumer->port] = NULL;
     charge_refund(&consumer->object);
     free(consumer);
 }
@@ -23,9 +23,9 @@ bool consumer_wants(const struct consumer *consumer, const struct producer *prod
         return false;
     if (producer_is_joined(producer))
         return true;
-    if (consumer->latest && (producer->channel->tally.superseded & seat_bit(producer->seat)))
+    if (consumer->latest && (producer->channel->tally.superseded & port_bit(producer->port)))
         return false;
-    board_reader_init(&reader, &board, consumer->seat, consumer->latest);
+    board_reader_init(&reader, &board, consumer->port, consumer->latest);
     return board_has_more(&board, &reader);
 }
 
@@ -41,18 +41,18 @@ uint64_t consumers_latest_held(const struct channel *channel)
 
 /* ---- Leaving ---- */
 
-void consumer_withdraw(struct channel *channel, unsigned seat)
+void consumer_withdraw(struct channel *channel, unsigned port)
 {
-    const struct consumer *consumer = channel->consumers[seat];
+    const struct consumer *consumer = channel->consumers[port];
     uint64_t in_use = consumer && consumer->state == CONSUMER_STOPPED ? consumer->attached : 0;
 
     for_each_party(struct producer, producer, channel->producers) {
         struct board board = producer_board(producer);
 
-        if (in_use & seat_bit(producer->seat))
-            board_exclude(&board, seat);
+        if (in_use & port_bit(producer->port))
+            board_exclude(&board, port);
         else
-            board_dismiss(&board, seat);
+            board_dismiss(&board, port);
     }
 }
 
@@ -65,8 +65,8 @@ static void consumer_end(struct hold *hold, enum hold_end how)
     if (!channel) {
         consumer_free(consumer);
     } else if (how != HOLD_SHUTDOWN) {
-        consumer_withdraw(channel, consumer->seat);
-        channel->tally.skipped += atomic_load(&channel_hub(channel)->consumers[consumer->seat].skipped);
+        consumer_withdraw(channel, consumer->port);
+        channel->tally.skipped += atomic_load(&channel_hub(channel)->consumers[consumer->port].skipped);
         channel_save(channel);
         channel_settle(channel);
     }
@@ -98,7 +98,7 @@ static int write_record(struct consumer *consumer, struct channel *channel, bool
     Wire__ChannelRecord record = WIRE__CHANNEL_RECORD__INIT;
 
     body.id = consumer->id;
-    body.seat = consumer->seat;
+    body.seat = consumer->port;
     body.latest = consumer->latest;
     body.max_held = consumer->max_held;
     body.stopped = stopped;
@@ -117,7 +117,7 @@ int consumer_handle_stop(struct request *request, uint64_t hold, struct error *e
     if (rc != 0)
         return rc;
     consumer->state = CONSUMER_STOPPED;
-    consumer_withdraw(consumer->channel, consumer->seat);
+    consumer_withdraw(consumer->channel, consumer->port);
     channel_settle(consumer->channel);
     channel_reply(request->session, request->message->id, &(Wire__ChannelReply)WIRE__CHANNEL_REPLY__INIT,
                   &(struct reply){REPLY_INIT});
@@ -141,9 +141,9 @@ static int check_latest(const struct channel *channel, unsigned max_held, struct
 
 static int check_room(const struct channel *channel, struct consumer *consumer, struct error *err)
 {
-    while (consumer->seat < GPUPOOL_MAX_CONSUMERS && channel->consumers[consumer->seat])
-        consumer->seat++;
-    if (consumer->seat == GPUPOOL_MAX_CONSUMERS)
+    while (consumer->port < GPUPOOL_MAX_CONSUMERS && channel->consumers[consumer->port])
+        consumer->port++;
+    if (consumer->port == GPUPOOL_MAX_CONSUMERS)
         return error_set(err, GPUPOOL_E_LIMIT, "channel '%s' has %d consumers, which is the limit", channel->name,
                          GPUPOOL_MAX_CONSUMERS);
     return consumer->latest ? check_latest(channel, consumer->max_held, err) : 0;
@@ -167,12 +167,12 @@ static int require_broadcast(struct channels *channels, struct terms *terms, con
     return 0;
 }
 
-static void take_seat(struct consumer *consumer, struct channel *channel)
+static void take_port(struct consumer *consumer, struct channel *channel)
 {
-    struct hub_consumer *shown = &channel_hub(channel)->consumers[consumer->seat];
+    struct hub_consumer *shown = &channel_hub(channel)->consumers[consumer->port];
 
     consumer->channel = channel;
-    channel->consumers[consumer->seat] = consumer;
+    channel->consumers[consumer->port] = consumer;
     atomic_store(&shown->received, 0);
     atomic_store(&shown->skipped, 0);
     snprintf(shown->name, sizeof(shown->name), "%.*s", HUB_NAME_SIZE - 1, session_name(consumer->hold.session).chars);
@@ -180,7 +180,7 @@ static void take_seat(struct consumer *consumer, struct channel *channel)
         struct board board = producer_board(producer);
 
         if (producer_is_joined(producer))
-            board_admit(&board, consumer->seat, consumer->latest);
+            board_admit(&board, consumer->port, consumer->latest);
     }
 }
 
@@ -203,7 +203,7 @@ static int join(struct channels *channels, struct consumer *consumer, struct ter
     if (rc == 0)
         rc = channel_commit(channel, terms, channel->tally, err);
     if (rc == 0)
-        take_seat(consumer, channel);
+        take_port(consumer, channel);
     channel_settle(channel);
     return rc;
 }
@@ -234,7 +234,7 @@ int consumer_handle(struct channels *channels, struct request *request, const Wi
         hold_end(&consumer->hold, HOLD_RELEASED);
         return rc;
     }
-    Wire__ChannelJoined joined = channel_describe(consumer->channel, consumer->seat, &reply);
+    Wire__ChannelJoined joined = channel_describe(consumer->channel, consumer->port, &reply);
     body.joined = &joined;
     channel_reply(request->session, request->message->id, &body, &reply);
     return 0;
@@ -250,7 +250,7 @@ bool consumer_restore(struct channel *channel, const Wire__ChannelConsumerRecord
         return false;
 
     *consumer = (struct consumer){.channel = channel,
-                                  .seat = record->seat,
+                                  .port = record->seat,
                                   .id = record->id,
                                   .state = record->stopped ? CONSUMER_STOPPED : CONSUMER_JOINED,
                                   .latest = record->latest,
@@ -258,6 +258,6 @@ bool consumer_restore(struct channel *channel, const Wire__ChannelConsumerRecord
     charge_force(&consumer->object, session->tenant, RESOURCE_OBJECTS, 1);
     hold_begin(&consumer->hold, &consumer_type, session, hold);
     consumer->hold.slot = slot;
-    channel->consumers[consumer->seat] = consumer;
+    channel->consumers[consumer->port] = consumer;
     return true;
 }

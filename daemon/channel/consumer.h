@@ -1,4 +1,4 @@
-/* A consumer is a seat at a channel and on each of its producers' boards. It maps their cells through attachments. */
+/* A consumer is a port at a channel and on each of its producers' boards. It maps their cells through attachments. */
 #pragma once
 
 #include "daemon/channel/channel.h"
@@ -6,18 +6,18 @@
 enum consumer_state {
     CONSUMER_JOINED,
     CONSUMER_STOPPED, /* it keeps the cells that it has, and gets no more */
-    CONSUMER_GONE,    /* its hold has ended; the seat is free once its attachments have too */
+    CONSUMER_GONE,    /* its hold has ended; the port is free once its attachments have too */
 };
 
 struct consumer {
     struct hold hold;
     struct channel *channel;
-    unsigned seat;
+    unsigned port;
     uint64_t id;
     enum consumer_state state;
     bool latest;
     unsigned max_held;
-    uint64_t attached; /* a bit for each producer's seat */
+    uint64_t attached; /* a bit for each producer's port */
     struct charge object;
 };
 
@@ -34,8 +34,8 @@ bool consumer_wants(const struct consumer *consumer, const struct producer *prod
 /* How many cells of one producer the channel's `latest` consumers may hold between them. */
 uint64_t consumers_latest_held(const struct channel *channel);
 
-/* Takes the seat off every board, but for the cells that a stopped consumer may still be using. */
-void consumer_withdraw(struct channel *channel, unsigned seat);
+/* Takes the port off every board, but for the cells that a stopped consumer may still be using. */
+void consumer_withdraw(struct channel *channel, unsigned port);
 
 bool consumer_waits_for_exit(const struct hold *hold);
 void consumer_free(struct consumer *consumer);

@@ -83,18 +83,18 @@ static bool restore(void *state, const Wire__Record *record, ledger_slot slot, s
 /* Finishes whatever the last run was killed in the middle of. */
 static void resume(struct channel *channel)
 {
-    for_each_seat(seat, channel->tally.joined) {
-        if (!channel->producers[seat]) {
-            channel->tally.joined &= ~seat_bit(seat);
+    for_each_port(port, channel->tally.joined) {
+        if (!channel->producers[port]) {
+            channel->tally.joined &= ~port_bit(port);
             channel->tally.vacancies++;
             channel_save(channel);
-        } else if (!channel->producers[seat]->held) {
-            producer_leave(channel->producers[seat]);
+        } else if (!channel->producers[port]->held) {
+            producer_leave(channel->producers[port]);
         }
     }
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_CONSUMERS; seat++)
-        if (!channel->consumers[seat] || channel->consumers[seat]->state == CONSUMER_STOPPED)
-            consumer_withdraw(channel, seat);
+    for (unsigned port = 0; port < GPUPOOL_MAX_CONSUMERS; port++)
+        if (!channel->consumers[port] || channel->consumers[port]->state == CONSUMER_STOPPED)
+            consumer_withdraw(channel, port);
     hub_wake_all(channel_hub(channel), channel->bell);
     channel_settle(channel);
 }

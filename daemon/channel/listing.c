@@ -14,15 +14,15 @@ struct entry {
     Wire__ChannelParty parties[];
 };
 
-/* Adds the cells that each consumer's seat has of it to `held`. */
+/* Adds the cells that each consumer's port has of it to `held`. */
 static void describe_producer(struct producer *producer, unsigned held[GPUPOOL_MAX_CONSUMERS], Wire__ChannelParty *out)
 {
     struct board board = producer_board(producer);
     struct board_census census;
 
     board_count(&board, &census);
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_CONSUMERS; seat++)
-        held[seat] += census.held[seat];
+    for (unsigned port = 0; port < GPUPOOL_MAX_CONSUMERS; port++)
+        held[port] += census.held[port];
     wire__channel_party__init(out);
     out->id = producer->id;
     out->label = producer->label;
@@ -42,7 +42,7 @@ static void describe_producer(struct producer *producer, unsigned held[GPUPOOL_M
 
 static void describe_consumer(const struct consumer *consumer, unsigned held, Wire__ChannelParty *out)
 {
-    const struct hub_consumer *counts = &channel_hub(consumer->channel)->consumers[consumer->seat];
+    const struct hub_consumer *counts = &channel_hub(consumer->channel)->consumers[consumer->port];
     struct session *session = consumer->hold.session;
 
     wire__channel_party__init(out);
@@ -98,7 +98,7 @@ static Wire__ChannelInfo *describe(struct channel *channel)
     for_each_party(const struct consumer, consumer, channel->consumers) {
         if (consumer->state == CONSUMER_GONE)
             continue;
-        describe_consumer(consumer, held[consumer->seat], party);
+        describe_consumer(consumer, held[consumer->port], party);
         info->skipped += party->skipped;
         info->consumers[info->n_consumers++] = party++;
     }

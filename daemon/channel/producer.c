@@ -27,7 +27,7 @@ void producer_free(struct producer *producer)
         node_unref(producer->node);
     }
     if (producer->channel)
-        producer->channel->producers[producer->seat] = NULL;
+        producer->channel->producers[producer->port] = NULL;
     charge_refund(&producer->object);
     charge_refund(&producer->descriptor);
     free(producer);
@@ -40,7 +40,7 @@ void producer_leave(struct producer *producer)
     struct tally *tally = &producer->channel->tally;
     struct board board = producer_board(producer);
     uint32_t stage = atomic_load(&board.head->stage);
-    uint64_t bit = seat_bit(producer->seat);
+    uint64_t bit = port_bit(producer->port);
 
     board_mend(&board);
     if (stage == BOARD_FINISHED) {
@@ -62,7 +62,7 @@ bool producer_is_wanted(const struct producer *producer)
     if (producer_is_joined(producer))
         return true;
     for_each_party(struct consumer, consumer, producer->channel->consumers)
-        if ((consumer->attached & seat_bit(producer->seat)) || consumer_wants(consumer, producer))
+        if ((consumer->attached & port_bit(producer->port)) || consumer_wants(consumer, producer))
             return true;
     board_count(&board, &census);
     return board.queue && census.waiting > 0;
@@ -85,18 +85,18 @@ static void producer_end(struct hold *hold, enum hold_end how)
 }
 
 /* Until it has exited it may be in the middle of a send. */
-static bool is_seated(const struct hold *hold)
+static bool has_port(const struct hold *hold)
 {
     return container_of(hold, struct producer, hold)->channel != NULL;
 }
 
-static const struct hold_type producer_type = {.end = producer_end, .waits_for_exit = is_seated};
+static const struct hold_type producer_type = {.end = producer_end, .waits_for_exit = has_port};
 
 /* ---- Joining ---- */
 
-static int check_room(const struct channel *channel, unsigned n_cells, unsigned *seat, struct error *err)
+static int check_room(const struct channel *channel, unsigned n_cells, unsigned *port, struct error *err)
 {
-    *seat = 0;
+    *port = 0;
     if (!channel)
         return 0;
 
@@ -106,9 +106,9 @@ static int check_room(const struct channel *channel, unsigned n_cells, unsigned 
                          "the `latest` consumers of channel '%s' may hold %" PRIu64
                          " cells, which would stall a producer of %u; give it at least %" PRIu64,
                          channel->name, latest_held, n_cells, latest_held + 1);
-    while (*seat < GPUPOOL_MAX_PRODUCERS && channel->producers[*seat])
-        ++*seat;
-    if (*seat == GPUPOOL_MAX_PRODUCERS)
+    while (*port < GPUPOOL_MAX_PRODUCERS && channel->producers[*port])
+        ++*port;
+    if (*port == GPUPOOL_MAX_PRODUCERS)
         return error_set(err, GPUPOOL_E_LIMIT,
                          "channel '%s' has %d producers, which is the limit; those that have left count until their "
                          "cells are released: see gpupoolctl ls",
@@ -124,7 +124,7 @@ static int write_records(struct producer *producer, struct channel *channel, str
 
     node_describe(producer->node, &node);
     body.id = producer->id;
-    body.seat = producer->seat;
+    body.seat = producer->port;
     body.cell_size = producer->cell_size;
     body.cells = producer->n_cells;
     body.node = &node;
@@ -140,10 +140,10 @@ static int write_records(struct producer *producer, struct channel *channel, str
     return channel_record(channel, &record, &producer->hold, NULL, err);
 }
 
-static struct tally tally_with(const struct channel *channel, unsigned seat)
+static struct tally tally_with(const struct channel *channel, unsigned port)
 {
     struct tally tally = channel->tally;
-    uint64_t bit = seat_bit(seat);
+    uint64_t bit = port_bit(port);
 
     tally.joined |= bit;
     tally.unfinished &= ~bit;
@@ -156,7 +156,7 @@ static struct tally tally_with(const struct channel *channel, unsigned seat)
     return tally;
 }
 
-static int take_seat(struct producer *producer, struct channel *channel, struct error *err)
+static int take_port(struct producer *producer, struct channel *channel, struct error *err)
 {
     int rc = shared_create(&producer->shared, channel->core->ledger, producer->id, board_size(producer->n_cells), err);
     if (rc != 0)
@@ -165,7 +165,7 @@ static int take_seat(struct producer *producer, struct channel *channel, struct 
     atomic_store(&board.head->stage, BOARD_OPENING);
     for_each_party(struct consumer, consumer, channel->consumers)
         if (consumer->state == CONSUMER_JOINED)
-            board_admit(&board, consumer->seat, consumer->latest);
+            board_admit(&board, consumer->port, consumer->latest);
 
     if (!channel->delivery && !producer->terms.delivery)
         producer->terms.delivery = GPUPOOL_DELIVERY_BROADCAST;
@@ -173,10 +173,10 @@ static int take_seat(struct producer *producer, struct channel *channel, struct 
     if (rc == 0)
         rc = write_records(producer, channel, err);
     if (rc == 0)
-        rc = channel_commit(channel, &producer->terms, tally_with(channel, producer->seat), err);
+        rc = channel_commit(channel, &producer->terms, tally_with(channel, producer->port), err);
     if (rc == 0) {
         producer->channel = channel;
-        channel->producers[producer->seat] = producer;
+        channel->producers[producer->port] = producer;
     }
     return rc;
 }
@@ -189,12 +189,12 @@ static int join(struct producer *producer, struct error *err)
 
     int rc = channel_consider(producer->channels, &producer->terms, session, &channel, err);
     if (rc == 0)
-        rc = check_room(channel, producer->n_cells, &producer->seat, err);
+        rc = check_room(channel, producer->n_cells, &producer->port, err);
     if (rc == 0 && !channel)
         rc = channel_create(producer->channels, &producer->terms, session->tenant, &channel, err);
     if (rc != 0)
         return rc;
-    rc = take_seat(producer, channel, err);
+    rc = take_port(producer, channel, err);
     channel_settle(channel);
     return rc;
 }
@@ -219,7 +219,7 @@ static void send_joined(const struct producer *producer)
     Wire__ChannelReply body = WIRE__CHANNEL_REPLY__INIT;
     struct reply reply = {REPLY_INIT};
     struct described_memory memory;
-    Wire__ChannelJoined joined = channel_describe(producer->channel, producer->seat, &reply);
+    Wire__ChannelJoined joined = channel_describe(producer->channel, producer->port, &reply);
     Wire__ChannelCells cells = producer_describe(producer, &reply, &memory);
 
     body.joined = &joined;
@@ -246,7 +246,7 @@ static int check_request(struct channels *channels, const struct session *sessio
                          struct terms *terms, struct claim_spec *spec, struct error *err)
 {
     struct channel *channel;
-    unsigned seat;
+    unsigned port;
 
     if (!cells_fit(produce->cell_size, produce->cells, BOARD_MAX_BYTES) ||
         (unsigned)produce->sharing > GPUPOOL_SHARING_VMM)
@@ -256,7 +256,7 @@ static int check_request(struct channels *channels, const struct session *sessio
     if (rc == 0)
         rc = channel_consider(channels, terms, session, &channel, err);
     if (rc == 0)
-        rc = check_room(channel, produce->cells, &seat, err);
+        rc = check_room(channel, produce->cells, &port, err);
     if (rc == 0)
         rc = server_device(channels->server, produce->device, &spec->device, err);
     if (rc == 0)
@@ -320,7 +320,7 @@ bool producer_restore(struct server *server, struct channel *channel, const Wire
     }
     producer->node->tainted = true; /* who has it mapped may not all be on record */
     producer->channel = channel;
-    producer->seat = record->seat;
+    producer->port = record->seat;
     producer->id = record->id;
     producer->cell_size = record->cell_size;
     producer->n_cells = record->cells;
@@ -329,7 +329,7 @@ bool producer_restore(struct server *server, struct channel *channel, const Wire
     snprintf(producer->label, sizeof(producer->label), "%s", record->label);
     charge_force(&producer->object, producer->node->tenant, RESOURCE_OBJECTS, 1);
     charge_force(&producer->descriptor, producer->node->tenant, RESOURCE_DESCRIPTORS, 1);
-    channel->producers[producer->seat] = producer;
+    channel->producers[producer->port] = producer;
     return true;
 }
 

@@ -1,5 +1,5 @@
 /*
- * A producer is a node of cells and their board. Its hold waits for the node and then takes a seat. The producer
+ * A producer is a node of cells and their board. Its hold waits for the node and then takes a port. The producer
  * outlasts that hold for as long as consumers have its cells mapped, or could still take one.
  */
 #pragma once
@@ -9,8 +9,8 @@
 struct producer {
     struct hold hold; /* only while `held` */
     bool held;
-    struct channel *channel; /* NULL until it is seated */
-    unsigned seat;
+    struct channel *channel; /* NULL until it has a port */
+    unsigned port;
     uint64_t id;
     uint64_t cell_size;
     unsigned n_cells;
@@ -38,7 +38,7 @@ static inline struct board producer_board(const struct producer *producer)
 
 static inline bool producer_is_joined(const struct producer *producer)
 {
-    return producer->channel->tally.joined & seat_bit(producer->seat);
+    return producer->channel->tally.joined & port_bit(producer->port);
 }
 
 struct producer *producer_find(const struct channel *channel, uint64_t id);

@@ -38,7 +38,7 @@ struct device {
     uint64_t peak_reserved;
     uint64_t n_nodes, n_idle;
     uint64_t driver_allocations, driver_frees, refusals;
-    uint64_t bytes_given_back, nodes_given_back; /* ghosts too */
+    uint64_t bytes_given_back, nodes_given_back; /* absent nodes too */
     uint64_t frees_started, frees_finished;      /* they finish in order */
 
     struct list idle;              /* nodes, the longest idle first */

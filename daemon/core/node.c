@@ -70,7 +70,7 @@ struct node *node_adopt(const struct node_spec *spec)
     node->backing.handle.fd = spec->kind == NODE_IPC ? -1 : ledger_take_fd(core->ledger, spec->id);
     node->backing.filled = node->size;
     node->stored = node->backing.handle.fd >= 0;
-    node->ghost = !node->stored;
+    node->absent = !node->stored;
     node->tainted = true;
     node_publish(node);
     return node;
@@ -131,7 +131,7 @@ void node_retire(struct node *node)
     map_remove(&device->core->nodes, &node->link);
 
     /* Clients outlive a daemon that stops, and freeing an IPC node under them is undefined, where exiting is not. */
-    if (node->ghost || device->core->stopping) {
+    if (node->absent || device->core->stopping) {
         if (node->backing.handle.fd >= 0)
             close(node->backing.handle.fd);
         forget(node);

@@ -20,7 +20,7 @@ struct node {
     bool tainted;  /* someone may have it mapped without a reference, so it is never lent again */
     bool replaced; /* idle, and to go back to the driver before its client makes the pool grow */
     bool recycled; /* it has been on the free list */
-    bool ghost;    /* of an earlier run: counted, but this daemon does not have its memory */
+    bool absent;   /* of an earlier run: counted, but this daemon does not have its memory */
     bool stored;   /* its descriptor is in the ledger */
 
     struct charge descriptor;
@@ -58,7 +58,7 @@ struct node *node_new(const struct node_spec *spec);
 /* Counts a node whose memory now exists. */
 void node_publish(struct node *node);
 
-/* A reference to a node of an earlier run: with its descriptor if the ledger has it, else a ghost. Or NULL. */
+/* A reference to a node of an earlier run: with its descriptor if the ledger has it, else an absent one. Or NULL. */
 struct node *node_adopt(const struct node_spec *spec);
 
 /* These two take a node off the free list: to lend it, with one reference, or to send it back to the driver. */

@@ -10,7 +10,7 @@ int record_write(struct core *core, ledger_slot *slot, const Wire__Record *recor
 int record_hold(struct hold *hold, Wire__Record *record, struct error *err);
 
 /*
- * A reference to the node that a record describes: the same node for the same id. It is a ghost if its descriptor was
+ * A reference to the node that a record describes: the same node for the same id. It is absent if its descriptor was
  * not stored. NULL if the description is missing or wrong, or its device is no longer served.
  */
 struct node *record_restore_node(struct server *server, const Wire__Node *described, enum node_use use);

@@ -23,12 +23,12 @@
 #endif
 #define CELLS 2
 #define PRODUCER 2 /* among the parties, after the consumers */
-#define BIT(seat) (1 << (seat))
+#define BIT(port) (1 << (port))
 
 #ifdef LATEST
-#define IS_LATEST(seat) ((seat) == 1)
+#define IS_LATEST(port) ((port) == 1)
 #else
-#define IS_LATEST(seat) false
+#define IS_LATEST(port) false
 #endif
 
 /* A cell's state word, and a log entry. A stamp is a sequence number plus one, so that 0 is none. */
@@ -170,7 +170,7 @@ inline claim(sequence) {
 #else
     :: stamp[index] == sequence + 1 ->
 #endif
-       waiting[index] = false; holders[index] = holders[index] | BIT(seat); got = sequence + 1
+       waiting[index] = false; holders[index] = holders[index] | BIT(port); got = sequence + 1
     :: else
     fi
 }
@@ -189,8 +189,8 @@ inline take_in_order() {
 #else
           step();
           if
-          :: stamp[index] == next + 1 && (holders[index] & BIT(seat)) -> got = next + 1; owed = true
-          :: else -> assert(!owed && seat != 0)
+          :: stamp[index] == next + 1 && (holders[index] & BIT(port)) -> got = next + 1; owed = true
+          :: else -> assert(!owed && port != 0)
           fi;
 #endif
           next++
@@ -217,24 +217,24 @@ inline take_newest() {
 }
 
 inline raise_flag() {
-    step(); sleepers = sleepers | BIT(seat); flags = sleepers
+    step(); sleepers = sleepers | BIT(port); flags = sleepers
 }
 
 inline use_and_release() {
-    step(); assert(bytes[index] == got && stamp[index] == got && (holders[index] & BIT(seat)));
-    holders[index] = holders[index] & ~BIT(seat);
+    step(); assert(bytes[index] == got && stamp[index] == got && (holders[index] & BIT(port)));
+    holders[index] = holders[index] & ~BIT(port);
     got = 0; index = 0;
     wake_producer(false)
 }
 
 active [2] proctype consumer() {
-    bit seat = _pid % 2, owed, ended;
+    bit port = _pid % 2, owed, ended;
     byte next, index, seen, got, flags;
 
     atomic {
-        seat == 0 || joined;
+        port == 0 || joined;
 #ifndef QUEUE
-        next = (seat == 0 -> 0 : joined_at);
+        next = (port == 0 -> 0 : joined_at);
 #endif
         do
         ::
@@ -243,7 +243,7 @@ active [2] proctype consumer() {
 #endif
            step(); ended = finished || left;
            if
-           :: IS_LATEST(seat) -> take_newest()
+           :: IS_LATEST(port) -> take_newest()
            :: else -> take_in_order()
            fi;
            seen = 0;
@@ -251,14 +251,14 @@ active [2] proctype consumer() {
            raise_flag();
 #endif
            if
-           :: got != 0 -> flags = 0; ended = false; step(); sleepers = sleepers & ~BIT(seat); use_and_release()
+           :: got != 0 -> flags = 0; ended = false; step(); sleepers = sleepers & ~BIT(port); use_and_release()
            :: got == 0 && ended -> break
-           :: else -> index = 0; futex_sleep(seat, sleepers == flags); flags = 0
+           :: else -> index = 0; futex_sleep(port, sleepers == flags); flags = 0
            fi
         od;
-        done[seat] = true;
+        done[port] = true;
 killed:
-        dead[seat] = !done[seat];
+        dead[port] = !done[port];
         next = 0; index = 0; seen = 0; got = 0; flags = 0; owed = false; ended = false
     }
 }

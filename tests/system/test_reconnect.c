@@ -72,7 +72,7 @@ static void interrupt_a_hello(struct daemon *daemon, gpupool *pool, gpupool_cons
     sem_post(&keeper_may_go);
 }
 
-TEST_ON(ON_HOST, an_interrupted_hello_costs_no_seat_and_strands_none)
+TEST_ON(ON_HOST, an_interrupted_hello_costs_no_session_and_strands_none)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.managed = true});
 

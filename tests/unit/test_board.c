@@ -30,7 +30,7 @@ struct run {
 
 struct reading {
     struct run *run;
-    unsigned seat;
+    unsigned port;
     bool latest;
     bool restless; /* it leaves while it holds a cell, and joins again */
     uint64_t received, missed;
@@ -70,7 +70,7 @@ static void *read_all(void *arg)
     struct board_reader reader;
     struct board_taken taken;
 
-    board_reader_init(&reader, board, reading->seat, reading->latest);
+    board_reader_init(&reader, board, reading->port, reading->latest);
     for (;;) {
         bool finished = atomic_load(&reading->run->finished);
         enum board_result result = board_take(board, &reader, &taken);
@@ -85,10 +85,10 @@ static void *read_all(void *arg)
         check_cell(reading, &taken);
         reading->missed += taken.missed;
         if (++reading->received % 7 == 0 && reading->restless) {
-            board_dismiss(board, reading->seat);
-            board_admit(board, reading->seat, false);
-            board_reader_init(&reader, board, reading->seat, false);
-        } else if (!board_release(board, reading->seat, taken.index, taken.sequence)) {
+            board_dismiss(board, reading->port);
+            board_admit(board, reading->port, false);
+            board_reader_init(&reader, board, reading->port, false);
+        } else if (!board_release(board, reading->port, taken.index, taken.sequence)) {
             reading->run->faults++;
         }
     }
@@ -118,15 +118,15 @@ static void play(struct run *run, struct reading readings[READERS])
     pthread_t threads[READERS];
     struct board_census census;
 
-    for (unsigned seat = 0; seat < READERS; seat++) {
-        readings[seat].run = run;
-        readings[seat].seat = seat;
-        board_admit(&run->board, seat, readings[seat].latest);
-        assert_int_equal(pthread_create(&threads[seat], NULL, read_all, &readings[seat]), 0);
+    for (unsigned port = 0; port < READERS; port++) {
+        readings[port].run = run;
+        readings[port].port = port;
+        board_admit(&run->board, port, readings[port].latest);
+        assert_int_equal(pthread_create(&threads[port], NULL, read_all, &readings[port]), 0);
     }
     send_all(run);
-    for (unsigned seat = 0; seat < READERS; seat++)
-        pthread_join(threads[seat], NULL);
+    for (unsigned port = 0; port < READERS; port++)
+        pthread_join(threads[port], NULL);
     board_count(&run->board, &census);
     assert_int_equal(census.in_flight, 0);
     assert_int_equal(run->faults, 0);

@@ -10,7 +10,7 @@ enum {
     CROWDED_LAPS = 16, /* through all the cells: how long a full channel is expected to fill again */
 };
 
-static unsigned count_seats(uint64_t mask)
+static unsigned count_ports(uint64_t mask)
 {
     return (unsigned)__builtin_popcountll(mask);
 }
@@ -22,7 +22,7 @@ static uint64_t members_of(const gpupool_producer *producer)
 
 static bool has_started(gpupool_producer *producer)
 {
-    if (producer->min_consumers > 0 && count_seats(members_of(producer)) >= producer->min_consumers)
+    if (producer->min_consumers > 0 && count_ports(members_of(producer)) >= producer->min_consumers)
         producer->min_consumers = 0;
     return producer->min_consumers == 0;
 }
@@ -30,7 +30,7 @@ static bool has_started(gpupool_producer *producer)
 static bool has_kept_consumers(const gpupool_producer *producer)
 {
     return producer->keep_consumers == 0 ||
-           count_seats(board_holding_members(members_of(producer))) >= producer->keep_consumers;
+           count_ports(board_holding_members(members_of(producer))) >= producer->keep_consumers;
 }
 
 static int check_health(gpupool_producer *producer)
@@ -70,21 +70,21 @@ static void name_holders(const gpupool_producer *producer, struct error *err)
         error_append(err, "; %u wait for this process's GPU work", (unsigned)pending);
     if (census.waiting > 0)
         error_append(err, "; %u wait in the queue for a consumer to receive them", census.waiting);
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_CONSUMERS; seat++) {
+    for (unsigned port = 0; port < GPUPOOL_MAX_CONSUMERS; port++) {
         char name[HUB_NAME_SIZE] = {0}, printable[HUB_NAME_SIZE];
 
-        if (census.held[seat] == 0)
+        if (census.held[port] == 0)
             continue;
-        memcpy(name, producer->party.hub->consumers[seat].name, sizeof(name) - 1);
+        memcpy(name, producer->party.hub->consumers[port].name, sizeof(name) - 1);
         error_append(err, "; %s holds or has yet to receive %u", text_printable(printable, sizeof(printable), name),
-                     census.held[seat]);
+                     census.held[port]);
     }
 }
 
-static int too_few_consumers(const gpupool_producer *producer, const char *option, unsigned wanted, uint64_t seats)
+static int too_few_consumers(const gpupool_producer *producer, const char *option, unsigned wanted, uint64_t ports)
 {
     return error_set(thread_error(), GPUPOOL_E_TIMEOUT, "channel '%s' has %u of the %u consumers that %s asks for",
-                     producer->party.name, count_seats(seats), wanted, option);
+                     producer->party.name, count_ports(ports), wanted, option);
 }
 
 static int explain_timeout(const gpupool_producer *producer, bool finishing)

@@ -17,7 +17,7 @@ struct source {
     struct source *next_retired;
 };
 
-struct producer_seat {
+struct producer_port {
     _Atomic uint64_t producer; /* the last that was attached here, or that turned out to have nothing for us */
     struct source *source;
     /* By index: the receipt of a held cell, or 0. It outlasts its sources, so that a stale cell can be refused. */
@@ -34,22 +34,22 @@ struct gpupool_consumer {
     /* The receiving thread's own. */
     uint64_t version; /* of the roster */
     struct roster roster;
-    uint64_t present; /* the seats that have a producer */
+    uint64_t present; /* the ports that have a producer */
     uint8_t departed[GPUPOOL_MAX_PRODUCERS];
     unsigned n_departed; /* oldest first; they are drained before their successors */
-    unsigned next_seat;  /* of the joined ones, which take turns */
+    unsigned next_port;  /* of the joined ones, which take turns */
     uint64_t n_received, n_skipped;
     int poll_fd;
 
-    _Atomic uint64_t readable; /* the seats whose source may be read, between two steps of `scans` */
+    _Atomic uint64_t readable; /* the ports whose source may be read, between two steps of `scans` */
     _Atomic uint64_t scans;    /* odd while the receiving thread is at the boards */
 
     _Atomic(struct source *) retired; /* spent, and waiting for a receive to unmap them: see cells_unmap_is_barrier() */
 
-    pthread_mutex_t lock; /* for changing the seats; held across requests to the daemon */
+    pthread_mutex_t lock; /* for changing the ports; held across requests to the daemon */
     atomic_bool leaving;  /* set before a stop or a close takes the lock: ends those requests */
     bool stopped, closing;
-    struct producer_seat seats[GPUPOOL_MAX_PRODUCERS];
+    struct producer_port ports[GPUPOOL_MAX_PRODUCERS];
 };
 
 static inline gpupool_consumer *consumer_of(struct party *party)

@@ -113,22 +113,22 @@ int party_init(struct party *party, const struct party_type *type, gpupool *pool
     return 0;
 }
 
-static int take_seat(struct party *party, struct call *call, unsigned n_seats, struct error *err)
+static int take_port(struct party *party, struct call *call, unsigned n_ports, struct error *err)
 {
     const Wire__ChannelJoined *joined = call->reply->channel->joined;
 
-    if (!joined || joined->seat >= n_seats || joined->bell_fd_index >= call->n_reply_fds)
+    if (!joined || joined->seat >= n_ports || joined->bell_fd_index >= call->n_reply_fds)
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a channel makes no sense");
     party->hub = shared_map(call, joined->hub_fd_index, sizeof(*party->hub), err);
     if (!party->hub)
         return error_with_status(err, err->status);
-    party->seat = joined->seat;
+    party->port = joined->seat;
     party->bell = call->reply_fds[joined->bell_fd_index];
     call->reply_fds[joined->bell_fd_index] = -1;
     return 0;
 }
 
-int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
+int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_ports,
                struct error *err)
 {
     call->resumable = true;
@@ -137,7 +137,7 @@ int party_join(struct party *party, struct call *call, Wire__ChannelRequest *req
         return rc;
     party->hold = call->request.id;
     party->generation = call->generation;
-    rc = take_seat(party, call, n_seats, err);
+    rc = take_port(party, call, n_ports, err);
     if (rc != 0)
         call_end(call);
     return rc;

@@ -1,4 +1,4 @@
-/* What producers and consumers have in common: a seat at a channel's hub, and a place in their context. */
+/* What producers and consumers have in common: a port at a channel's hub, and a place in their context. */
 #pragma once
 
 #include "client/lib/fence/order.h"
@@ -27,7 +27,7 @@ struct party {
     gpupool *pool;
     struct hub *hub;
     int bell;
-    unsigned seat;
+    unsigned port;
     _Atomic int failure; /* a status that every further acquire or receive gives: see party_failure() */
     struct polling polling;
 
@@ -50,7 +50,7 @@ struct party {
 enum {
     CELL_PARTY,
     CELL_RECEIPT,
-    CELL_SEAT,
+    CELL_PORT,
 };
 
 /* A request's terms, with what they point to. */
@@ -75,7 +75,7 @@ int channel_call(gpupool *pool, struct call *call, Wire__ChannelRequest *request
 int party_init(struct party *party, const struct party_type *type, gpupool *pool, const struct terms *terms,
                struct error *err);
 /* Sends the request and maps the hub. After a failure there is no call to end; after success, register the party. */
-int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_seats,
+int party_join(struct party *party, struct call *call, Wire__ChannelRequest *request, unsigned n_ports,
                struct error *err);
 
 /* The first step of closing an unregistered party: waits for the GPU work, and shuts callbacks out. Returns the flags

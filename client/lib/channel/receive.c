@@ -8,20 +8,20 @@
 
 /* ---- The roster ---- */
 
-static void note_departed(gpupool_consumer *consumer, unsigned seat)
+static void note_departed(gpupool_consumer *consumer, unsigned port)
 {
     const uint64_t *ids = consumer->roster.ids;
     unsigned at = consumer->n_departed++;
 
-    for (; at > 0 && ids[consumer->departed[at - 1]] > ids[seat]; at--)
+    for (; at > 0 && ids[consumer->departed[at - 1]] > ids[port]; at--)
         consumer->departed[at] = consumer->departed[at - 1];
-    consumer->departed[at] = (uint8_t)seat;
+    consumer->departed[at] = (uint8_t)port;
 }
 
 static bool knows_every_producer(const gpupool_consumer *consumer)
 {
-    for_each_seat(seat, consumer->present)
-        if (atomic_load(&consumer->seats[seat].producer) != consumer->roster.ids[seat])
+    for_each_port(port, consumer->present)
+        if (atomic_load(&consumer->ports[port].producer) != consumer->roster.ids[port])
             return false;
     return true;
 }
@@ -44,10 +44,10 @@ static int read_roster(gpupool_consumer *consumer)
         return party_damaged(&consumer->party);
     consumer->present = 0;
     consumer->n_departed = 0;
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS; seat++)
-        consumer->present |= roster->ids[seat] ? seat_bit(seat) : 0;
-    for_each_seat(seat, consumer->present & ~roster->joined & ~(consumer->latest ? roster->superseded : 0))
-        note_departed(consumer, seat);
+    for (unsigned port = 0; port < GPUPOOL_MAX_PRODUCERS; port++)
+        consumer->present |= roster->ids[port] ? port_bit(port) : 0;
+    for_each_port(port, consumer->present & ~roster->joined & ~(consumer->latest ? roster->superseded : 0))
+        note_departed(consumer, port);
     return meet_producers(consumer);
 }
 
@@ -58,9 +58,9 @@ static bool roster_is_current(const gpupool_consumer *consumer)
 
 /* ---- The boards. These run within a scan. ---- */
 
-static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *out)
+static int take_from(gpupool_consumer *consumer, unsigned port, gpupool_cell *out)
 {
-    struct source *source = consumer->seats[seat].source;
+    struct source *source = consumer->ports[port].source;
     struct board_taken taken;
 
     int rc = cells_check_mapped(&source->cells, &consumer->party);
@@ -69,7 +69,7 @@ static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *ou
     enum board_result result = board_take(&source->cells.board, &source->reader, &taken);
     if (result == BOARD_NONE)
         return NOT_YET;
-    _Atomic uint64_t *receipts = atomic_load_explicit(&consumer->seats[seat].receipts, memory_order_relaxed);
+    _Atomic uint64_t *receipts = atomic_load_explicit(&consumer->ports[port].receipts, memory_order_relaxed);
     if (result == BOARD_DAMAGED || atomic_load_explicit(&receipts[taken.index], memory_order_relaxed) != 0 ||
         !board_read(&source->cells.board, taken.index, source->cells.layout.size, out))
         return party_damaged(&consumer->party);
@@ -81,7 +81,7 @@ static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *ou
     if (consumer->max_held)
         atomic_fetch_add(&consumer->n_held, 1);
 
-    struct hub_consumer *counts = &consumer->party.hub->consumers[consumer->party.seat];
+    struct hub_consumer *counts = &consumer->party.hub->consumers[consumer->party.port];
     consumer->n_skipped += taken.missed;
     atomic_store_explicit(&counts->received, receipt, memory_order_relaxed);
     atomic_store_explicit(&counts->skipped, consumer->n_skipped, memory_order_relaxed);
@@ -92,7 +92,7 @@ static int take_from(gpupool_consumer *consumer, unsigned seat, gpupool_cell *ou
     memset(out->reserved, 0, sizeof(out->reserved));
     out->reserved[CELL_PARTY] = (uintptr_t)consumer;
     out->reserved[CELL_RECEIPT] = receipt;
-    out->reserved[CELL_SEAT] = seat;
+    out->reserved[CELL_PORT] = port;
     return 0;
 }
 
@@ -101,24 +101,24 @@ static int take_from_any(gpupool_consumer *consumer, uint64_t readable, gpupool_
     int rc = NOT_YET;
 
     for (unsigned i = 0; i < consumer->n_departed && rc == NOT_YET; i++)
-        if (readable & seat_bit(consumer->departed[i]))
+        if (readable & port_bit(consumer->departed[i]))
             rc = take_from(consumer, consumer->departed[i], out);
 
     for (uint64_t rest = readable & consumer->roster.joined; rest && rc == NOT_YET;) {
-        uint64_t later = rest & ~(seat_bit(consumer->next_seat) - 1);
-        unsigned seat = (unsigned)__builtin_ctzll(later ? later : rest);
+        uint64_t later = rest & ~(port_bit(consumer->next_port) - 1);
+        unsigned port = (unsigned)__builtin_ctzll(later ? later : rest);
 
-        rest &= ~seat_bit(seat);
-        consumer->next_seat = (seat + 1) % GPUPOOL_MAX_PRODUCERS;
-        rc = take_from(consumer, seat, out);
+        rest &= ~port_bit(port);
+        consumer->next_port = (port + 1) % GPUPOOL_MAX_PRODUCERS;
+        rc = take_from(consumer, port, out);
     }
     return rc;
 }
 
 static bool boards_are_sound(const gpupool_consumer *consumer, uint64_t readable)
 {
-    for_each_seat(seat, readable)
-        if (!board_is_sound(&consumer->seats[seat].source->cells.board, &consumer->seats[seat].source->reader))
+    for_each_port(port, readable)
+        if (!board_is_sound(&consumer->ports[port].source->cells.board, &consumer->ports[port].source->reader))
             return false;
     return true;
 }
@@ -131,8 +131,8 @@ static bool all_have_finished(const gpupool_consumer *consumer, uint64_t readabl
     if (roster->vacancies > 0 || (roster->joined & ~readable) ||
         roster->finished + (uint64_t)__builtin_popcountll(roster->joined) < consumer->min_producers)
         return false;
-    for_each_seat(seat, roster->joined)
-        if (atomic_load(&consumer->seats[seat].source->cells.board.head->stage) != BOARD_FINISHED)
+    for_each_port(port, roster->joined)
+        if (atomic_load(&consumer->ports[port].source->cells.board.head->stage) != BOARD_FINISHED)
             return false;
     return true;
 }
@@ -203,7 +203,7 @@ static int try_before_polling(gpupool_consumer *consumer, gpupool_cell *out)
     struct epoll_event event;
 
     epoll_wait(consumer->poll_fd, &event, 1, 0);
-    atomic_fetch_or(&consumer->party.hub->pollers, (uint32_t)seat_bit(consumer->party.seat));
+    atomic_fetch_or(&consumer->party.hub->pollers, (uint32_t)port_bit(consumer->party.port));
     int rc = try_receive(&consumer->party, out, true);
     if (rc != NOT_YET)
         watch_bell(consumer, EPOLL_CTL_MOD);
@@ -239,7 +239,7 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
     if (rc != NOT_YET)
         return rc;
 
-    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)seat_bit(party->seat), .pauses = 1};
+    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)port_bit(party->port), .pauses = 1};
     rc = party_wait(party, &goal, timeout_ms);
     if (rc == NOT_YET && consumer->poll_fd >= 0)
         rc = try_before_polling(consumer, out);

@@ -15,14 +15,14 @@ static bool take_receipt(gpupool_consumer *consumer, const gpupool_cell *cell, s
 {
     uint64_t receipt = cell->reserved[CELL_RECEIPT];
 
-    if (cell->reserved[CELL_PARTY] != (uintptr_t)consumer || cell->reserved[CELL_SEAT] >= GPUPOOL_MAX_PRODUCERS ||
+    if (cell->reserved[CELL_PARTY] != (uintptr_t)consumer || cell->reserved[CELL_PORT] >= GPUPOOL_MAX_PRODUCERS ||
         cell->index >= GPUPOOL_MAX_CELLS || receipt == 0)
         return false;
-    const struct producer_seat *seat = &consumer->seats[cell->reserved[CELL_SEAT]];
-    _Atomic uint64_t *receipts = atomic_load(&seat->receipts);
+    const struct producer_port *port = &consumer->ports[cell->reserved[CELL_PORT]];
+    _Atomic uint64_t *receipts = atomic_load(&port->receipts);
     if (!receipts || !atomic_compare_exchange_strong(&receipts[cell->index], &receipt, RECEIPT_RELEASING))
         return false;
-    *out = (struct release){consumer, seat->source, &receipts[cell->index], cell->sequence, cell->index};
+    *out = (struct release){consumer, port->source, &receipts[cell->index], cell->sequence, cell->index};
     return true;
 }
 
@@ -47,7 +47,7 @@ static void end(gpupool_consumer *consumer, unsigned n_released)
     bool was_full = atomic_fetch_sub(&consumer->n_held, n_released) == consumer->max_held;
     atomic_fetch_sub(&consumer->n_releasing, 1);
     if (was_full)
-        hub_wake_seat(consumer->party.hub, consumer->party.bell, consumer->party.seat);
+        hub_wake_port(consumer->party.hub, consumer->party.bell, consumer->party.port);
 }
 
 /* Says whether the board agreed that the cell was held. */
@@ -55,7 +55,7 @@ static bool complete(const struct release *release)
 {
     atomic_store_explicit(release->receipt, 0, memory_order_relaxed);
     bool sound =
-        board_release(&release->source->cells.board, release->consumer->party.seat, release->index, release->sequence);
+        board_release(&release->source->cells.board, release->consumer->party.port, release->index, release->sequence);
     atomic_fetch_add(&release->source->n_returned, 1);
     end(release->consumer, 1);
     return sound;

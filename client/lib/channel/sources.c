@@ -46,30 +46,30 @@ static int source_new(gpupool_consumer *consumer, uint64_t producer, struct sour
         source_free(source, party, 0);
         return rc;
     }
-    board_reader_init(&source->reader, &source->cells.board, party->seat, consumer->latest);
+    board_reader_init(&source->reader, &source->cells.board, party->port, consumer->latest);
     *out = source;
     return 0;
 }
 
-static int attach_seat(gpupool_consumer *consumer, unsigned number, const struct roster *roster, struct error *err)
+static int attach_port(gpupool_consumer *consumer, unsigned number, const struct roster *roster, struct error *err)
 {
-    struct producer_seat *seat = &consumer->seats[number];
+    struct producer_port *port = &consumer->ports[number];
 
-    /* The daemon gives a seat away only after its last source has gone. */
-    if (seat->source)
+    /* The daemon gives a port away only after its last source has gone. */
+    if (port->source)
         return party_damaged(&consumer->party);
-    if (!atomic_load(&seat->receipts))
-        atomic_store(&seat->receipts, calloc(GPUPOOL_MAX_CELLS, sizeof(_Atomic uint64_t)));
-    if (!atomic_load(&seat->receipts))
+    if (!atomic_load(&port->receipts))
+        atomic_store(&port->receipts, calloc(GPUPOOL_MAX_CELLS, sizeof(_Atomic uint64_t)));
+    if (!atomic_load(&port->receipts))
         return error_no_heap(err);
 
-    int rc = source_new(consumer, roster->ids[number], &seat->source, err);
+    int rc = source_new(consumer, roster->ids[number], &port->source, err);
     if (rc != 0)
         return rc;
-    if (seat->source)
-        atomic_fetch_or(&consumer->readable, seat_bit(number));
-    atomic_store(&seat->producer, roster->ids[number]);
-    if (seat->source && !(roster->joined & seat_bit(number)))
+    if (port->source)
+        atomic_fetch_or(&consumer->readable, port_bit(number));
+    atomic_store(&port->producer, roster->ids[number]);
+    if (port->source && !(roster->joined & port_bit(number)))
         channels_schedule(&consumer->party);
     return 0;
 }
@@ -82,10 +82,10 @@ static int attach_all(gpupool_consumer *consumer, struct roster *roster, struct 
 
     if (!hub_read_roster(consumer->party.hub, roster, &version))
         return party_damaged(&consumer->party);
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS && !consumer->stopped; seat++) {
-        if (roster->ids[seat] == 0 || roster->ids[seat] == atomic_load(&consumer->seats[seat].producer))
+    for (unsigned port = 0; port < GPUPOOL_MAX_PRODUCERS && !consumer->stopped; port++) {
+        if (roster->ids[port] == 0 || roster->ids[port] == atomic_load(&consumer->ports[port].producer))
             continue;
-        int failure = attach_seat(consumer, seat, roster, err);
+        int failure = attach_port(consumer, port, roster, err);
         if (failure == GPUPOOL_E_INTERRUPTED)
             return failure;
         rc = failure != 0 ? failure : rc;
@@ -119,26 +119,26 @@ int sources_attach(gpupool_consumer *consumer, struct error *err)
 
 /* ---- Retiring ---- */
 
-static void stop_reading(gpupool_consumer *consumer, unsigned seat)
+static void stop_reading(gpupool_consumer *consumer, unsigned port)
 {
-    atomic_fetch_and(&consumer->readable, ~seat_bit(seat));
+    atomic_fetch_and(&consumer->readable, ~port_bit(port));
     uint64_t scans = atomic_load(&consumer->scans);
     while (scans % 2 == 1 && atomic_load(&consumer->scans) == scans)
         sched_yield();
 }
 
-/* Takes the source of a producer that has left out of its seat, once it is drained and all its cells are back. */
-static struct source *take_if_spent(gpupool_consumer *consumer, unsigned seat, const struct roster *roster)
+/* Takes the source of a producer that has left out of its port, once it is drained and all its cells are back. */
+static struct source *take_if_spent(gpupool_consumer *consumer, unsigned port, const struct roster *roster)
 {
-    struct source *source = consumer->seats[seat].source;
-    bool unwanted = consumer->stopped || (consumer->latest && (roster->superseded & seat_bit(seat)));
+    struct source *source = consumer->ports[port].source;
+    bool unwanted = consumer->stopped || (consumer->latest && (roster->superseded & port_bit(port)));
 
     if (!unwanted && board_has_more(&source->cells.board, &source->reader))
         return NULL;
-    stop_reading(consumer, seat);
+    stop_reading(consumer, port);
     if (atomic_load(&source->n_taken) != atomic_load(&source->n_returned))
         return NULL;
-    consumer->seats[seat].source = NULL;
+    consumer->ports[port].source = NULL;
     return source;
 }
 
@@ -161,7 +161,7 @@ static void retire(gpupool_consumer *consumer, struct source *source)
     while (!atomic_compare_exchange_weak(&consumer->retired, &source->next_retired, source))
         continue;
     /* A program that polls the consumer's descriptor makes no call until it is woken. */
-    hub_wake_seat(consumer->party.hub, consumer->party.bell, consumer->party.seat);
+    hub_wake_port(consumer->party.hub, consumer->party.bell, consumer->party.port);
 }
 
 void sources_end_retired(gpupool_consumer *consumer)
@@ -186,10 +186,10 @@ static bool tend_locked(gpupool_consumer *consumer)
     if (atomic_load(&consumer->readable) != readable)
         hub_wake(consumer->party.hub, consumer->party.bell);
 
-    for (unsigned seat = 0; seat < GPUPOOL_MAX_PRODUCERS; seat++) {
-        if (!consumer->seats[seat].source || (!consumer->stopped && (roster.joined & seat_bit(seat))))
+    for (unsigned port = 0; port < GPUPOOL_MAX_PRODUCERS; port++) {
+        if (!consumer->ports[port].source || (!consumer->stopped && (roster.joined & port_bit(port))))
             continue;
-        struct source *source = take_if_spent(consumer, seat, &roster);
+        struct source *source = take_if_spent(consumer, port, &roster);
         if (source)
             retire(consumer, source);
         lingering |= !source;
@@ -212,15 +212,15 @@ uint64_t sources_tend(struct party *party)
 void sources_stop(gpupool_consumer *consumer)
 {
     consumer->stopped = true;
-    for_each_seat(number, atomic_exchange(&consumer->readable, 0)) {
-        const struct producer_seat *seat = &consumer->seats[number];
-        const struct board *board = &seat->source->cells.board;
-        _Atomic uint64_t *receipts = atomic_load(&seat->receipts);
+    for_each_port(number, atomic_exchange(&consumer->readable, 0)) {
+        const struct producer_port *port = &consumer->ports[number];
+        const struct board *board = &port->source->cells.board;
+        _Atomic uint64_t *receipts = atomic_load(&port->receipts);
 
-        board_exclude(board, consumer->party.seat);
+        board_exclude(board, consumer->party.port);
         for (unsigned index = 0; index < board->n_cells; index++)
             if (atomic_load(&receipts[index]) == 0)
-                board_forgo(board, consumer->party.seat, index);
+                board_forgo(board, consumer->party.port, index);
         board_wake_producer(board);
     }
 }
@@ -229,12 +229,12 @@ void sources_close(gpupool_consumer *consumer, unsigned flags)
 {
     sources_end_retired(consumer);
     for (unsigned number = 0; number < GPUPOOL_MAX_PRODUCERS; number++) {
-        struct producer_seat *seat = &consumer->seats[number];
+        struct producer_port *port = &consumer->ports[number];
 
-        if (seat->source && !gpu_process_is_exiting())
-            board_dismiss(&seat->source->cells.board, consumer->party.seat);
-        if (seat->source)
-            source_free(seat->source, &consumer->party, flags);
-        free((void *)atomic_load(&seat->receipts));
+        if (port->source && !gpu_process_is_exiting())
+            board_dismiss(&port->source->cells.board, consumer->party.port);
+        if (port->source)
+            source_free(port->source, &consumer->party, flags);
+        free((void *)atomic_load(&port->receipts));
     }
 }
