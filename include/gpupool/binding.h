@@ -9,7 +9,7 @@
 #ifndef GPUPOOL_BINDING_H
 #define GPUPOOL_BINDING_H
 
-#include <gpupool/context.h>
+#include <gpupool/channel.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -60,6 +60,12 @@ GPUPOOL_API gpupool_status gpupool_catch_up(gpupool *pool);
  * For the bundles and cells that the binding itself has put off closing. Never blocks.
  */
 GPUPOOL_API void gpupool_count_deferred(gpupool *pool, int device, int64_t bytes);
+
+/*
+ * Like gpupool_consumer_stop(), but waits for neither the daemon nor a GPU, so a finaliser may call it. Returns 1 if
+ * gpupool_consumer_close() would wait for a GPU, which a consumer that has received nothing cannot otherwise tell.
+ */
+GPUPOOL_API int gpupool_consumer_abandon(gpupool_consumer *consumer);
 
 /* Copies to or from memory on `device`, after all the GPU work queued so far. Complete on return. */
 GPUPOOL_API gpupool_status gpupool_upload(int device, void *to, const void *from_host, size_t size);

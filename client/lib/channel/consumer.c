@@ -1,4 +1,5 @@
 /* Opening, stopping and closing a consumer. */
+#include <gpupool/binding.h>
 #include <stdlib.h>
 
 #include "client/lib/channel/sources.h"
@@ -68,6 +69,16 @@ gpupool_status gpupool_consumer_open(gpupool *pool, const char *name, const gpup
     return rc;
 }
 
+/* The part of stopping that needs no daemon. Afterwards no further producer's cells are mapped. */
+static void stop_locally(gpupool_consumer *consumer)
+{
+    party_fail(&consumer->party, GPUPOOL_E_CLOSED);
+    atomic_store(&consumer->leaving, true);
+    pthread_mutex_lock(&consumer->lock);
+    sources_stop(consumer);
+    pthread_mutex_unlock(&consumer->lock);
+}
+
 gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer)
 {
     struct party *party = (struct party *)consumer;
@@ -77,16 +88,28 @@ gpupool_status gpupool_consumer_stop(gpupool_consumer *consumer)
     if (rc != 0)
         return rc;
     waits_begin(party->pool);
-    party_fail(party, GPUPOOL_E_CLOSED);
-    atomic_store(&consumer->leaving, true);
-    pthread_mutex_lock(&consumer->lock);
-    sources_stop(consumer);
-    pthread_mutex_unlock(&consumer->lock);
-
+    stop_locally(consumer);
     rc = channel_call(party->pool, &call, &CHANNEL_REQUEST(STOP, .stop = party->hold), thread_error());
     call_end(&call);
     channels_schedule(party);
     return rc;
+}
+
+int gpupool_consumer_abandon(gpupool_consumer *consumer)
+{
+    Wire__Request request = WIRE__REQUEST__INIT;
+
+    if (!consumer || consumer->party.pool->forked)
+        return 0;
+    struct party *party = &consumer->party;
+    stop_locally(consumer);
+
+    /* Nobody waits for the reply. A daemon that misses the request learns when the consumer is closed. */
+    request.body_case = WIRE__REQUEST__BODY_CHANNEL;
+    request.channel = &CHANNEL_REQUEST(STOP, .stop = party->hold);
+    rpc_post(party->pool, &request, rpc_session(party->pool).generation);
+    channels_schedule(party);
+    return party->uses_gpu;
 }
 
 void gpupool_consumer_close(gpupool_consumer *consumer)
