@@ -1,4 +1,4 @@
-#include <gpupool/ticket.h>
+#include <gpupool/binding.h>
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -72,7 +72,7 @@ gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_optio
     return rc;
 }
 
-gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size)
+static int open_ticket(gpupool *pool, const gpupool_ticket *ticket, bool catch_up, void **out, size_t *size)
 {
     struct error *err = thread_error();
     struct opened_info info;
@@ -89,7 +89,7 @@ gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **
     if (rc != 0)
         return rc;
     /* Only now is it known to be a GPU's call. It has its reference, so all that can end it is an interrupt. */
-    if (info.attachment->allocator->gpu && upkeep_catch_up(pool, err) == GPUPOOL_E_INTERRUPTED) {
+    if (catch_up && info.attachment->allocator->gpu && upkeep_catch_up(pool, err) == GPUPOOL_E_INTERRUPTED) {
         opens_end(pool, info.address, &(struct order){.id = ORDER_NONE});
         return GPUPOOL_E_INTERRUPTED;
     }
@@ -97,6 +97,16 @@ gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **
     if (size)
         *size = info.size;
     return GPUPOOL_OK;
+}
+
+gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size)
+{
+    return open_ticket(pool, ticket, true, out, size);
+}
+
+gpupool_status gpupool_open_only(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size)
+{
+    return open_ticket(pool, ticket, false, out, size);
 }
 
 gpupool_status gpupool_ipc_handle(gpupool *pool, void *ptr, gpupool_ipc_info *out)

@@ -10,6 +10,7 @@
 #define GPUPOOL_BINDING_H
 
 #include <gpupool/channel.h>
+#include <gpupool/ticket.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -54,6 +55,9 @@ GPUPOOL_API gpupool_status gpupool_synchronize(gpupool *pool);
  * costs nothing otherwise. gpupool_alloc(), gpupool_alloc_ready() and gpupool_open() begin with it.
  */
 GPUPOOL_API gpupool_status gpupool_catch_up(gpupool *pool);
+
+/* Like gpupool_open(), but without that, for a caller who may know of a capture and catches up by itself. */
+GPUPOOL_API gpupool_status gpupool_open_only(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size);
 
 /*
  * Adds to the bytes that `gpupoolctl clients` shows as waiting for the program's next call, or subtracts if negative.
