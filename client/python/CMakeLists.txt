@@ -3,26 +3,30 @@ file(GLOB sources CONFIGURE_DEPENDS core/*.c)
 # Only pip builds the extension. Elsewhere it is just entered in compile_commands.json, for clang-tidy and editors.
 if(NOT SKBUILD)
     add_library(python-core OBJECT EXCLUDE_FROM_ALL ${sources})
-    target_link_libraries(python-core PRIVATE gpupool-client-internal)
+    target_compile_definitions(python-core PRIVATE PACKAGE_VERSION="${PROJECT_VERSION}")
     return()
 endif()
 
 # The wheel. The package's folder is the install prefix: it gets _core, bin/ with the programs, and lib/.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
+# The loader knows a library by its SONAME, so a C plug-in and the extension both use the copy that was loaded first.
 add_library(_core MODULE ${sources})
 set_target_properties(_core PROPERTIES PREFIX "" SUFFIX .abi3.so INSTALL_RPATH $ORIGIN/lib)
-target_link_libraries(_core PRIVATE
-    Python::SABIModule -Wl,--whole-archive gpupool-client-internal -Wl,--no-whole-archive)
-# A program may have libgpupool-client loaded too: neither copy may call into the other.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+target_compile_definitions(_core PRIVATE PACKAGE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE Python::SABIModule gpupool-client Threads::Threads)
+
+# A wheel holds no symbolic links, so the library's file is named after its SONAME.
+get_target_property(soversion gpupool-client SOVERSION)
+set_target_properties(gpupool-client PROPERTIES VERSION ${soversion} INSTALL_RPATH $ORIGIN)
 
 # An RPATH, unlike a RUNPATH, also serves the libraries of the libraries.
 set_target_properties(gpupoold gpupoolctl PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
-foreach(target _core gpupoold gpupoolctl)
+foreach(target _core gpupool-client gpupoold gpupoolctl)
     target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
 install(TARGETS _core DESTINATION .)
+install(TARGETS gpupool-client LIBRARY DESTINATION lib NAMELINK_SKIP)
 install(CODE "set(programs $<TARGET_FILE:gpupoold> $<TARGET_FILE:gpupoolctl>)")
 install(SCRIPT carry_libraries.cmake)

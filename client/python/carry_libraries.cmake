@@ -1,4 +1,4 @@
-# Copies every library that `programs` load, but for the C library's own, into lib/. _core needs no others.
+# Copies every library that `programs` load, but for the C library's own, into lib/. They cover libgpupool-client too.
 file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${programs} RESOLVED_DEPENDENCIES_VAR libraries
     PRE_EXCLUDE_REGEXES "^ld-" "^ld64" "^lib(c|dl|m|pthread|resolv|rt|gcc_s)\\.so")
 

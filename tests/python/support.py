@@ -13,7 +13,7 @@ import gpupool
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GPUPOOL_BUILD_DIR", ROOT / "build")).resolve()
-PROGRAMS = Path(gpupool.__file__).parent / "bin"
+PROGRAMS = Path(gpupool.__file__).parent.resolve() / "bin"
 PATIENCE_S = 60
 MIB = 1 << 20
 
@@ -25,15 +25,15 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
-def start_python(code, **options):
+def start_python(code, prelude="import gpupool\n", **options):
     """Python 3.12 warns of a fork in a process with threads, and a context has one."""
-    command = [sys.executable, "-W", "ignore:This process", "-c", "import gpupool\n" + textwrap.dedent(code)]
+    command = [sys.executable, "-W", "ignore:This process", "-c", prelude + textwrap.dedent(code)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
 
 
-def run_python(code, status=0):
+def run_python(code, status=0, **options):
     """Gives what it printed. It must print nothing to standard error."""
-    process = start_python(code, stderr=subprocess.PIPE)
+    process = start_python(code, stderr=subprocess.PIPE, **options)
     printed, complaints = process.communicate(timeout=PATIENCE_S)
     assert (process.returncode, complaints) == (status, "")
     return printed.strip()

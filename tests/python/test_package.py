@@ -29,7 +29,7 @@ def test_it_is_typed_and_has_the_librarys_version_and_the_stable_abi():
     assert (PROGRAMS.parent / "py.typed").exists()
 
 
-@pytest.mark.parametrize("file", ["bin/gpupoold", "bin/gpupoolctl", "_core.abi3.so"])
+@pytest.mark.parametrize("file", ["bin/gpupoold", "bin/gpupoolctl", "_core.abi3.so", "lib/libgpupool-client.so.0"])
 def test_it_needs_only_the_c_library_of_the_system(file):
     listing = subprocess.run(["ldd", PROGRAMS.parent / file], check=True, capture_output=True, text=True).stdout
     libraries = dict(re.findall(r"(\S+) => (\S+)", listing))

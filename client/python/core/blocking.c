@@ -55,11 +55,8 @@ static void stop_relaying(void)
         sched_yield();
 
     /* An interrupt that came too late for this call must not end the next. */
-    if (atomic_exchange(&signalled, false) && pool) {
-        struct wait wait = wait_begin(pool);
-        struct error ignored;
-        wait_is_interrupted(&wait, &ignored);
-    }
+    if (atomic_exchange(&signalled, false) && pool)
+        gpupool_cancel_interrupt(pool);
 }
 
 PyThreadState *blocking_begin(gpupool *pool)

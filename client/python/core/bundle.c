@@ -263,8 +263,11 @@ static PyObject *core_bundle_is_current(PyObject *module, PyObject *object)
     (void)module;
     if (!as_bundle(object, &bundle))
         return NULL;
-    int rc = context_check(bundle->pool, thread_error());
-    return rc != 0 ? raise_status(rc) : PyBool_FromLong(gpupool_bundle_is_current(bundle->object));
+    if (gpupool_is_forked(bundle->pool)) {
+        gpupool_set_last_error("this bundle was opened by the parent process; open it again after a fork");
+        return raise_status(GPUPOOL_E_FORKED);
+    }
+    return PyBool_FromLong(gpupool_bundle_is_current(bundle->object));
 }
 
 /* ---- Managing ---- */

@@ -13,13 +13,21 @@ typedef int attempt_fn(struct handle *party, int timeout_ms, gpupool_cell *out);
 /* The library's sentence speaks of the last slice. */
 static void restate_timeout(int slice_ms, int timeout_ms)
 {
-    struct error *err = thread_error(), said = *err;
-    char slice[32];
+    const char *said = gpupool_last_error();
+    char slice[32], restated[1024];
 
     int length = snprintf(slice, sizeof(slice), " %d ms", slice_ms);
-    const char *at = strstr(said.text, slice);
-    if (at)
-        error_format(err, "%.*s %d ms%s", (int)(at - said.text), said.text, timeout_ms, at + length);
+    const char *at = strstr(said, slice);
+    if (!at)
+        return;
+    snprintf(restated, sizeof(restated), "%.*s %d ms%s", (int)(at - said), said, timeout_ms, at + length);
+    gpupool_set_last_error(restated);
+}
+
+static int refuse_closed(void)
+{
+    gpupool_set_last_error("this end of the channel has been closed");
+    return GPUPOOL_E_CLOSED;
 }
 
 static int attempt_locked(struct handle *party, attempt_fn *attempt, int timeout_ms, gpupool_cell *out)
@@ -29,8 +37,7 @@ static int attempt_locked(struct handle *party, attempt_fn *attempt, int timeout
     PyThreadState *thread = may_ask_daemon ? blocking_begin(party->pool) : PyEval_SaveThread();
 
     handle_lock(party);
-    int rc = party->closed ? error_set(thread_error(), GPUPOOL_E_CLOSED, "this end of the channel has been closed")
-                           : attempt(party, timeout_ms, out);
+    int rc = party->closed ? refuse_closed() : attempt(party, timeout_ms, out);
     handle_unlock(party);
     if (may_ask_daemon)
         blocking_end(thread, &(int){GPUPOOL_OK});
@@ -310,7 +317,7 @@ static PyObject *core_consumer_stop(PyObject *module, PyObject *object)
     (void)module;
     if (!as_consumer(object, &consumer))
         return NULL;
-    if (consumer->pool->forked || atomic_exchange(&consumer->closed, true))
+    if (gpupool_is_forked(consumer->pool) || atomic_exchange(&consumer->closed, true))
         return Py_NewRef(Py_None);
 
     PyThreadState *thread = blocking_begin(consumer->pool);

@@ -25,13 +25,13 @@ static PyObject *core_connect(PyObject *module, PyObject *args)
         struct handle *context = handle_new(HANDLE_CONTEXT, NULL, end_context);
         if (!context)
             return NULL;
-        context->object = context->pool = context_new();
+        context->object = context->pool = gpupool_context_new();
         if (!context->pool) {
             Py_DECREF(&context->base);
             return PyErr_NoMemory();
         }
         PyThreadState *thread = blocking_begin(context->pool);
-        int failed = context_start(context->pool, &options, thread_error());
+        int failed = gpupool_context_start(context->pool, &options);
         if (!blocking_end(thread, &failed))
             return handle_result(context, failed);
         Py_DECREF(&context->base);
@@ -63,12 +63,11 @@ static PyObject *core_devices(PyObject *module, PyObject *object)
 
 static PyObject *core_current_gpu(PyObject *module, PyObject *unused)
 {
-    struct gpu *gpu;
-    int failed;
+    int device, failed;
 
     (void)module, (void)unused;
-    BLOCKING(failed, NULL, gpu_current(&gpu, thread_error()));
-    return failed ? NULL : PyLong_FromLong(gpu->ordinal);
+    BLOCKING(failed, NULL, gpupool_current_device(&device));
+    return failed ? NULL : PyLong_FromLong(device);
 }
 
 static PyObject *core_mem_info(PyObject *module, PyObject *args)

@@ -7,10 +7,15 @@
 #define Py_LIMITED_API 0x030B0000 /* the first to have the buffer protocol */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <gpupool/binding.h>
+#include <gpupool/gpupool.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-#include "client/lib/context.h"
+#include "common/base.h"
 
 /* ---- Handles ---- */
 
@@ -92,11 +97,8 @@ static inline PyObject *none_unless(int failed)
 /* Text from the daemon or from other programs need not be UTF-8. NULL gives None. A converter for Py_BuildValue. */
 PyObject *text_from(const char *text);
 
-/* Waits for all of this process's work on a device. The host has none. */
+/* For memory on a GPU, waits for all of this process's GPU work. Host memory needs no wait. */
 int device_finish(gpupool *pool, int device);
-
-/* Frees once the work queued so far on every stream has finished, since a view may have been used on any. */
-int free_after_every_stream(gpupool *pool, void *address);
 
 /* ---- The module's parts ---- */
 

@@ -34,7 +34,7 @@ static void handle_dealloc(PyObject *self)
 
     if (handle->weak_references)
         PyObject_ClearWeakRefs(self);
-    if (handle->object && !handle->pool->forked) {
+    if (handle->object && !gpupool_is_forked(handle->pool)) {
         PyThreadState *thread = PyEval_SaveThread();
         handle->end(handle);
         PyEval_RestoreThread(thread);
@@ -48,7 +48,7 @@ static void handle_dealloc(PyObject *self)
 /* A wait gives the lock up between its slices. The turnstile keeps it from taking it back ahead of another thread. */
 void handle_lock(struct handle *handle)
 {
-    if (handle->pool->forked)
+    if (gpupool_is_forked(handle->pool))
         return;
     pthread_mutex_lock(&handle->turnstile);
     pthread_mutex_lock(&handle->lock);
@@ -57,7 +57,7 @@ void handle_lock(struct handle *handle)
 
 void handle_unlock(struct handle *handle)
 {
-    if (!handle->pool->forked)
+    if (!gpupool_is_forked(handle->pool))
         pthread_mutex_unlock(&handle->lock);
 }
 
@@ -111,7 +111,7 @@ int as_size(PyObject *object, size_t *out)
 static PyObject *get_forked(PyObject *self, void *unused)
 {
     (void)unused;
-    return PyBool_FromLong(((struct handle *)self)->pool->forked);
+    return PyBool_FromLong(gpupool_is_forked(((struct handle *)self)->pool));
 }
 
 static PyObject *get_pointer(PyObject *self, void *unused)

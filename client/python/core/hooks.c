@@ -21,14 +21,14 @@ void *gpupool_cupy_alloc(void *pool, size_t size, int device)
 {
     void *address;
 
-    return gpupool_alloc(pool, device, size, &address) == GPUPOOL_OK ? address : NULL;
+    return gpupool_alloc_ready(pool, device, size, 0, &address) == GPUPOOL_OK ? address : NULL;
 }
 
 void gpupool_cupy_free(void *pool, void *address, int device)
 {
     (void)device;
     if (address)
-        free_after_every_stream(pool, address);
+        gpupool_free_deferred(pool, address);
 }
 
 /* What is carved has no work pending on any stream, so it is ready for this one. */
@@ -44,7 +44,7 @@ void gpupool_torch_free(void *address, size_t size, int device, gpupool_stream s
 {
     (void)size, (void)device, (void)stream;
     for (const struct torch_context *context = latest; address && context; context = context->earlier)
-        if (free_after_every_stream(context->pool, address) == 0)
+        if (gpupool_free_deferred(context->pool, address) == GPUPOOL_OK)
             return;
 }
 

@@ -1,29 +1,15 @@
 /* Allocations, tickets, and copying and ordering on any memory. */
 #include "client/python/core/core.h"
 
-#include "client/lib/pool/allocator.h"
-
 int device_finish(gpupool *pool, int device)
 {
-    struct gpu *gpu;
-
-    int rc = context_check(pool, thread_error());
-    if (rc != 0 || device == GPUPOOL_HOST)
-        return rc;
-    rc = gpu_by_ordinal(device, &gpu, thread_error());
-    return rc != 0 ? rc : gpu->ops->context_sync(gpu, thread_error());
+    return device == GPUPOOL_HOST ? GPUPOOL_OK : (int)gpupool_synchronize(pool);
 }
 
-int free_after_every_stream(gpupool *pool, void *address)
-{
-    int rc = context_check(pool, thread_error());
-
-    return rc != 0 ? rc : allocator_free(allocator_of(pool), (uintptr_t)address, NULL, true, thread_error());
-}
-
+/* A view may have been used on any stream. */
 static void end_allocation(struct handle *handle)
 {
-    free_after_every_stream(handle->pool, handle->object);
+    gpupool_free_deferred(handle->pool, handle->object);
 }
 
 static PyObject *core_alloc(PyObject *module, PyObject *args)
@@ -38,7 +24,7 @@ static PyObject *core_alloc(PyObject *module, PyObject *args)
     struct handle *allocation = handle_new(HANDLE_ALLOCATION, context, end_allocation);
     if (!allocation)
         return NULL;
-    BLOCKING(failed, context->pool, gpupool_alloc(context->pool, device, size, &allocation->object));
+    BLOCKING(failed, context->pool, gpupool_alloc_ready(context->pool, device, size, 0, &allocation->object));
     return handle_result(allocation, failed);
 }
 
@@ -102,21 +88,13 @@ static PyObject *core_open(PyObject *module, PyObject *args)
 /* After all the work queued so far, on whichever stream the memory was last used. */
 static int copy(int device, bool upload, void *to, const void *from, size_t size)
 {
-    struct error *err = thread_error();
-    struct gpu *gpu;
-
     if (size == 0)
         return 0;
     if (device == GPUPOOL_HOST) {
         memmove(to, from, size);
         return 0;
     }
-    int rc = gpu_by_ordinal(device, &gpu, err);
-    if (rc == 0)
-        rc = gpu->ops->context_sync(gpu, err);
-    if (rc == 0)
-        rc = (upload ? gpu->ops->copy_to_device : gpu->ops->copy_to_host)(gpu, to, from, size, NULL, err);
-    return rc != 0 ? rc : gpu->ops->stream_sync(gpu, NULL, err);
+    return (int)(upload ? gpupool_upload : gpupool_download)(device, to, from, size);
 }
 
 /* `owner` is an argument only so that the memory lasts as long as the call. */
@@ -149,26 +127,6 @@ static PyObject *core_finish_device(PyObject *module, PyObject *args)
     return none_unless(failed);
 }
 
-/* A capturing stream may not wait for an event from outside its capture. */
-static int follow_default_stream(int device, gpupool_stream stream)
-{
-    struct error *err = thread_error();
-    struct gpu_event event = {0};
-    bool capturing = false;
-    struct gpu *gpu;
-
-    int rc = gpu_by_ordinal(device, &gpu, err);
-    if (rc == 0)
-        rc = gpu->ops->stream_is_capturing(gpu, stream, &capturing, err);
-    if (rc != 0 || capturing)
-        return rc;
-    rc = gpu->ops->event_record(gpu, &event, NULL, err);
-    if (rc == 0)
-        rc = gpu->ops->stream_wait(gpu, stream, &event, err);
-    gpu->ops->event_destroy(gpu, &event);
-    return rc;
-}
-
 static PyObject *core_follow_default_stream(PyObject *module, PyObject *args)
 {
     gpupool_stream stream;
@@ -177,7 +135,7 @@ static PyObject *core_follow_default_stream(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "iO&", &device, as_pointer, &stream))
         return NULL;
-    BLOCKING(failed, NULL, follow_default_stream(device, stream));
+    BLOCKING(failed, NULL, gpupool_follow_default_stream(device, stream));
     return none_unless(failed);
 }
 

@@ -17,15 +17,19 @@ static int fill_module(PyObject *module)
     PyObject *exporter = PyType_FromSpec(&exporter_spec);
     int rc = PyModule_AddObjectRef(module, "Exporter", exporter);
     Py_XDECREF(exporter);
-    return rc < 0 ? rc : PyModule_AddStringConstant(module, "version", gpupool_version());
+    return rc < 0 ? rc : PyModule_AddStringConstant(module, "version", PACKAGE_VERSION);
 }
 
 PyMODINIT_FUNC PyInit__core(void); // NOLINT(readability-identifier-naming): Python chooses the name
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    PyObject *module = PyModule_Create(&definition);
+    /* A library that lacks one of our calls does not get this far: the loader has refused it. */
+    if (strverscmp(gpupool_version(), PACKAGE_VERSION) < 0)
+        return PyErr_Format(PyExc_ImportError, "libgpupool-client %s is older than the package's %s", gpupool_version(),
+                            PACKAGE_VERSION);
 
+    PyObject *module = PyModule_Create(&definition);
     if (module && fill_module(module) < 0)
         Py_CLEAR(module);
     return module;

@@ -6,6 +6,7 @@ gpupool.torch and gpupool.cupy import their frameworks, and are themselves impor
 import importlib
 from typing import TYPE_CHECKING
 
+from gpupool import _library  # noqa: F401 - it must be the first to load the extension
 from gpupool._array import Array
 from gpupool._buffer import Buffer
 from gpupool._bundle import Block, Bundle, BundleInfo, source_key
