@@ -1,5 +1,6 @@
 """What the tests share: waiting, other processes, the daemon's figures, and the fake driver."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -35,7 +36,7 @@ def run_python(code, status=0, **options):
     """Gives what it printed. It must print nothing to standard error."""
     process = start_python(code, stderr=subprocess.PIPE, **options)
     printed, complaints = process.communicate(timeout=PATIENCE_S)
-    assert (process.returncode, complaints) == (status, "")
+    assert (process.returncode, complaints) == (status, ""), complaints
     return printed.strip()
 
 
@@ -58,6 +59,15 @@ def stats():
 
 def leased_bytes():
     return sum(device["leased_bytes"] for device in stats()["devices"])
+
+
+def own_clients():
+    return [client for client in json.loads(ctl("clients", "--json"))["clients"] if client["pid"] == os.getpid()]
+
+
+def deferred_bytes():
+    """What `gpupoolctl clients` shows as waiting for this process's next call."""
+    return sum(each["deferred_bytes"] for client in own_clients() for each in client["devices"])
 
 
 def is_all_returned(pool):
@@ -85,6 +95,21 @@ class Driver:
         self.call("cuStreamCreate", ctypes.byref(stream), 1)
         return stream.value
 
+    def calls(self, name):
+        """How often this process has made a call."""
+        return self.library.fakecuda_calls(0, name.encode())
+
+    @contextlib.contextmanager
+    def capture(self, stream=None):
+        """Captures a graph as PyTorch does, in the global mode. Fails if anything in the block spoils the capture."""
+        stream, graph = stream or self.stream(), ctypes.c_void_p()
+        self.call("cuStreamBeginCapture_v2", stream, 0)
+        try:
+            yield stream
+        finally:
+            self.call("cuStreamEndCapture", stream, ctypes.byref(graph))
+            self.call("cuGraphDestroy", graph)
+
     def queue_fill(self, address, value, size, stream):
         self.call("cuMemsetD8Async", address, value, size, stream)
 
@@ -96,6 +121,19 @@ class Driver:
         data = ctypes.string_at(pinned, size)
         self.call("cuMemFreeHost", pinned)
         return data
+
+
+def assert_late_work_hits_no_later_allocation(fake, allocate, free):
+    late, prompt = fake.stream(), fake.stream()
+    first = allocate(MIB)
+    fake.queue_fill(first, 1, MIB, late)
+    free(first)
+    second = allocate(MIB)
+    fake.queue_fill(second, 2, MIB, prompt)
+    fake.call("cuStreamSynchronize", prompt)
+    fake.call("cuStreamSynchronize", late)
+    assert fake.read(second, MIB, prompt) == bytes([2]) * MIB
+    free(second)
 
 
 class DLTensor(ctypes.Structure):
@@ -121,12 +159,21 @@ class DLVersioned(ctypes.Structure):
         ("tensor", DLTensor),
     )
 
+    def delete(self):
+        self.deleter(ctypes.addressof(self))
 
-def look_inside(capsule):
-    """Valid while the capsule lives."""
+
+USED_NAME = b"used_dltensor_versioned"  # a capsule keeps only a pointer to its name
+
+
+def look_inside(capsule, take=False):
+    """Valid while the capsule lives. With `take`, until its delete(), as for a framework that imports it."""
     get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     if "dltensor_versioned" in repr(capsule):
-        return DLVersioned.from_address(get(capsule, b"dltensor_versioned"))
+        tensor = DLVersioned.from_address(get(capsule, b"dltensor_versioned"))
+        if take:
+            ctypes.pythonapi.PyCapsule_SetName(ctypes.py_object(capsule), USED_NAME)
+        return tensor
     return DLTensor.from_address(get(capsule, b"dltensor"))

@@ -1,14 +1,11 @@
 """GPU memory on the fake driver, whose queued work runs only when something waits for it."""
 
 import ctypes
-import time
-import weakref
 
 import gpupool
 import numpy as np
 import pytest
-from gpupool import _core
-from support import MIB, PATIENCE_S, is_all_returned, leased_bytes, look_inside, run_python, wait_until
+from support import assert_late_work_hits_no_later_allocation, is_all_returned, look_inside, run_python
 
 pytestmark = pytest.mark.usefixtures("fake")
 
@@ -92,19 +89,6 @@ def test_a_cell_goes_back_only_after_its_readers_work(pool, fake, named):
     assert copy.read() == b"A"
 
 
-def assert_late_work_hits_no_later_allocation(fake, allocate, free):
-    late, prompt = fake.stream(), fake.stream()
-    first = allocate(MIB)
-    fake.queue_fill(first, 1, MIB, late)
-    free(first)
-    second = allocate(MIB)
-    fake.queue_fill(second, 2, MIB, prompt)
-    fake.call("cuStreamSynchronize", prompt)
-    fake.call("cuStreamSynchronize", late)
-    assert fake.read(second, MIB, prompt) == bytes([2]) * MIB
-    free(second)
-
-
 def test_a_buffer_is_freed_behind_every_stream(pool, fake):
     buffers = {}
 
@@ -116,55 +100,6 @@ def test_a_buffer_is_freed_behind_every_stream(pool, fake):
     assert_late_work_hits_no_later_allocation(fake, allocate, buffers.pop)
 
 
-def hook(name, result, *parameters):
-    return ctypes.CFUNCTYPE(result, *parameters)((name, ctypes.CDLL(_core.__file__)))
-
-
-POINTER, SIZE, INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def torch_hooks(context, stream):
-    _core.set_torch_context(context)
-    allocate = hook("gpupool_torch_alloc", POINTER, SIZE, INT, POINTER)
-    free = hook("gpupool_torch_free", None, POINTER, SIZE, INT, POINTER)
-    return lambda size: allocate(size, 0, stream), lambda address: free(address, MIB, 0, stream)
-
-
-def cupy_hooks(context, _):
-    allocate = hook("gpupool_cupy_alloc", POINTER, POINTER, SIZE, INT)
-    free = hook("gpupool_cupy_free", None, POINTER, POINTER, INT)
-    return lambda size: allocate(context.pointer, size, 0), lambda address: free(context.pointer, address, 0)
-
-
-@pytest.mark.parametrize("hooks", [torch_hooks, cupy_hooks])
-def test_allocator_hooks(pool, fake, hooks):
-    context = pool._hooks_handle()
-    allocate, free = hooks(context, fake.stream())
-    assert_late_work_hits_no_later_allocation(fake, allocate, free)
-    assert allocate(0) is None
-    free(None)
-    assert allocate(2 << 30) is None
-    assert "GiB" in gpupool.last_error()
-
-    # A framework that drops its cache asks again at once.
-    for _ in range(3):
-        segment = allocate(800 * MIB)
-        assert segment and leased_bytes() >= 800 * MIB
-        fake.queue_fill(segment, 1, 1, fake.stream())
-        free(segment)
-    _core.trim(context)
-    assert leased_bytes() == 0
-
-
-def test_allocator_hooks_are_refused_at_once_so_that_a_framework_drops_its_cache(daemon):
-    with gpupool.connect(alloc_timeout=PATIENCE_S) as pool:
-        allocate, free = cupy_hooks(pool._hooks_handle(), None)
-        cached, began = allocate(800 * MIB), time.monotonic()
-        assert allocate(800 * MIB) is None
-        assert time.monotonic() - began < PATIENCE_S
-        free(cached)
-
-
 def test_cuda_without_a_number_is_the_current_gpu(pool, fake):
     second = ctypes.c_void_p()
     fake.call("cuDevicePrimaryCtxRetain", ctypes.byref(second), 1)
@@ -174,14 +109,3 @@ def test_cuda_without_a_number_is_the_current_gpu(pool, fake):
     finally:
         fake.call("cuCtxSetCurrent", fake.context)
     assert pool.empty(1, device="cuda").device == "cuda:0"
-
-
-def test_pytorchs_segments_go_back_to_the_context_they_came_from(pool):
-    earlier = weakref.ref(pool._hooks_handle())
-    allocate, free = torch_hooks(earlier(), None)
-    segment = allocate(MIB)
-    pool.close()
-    torch_hooks(gpupool.connect()._hooks_handle(), None)
-    free(segment)
-    _core.trim(earlier())
-    wait_until(lambda: leased_bytes() == 0)

@@ -65,3 +65,9 @@ def test_an_array_that_nobody_receives_is_let_go(daemon):
     wait_until(lambda: is_all_returned(pool))
     with pytest.raises(gpupool.NotFoundError):
         ForkingPickler.loads(message)
+
+
+def test_trimming_returns_the_memory_of_received_arrays(pool, device):
+    pickled = ForkingPickler.dumps(pool.array(b"abc", device=device))
+    assert ForkingPickler.loads(pickled).read() == b"abc"
+    assert is_all_returned(pool)

@@ -6,6 +6,22 @@ static void end_bundle(struct handle *handle)
     gpupool_bundle_close(handle->object);
 }
 
+/* Returns NULL with an exception. `device` is where the call wants memory. */
+static struct handle *bundle_new(struct handle *context, int device)
+{
+    return deferred_before_request(context, device) < 0 ? NULL : handle_new(HANDLE_BUNDLE, context, end_bundle);
+}
+
+/* The blocks say where the memory is: a bundle that belongs on a GPU may be mapped as its host copy. */
+static void locate_bundle(struct handle *bundle)
+{
+    gpupool_block block;
+
+    if (bundle->object && gpupool_bundle_block_count(bundle->object) > 0 &&
+        gpupool_bundle_block(bundle->object, 0, &block) == GPUPOOL_OK)
+        handle_locate(bundle, block.device, gpupool_bundle_describe(bundle->object)->size);
+}
+
 /* Borrows the tuple's strings. */
 static int as_options(PyObject *tuple, gpupool_bundle_options *out)
 {
@@ -35,11 +51,12 @@ static PyObject *core_bundle_open(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&sO&i", as_context, &context, &name, as_options, &options, &timeout_ms))
         return NULL;
-    struct handle *bundle = handle_new(HANDLE_BUNDLE, context, end_bundle);
+    struct handle *bundle = bundle_new(context, ANY_DEVICE);
     if (!bundle)
         return NULL;
     uint64_t deadline = deadline_after(timeout_ms);
     BLOCKING(failed, context->pool, open_bundle(bundle, name, &options, deadline));
+    locate_bundle(bundle);
     return handle_result(bundle, failed);
 }
 
@@ -53,13 +70,14 @@ static PyObject *core_bundle_open_or_create(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&siO&i", as_context, &context, &name, &device, as_options, &options, &timeout_ms))
         return NULL;
-    struct handle *bundle = handle_new(HANDLE_BUNDLE, context, end_bundle);
+    struct handle *bundle = bundle_new(context, device);
     if (!bundle)
         return NULL;
     uint64_t deadline = deadline_after(timeout_ms);
     BLOCKING(failed, context->pool,
              gpupool_bundle_open_or_create(context->pool, name, device, &options, remaining_ms(deadline),
                                            (gpupool_bundle **)&bundle->object, &must_load));
+    locate_bundle(bundle);
     return Py_BuildValue("NN", handle_result(bundle, failed), PyBool_FromLong(must_load));
 }
 
@@ -108,7 +126,7 @@ static PyObject *core_bundle_create(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&siO&O!", as_context, &context, &name, &device, as_options, &options, &PyTuple_Type,
                           &tuple))
         return NULL;
-    struct handle *bundle = handle_new(HANDLE_BUNDLE, context, end_bundle);
+    struct handle *bundle = bundle_new(context, device);
     if (!bundle)
         return NULL;
     gpupool_block_spec *specs = read_array(tuple, sizeof(*specs), read_spec, &count);
@@ -117,6 +135,7 @@ static PyObject *core_bundle_create(PyObject *module, PyObject *args)
                  gpupool_bundle_create(context->pool, name, device, specs, count, &options,
                                        (gpupool_bundle **)&bundle->object));
     PyMem_Free(specs);
+    locate_bundle(bundle);
     return handle_result(bundle, failed);
 }
 
@@ -136,6 +155,8 @@ static PyObject *core_bundle_define(PyObject *module, PyObject *args)
     if (specs)
         BLOCKING(failed, bundle->pool, gpupool_bundle_define(bundle->object, specs, count));
     PyMem_Free(specs);
+    if (!failed)
+        locate_bundle(bundle);
     return none_unless(failed);
 }
 
@@ -303,6 +324,8 @@ static PyObject *call_by_name(PyObject *args, gpupool_status (*call)(gpupool *, 
     int failed;
 
     if (!PyArg_ParseTuple(args, "O&s", as_context, &context, &name))
+        return NULL;
+    if (deferred_before_request(context, ANY_DEVICE) < 0) /* a dropped handle would count as a reader */
         return NULL;
     BLOCKING(failed, context->pool, call(context->pool, name));
     return none_unless(failed);

@@ -1,22 +1,22 @@
 /*
  * Producers, consumers and their cells. A wait for a peer goes in slices, which costs a busy channel nothing. Between
- * slices, signal handlers run, and other threads may use or close the party.
+ * slices, signal handlers run, other threads may use or close the party, and GPU cells that they have dropped go back.
  */
 #include "client/python/core/core.h"
 
 enum {
-    SLICE_MS = 50
+    LONGEST_SLICE_MS = 50
 };
 
 typedef int attempt_fn(struct handle *party, int timeout_ms, gpupool_cell *out);
 
 /* The library's sentence speaks of the last slice. */
-static void restate_timeout(int slice_ms, int timeout_ms)
+static void restate_timeout(int last_ms, int timeout_ms)
 {
     const char *said = gpupool_last_error();
     char slice[32], restated[1024];
 
-    int length = snprintf(slice, sizeof(slice), " %d ms", slice_ms);
+    int length = snprintf(slice, sizeof(slice), " %d ms", last_ms);
     const char *at = strstr(said, slice);
     if (!at)
         return;
@@ -46,14 +46,26 @@ static int attempt_locked(struct handle *party, attempt_fn *attempt, int timeout
     return rc;
 }
 
+/* A GPU cell that another thread drops goes back only between slices. That adds at most an eighth to the wait, or 1 ms.
+ */
+static int slice_ms(const struct handle *party, uint64_t began)
+{
+    if (!party->uses_gpu)
+        return LONGEST_SLICE_MS;
+    return (int)min_u64(max_u64((now_ns() - began) / NS_PER_MS / 8, 1), LONGEST_SLICE_MS);
+}
+
 /* Returns 0, or raises. */
 static int wait_in_slices(struct handle *party, attempt_fn *attempt, int timeout_ms, gpupool_cell *out)
 {
-    uint64_t deadline = deadline_after(timeout_ms);
+    uint64_t deadline = deadline_after(timeout_ms), began = party->uses_gpu ? now_ns() : 0;
 
     for (int left_ms = timeout_ms;;) {
-        bool is_last = left_ms >= 0 && left_ms <= SLICE_MS;
-        int rc = attempt_locked(party, attempt, is_last ? left_ms : SLICE_MS, out);
+        if (deferred_before_using(party) < 0)
+            return -1;
+        int slice = slice_ms(party, began);
+        bool is_last = left_ms >= 0 && left_ms <= slice;
+        int rc = attempt_locked(party, attempt, is_last ? left_ms : slice, out);
         if (rc == 0)
             return 0;
         if (rc == GPUPOOL_E_TIMEOUT && is_last) {
@@ -72,12 +84,13 @@ static int wait_in_slices(struct handle *party, attempt_fn *attempt, int timeout
     }
 }
 
-static PyObject *take_cell(struct handle *party, attempt_fn *attempt, int timeout_ms, void (*end)(struct handle *))
+/* Consumes the reference to the new handle, which may be NULL after an error. */
+static PyObject *take_cell(struct handle *handle, attempt_fn *attempt, int timeout_ms)
 {
-    struct handle *handle = handle_new(HANDLE_CELL, party, end);
     if (!handle)
         return NULL;
 
+    struct handle *party = handle->parent;
     gpupool_cell *cell = malloc(sizeof(*cell));
     if (!cell || wait_in_slices(party, attempt, timeout_ms, cell) != 0) {
         Py_DECREF(&handle->base);
@@ -85,6 +98,8 @@ static PyObject *take_cell(struct handle *party, attempt_fn *attempt, int timeou
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();
     }
     handle->object = cell;
+    handle_locate(handle, cell->device, cell->capacity);
+    party->device = cell->device;
     return Py_BuildValue("NNKiKKKy#", handle, PyLong_FromVoidPtr(cell->data), (unsigned long long)cell->size,
                          cell->device, (unsigned long long)cell->producer_id, (unsigned long long)cell->sequence,
                          (unsigned long long)cell->missed, cell->meta, (Py_ssize_t)sizeof(cell->meta));
@@ -101,6 +116,21 @@ static int as_options(PyObject *tuple, gpupool_channel_options *out)
                          &out->keep_consumers, &out->latest, &out->max_held, &out->min_producers);
     out->delivery = (gpupool_delivery)delivery;
     return parsed;
+}
+
+/* Returns NULL with an exception. Page-locking host cells counts as using a GPU, since undoing it waits for one. */
+static struct handle *party_new(enum handle_kind kind, struct handle *context, const char *name, bool pinned,
+                                void (*end)(struct handle *))
+{
+    PyObject *text = PyBytes_FromString(name);
+    struct handle *party = text ? handle_new(kind, context, end) : NULL;
+
+    if (party)
+        party->channel = PyObject_Hash(text);
+    if (party && pinned)
+        handle_uses_gpu(party);
+    Py_XDECREF(text);
+    return party;
 }
 
 /* ---- Producers ---- */
@@ -122,9 +152,12 @@ static PyObject *core_producer_open(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&siO&iO&", as_context, &context, &name, &device, as_size, &size, &cells, as_options,
                           &options))
         return NULL;
-    struct handle *producer = handle_new(HANDLE_PRODUCER, context, end_producer);
+    if (deferred_before_request(context, options.pinned && device == GPUPOOL_HOST ? ANY_DEVICE : device) < 0)
+        return NULL;
+    struct handle *producer = party_new(HANDLE_PRODUCER, context, name, options.pinned, end_producer);
     if (!producer)
         return NULL;
+    handle_locate(producer, device, size * (size_t)cells);
     BLOCKING(failed, context->pool,
              gpupool_producer_open(context->pool, name, device, size, (unsigned)cells, &options,
                                    (gpupool_producer **)&producer->object));
@@ -136,12 +169,11 @@ static int attempt_acquire(struct handle *producer, int timeout_ms, gpupool_cell
     return gpupool_acquire(producer->object, timeout_ms, out);
 }
 
-/* Work that was queued on the cell must not write into its next use. */
+/* A GPU cell gets here after a wait for every stream, so that work queued on it cannot write into its next use. */
 static void end_unsent_cell(struct handle *handle)
 {
     gpupool_cell *cell = handle->object;
 
-    device_finish(handle->pool, cell->device);
     handle_lock(handle->parent);
     gpupool_discard(handle->parent->object, cell);
     handle_unlock(handle->parent);
@@ -156,7 +188,7 @@ static PyObject *core_acquire(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&i", as_producer, &producer, &timeout_ms))
         return NULL;
-    return take_cell(producer, attempt_acquire, timeout_ms, end_unsent_cell);
+    return take_cell(handle_new(HANDLE_CELL, producer, end_unsent_cell), attempt_acquire, timeout_ms);
 }
 
 static int send_cell(struct handle *handle, gpupool_cell *cell, bool has_stream, gpupool_stream stream)
@@ -166,6 +198,8 @@ static int send_cell(struct handle *handle, gpupool_cell *cell, bool has_stream,
     int rc = has_stream ? 0 : device_finish(handle->pool, cell->device);
     if (rc != 0)
         return rc;
+    if (stream)
+        handle_uses_gpu(producer);
     handle_lock(producer);
     rc = has_stream ? gpupool_send_async(producer->object, cell, stream) : gpupool_send(producer->object, cell);
     handle_unlock(producer);
@@ -184,6 +218,8 @@ static PyObject *core_send(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&O&y#pO&", as_cell, &handle, as_size, &size, &meta, &meta_size, &has_stream,
                           as_pointer, &stream))
+        return NULL;
+    if (deferred_before_using(handle->parent) < 0)
         return NULL;
     gpupool_cell *cell = handle->object;
     if (!cell || handle->parent->kind != HANDLE_PRODUCER || meta_size > GPUPOOL_CELL_META_SIZE)
@@ -239,6 +275,17 @@ static void end_consumer(struct handle *handle)
     gpupool_consumer_close(handle->object);
 }
 
+/* A consumer that waits to be closed must not hold its producers back. It may have mapped GPU cells without a receive.
+ */
+static void abandon_consumer(struct handle *handle)
+{
+    pthread_mutex_lock(&handle->release_lock);
+    bool has_used_gpu = gpupool_consumer_abandon(handle->object);
+    pthread_mutex_unlock(&handle->release_lock);
+    if (has_used_gpu)
+        handle_uses_gpu(handle);
+}
+
 static PyObject *core_consumer_open(PyObject *module, PyObject *args)
 {
     gpupool_channel_options options;
@@ -252,9 +299,12 @@ static PyObject *core_consumer_open(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&sO&OO&", as_context, &context, &name, as_options, &options, &stream_owner,
                           as_pointer, &stream))
         return NULL;
-    struct handle *consumer = handle_new(HANDLE_CONSUMER, context, end_consumer);
+    if (deferred_before_request(context, ANY_DEVICE) < 0)
+        return NULL;
+    struct handle *consumer = party_new(HANDLE_CONSUMER, context, name, options.pinned, end_consumer);
     if (!consumer)
         return NULL;
+    consumer->end_without_waiting = abandon_consumer;
     consumer->stream_owner = Py_IsNone(stream_owner) ? NULL : Py_NewRef(stream_owner);
     consumer->stream = stream;
     BLOCKING(failed, context->pool,
@@ -267,19 +317,31 @@ static int attempt_receive(struct handle *consumer, int timeout_ms, gpupool_cell
     return gpupool_receive(consumer->object, timeout_ms, out);
 }
 
-/* Nobody can be told of a failure here, so a stream that refuses falls back on waiting. */
+/* A GPU cell gets here after a wait for every stream. */
 static void end_received_cell(struct handle *handle)
 {
     struct handle *consumer = handle->parent;
-    gpupool_cell *cell = handle->object;
 
     pthread_mutex_lock(&consumer->release_lock);
-    if (!consumer->stream_owner || gpupool_release_async(consumer->object, cell, consumer->stream) != GPUPOOL_OK) {
-        device_finish(handle->pool, cell->device);
-        gpupool_release(consumer->object, cell);
-    }
+    gpupool_release(consumer->object, handle->object);
     pthread_mutex_unlock(&consumer->release_lock);
-    free(cell);
+    free(handle->object);
+}
+
+/* The library refuses a stream that is being captured. The cell then waits for a later call, even one on the host. */
+static void release_behind_stream(struct handle *handle)
+{
+    struct handle *consumer = handle->parent;
+
+    pthread_mutex_lock(&consumer->release_lock);
+    int rc = gpupool_release_async(consumer->object, handle->object, consumer->stream);
+    pthread_mutex_unlock(&consumer->release_lock);
+    if (rc == GPUPOOL_OK) {
+        free(handle->object);
+        handle->object = NULL;
+    } else if (rc == GPUPOOL_E_INVALID) {
+        handle_uses_gpu(handle);
+    }
 }
 
 static PyObject *core_receive(PyObject *module, PyObject *args)
@@ -290,7 +352,10 @@ static PyObject *core_receive(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&i", as_consumer, &consumer, &timeout_ms))
         return NULL;
-    return take_cell(consumer, attempt_receive, timeout_ms, end_received_cell);
+    struct handle *cell = handle_new(HANDLE_CELL, consumer, end_received_cell);
+    if (cell && consumer->stream_owner)
+        cell->end_without_waiting = release_behind_stream;
+    return take_cell(cell, attempt_receive, timeout_ms);
 }
 
 static PyObject *core_consumer_fd(PyObject *module, PyObject *object)

@@ -91,6 +91,11 @@ static PyObject *core_trim(PyObject *module, PyObject *object)
     (void)module;
     if (!as_context(object, &context))
         return NULL;
+
+    /* Handing GPU memory back takes a wait for all GPU work. */
+    int capturing = deferred_before_request(context, ANY_DEVICE);
+    if (capturing < 0 || (capturing && context->uses_gpu))
+        return none_unless(capturing < 0);
     BLOCKING(failed, context->pool, gpupool_trim(context->pool));
     return none_unless(failed);
 }

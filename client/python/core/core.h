@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base.h"
+#include "common/list.h"
 
 /* ---- Handles ---- */
 
@@ -31,6 +31,7 @@ enum handle_kind {
 /*
  * Owns one object of the library, and ends it when the last reference goes: there is no other way to end it. Views hold
  * the handle of their memory, and a handle holds its parent, so nothing is unmapped under a view or during a call.
+ * If it has used a GPU, the end is put off to a later call: see deferred.c.
  */
 struct handle {
     PyObject base;
@@ -41,11 +42,29 @@ struct handle {
     void *object;                   /* NULL until made, and once a cell is sent */
     void (*end)(struct handle *it); /* runs without the GIL, and not in a forked child */
 
+    /* Optional. The finaliser runs it first, in the same way, to do what needs no wait. It may end and clear `object`.
+     */
+    void (*end_without_waiting)(struct handle *it);
+
+    atomic_bool uses_gpu; /* this or one of its children ever has; see handle_uses_gpu() */
+    int device;           /* of its memory; a consumer's is that of its latest cell */
+    size_t bytes;         /* of that memory */
+    Py_hash_t channel;    /* the hash of the name, for a producer, a consumer or a cell; else NO_CHANNEL */
+
+    /* For deferred.c. */
+    struct list deferred_link, context_link;
+    pthread_t dropped_by;
+
     pthread_mutex_t turnstile, lock; /* see handle_lock() */
     pthread_mutex_t release_lock;    /* a consumer's: no release may run during a stop */
     atomic_bool closed;              /* a producer's or consumer's: ends the waits of other threads */
     PyObject *stream_owner;          /* a consumer's: keeps `stream` alive; NULL to wait for every stream */
     gpupool_stream stream;
+};
+
+enum {
+    NO_CHANNEL = -1, /* Python gives no object this hash */
+    ANY_DEVICE = -2,
 };
 
 extern PyTypeObject *handle_type;
@@ -56,6 +75,12 @@ struct handle *handle_new(enum handle_kind kind, struct handle *parent, void (*e
 
 /* Passes the handle on if the call that made its object returned 0; else drops it, and gives NULL. */
 PyObject *handle_result(struct handle *handle, int failed);
+
+/* Marks the handle and its parents. */
+void handle_uses_gpu(struct handle *handle);
+
+/* Notes where the handle's memory is, and marks it if that is a GPU. */
+void handle_locate(struct handle *handle, int device, size_t bytes);
 
 /* For calls that need the object to themselves. Not with the GIL. Does nothing in a forked child. */
 void handle_lock(struct handle *handle);
@@ -69,6 +94,32 @@ int as_consumer(PyObject *object, struct handle **out);
 int as_cell(PyObject *object, struct handle **out);
 int as_pointer(PyObject *object, void **out);
 int as_size(PyObject *object, size_t *out);
+
+/* ---- Ends that are put off ---- */
+
+/* Once, when the module is loaded. Returns 0, or -1 with an exception. */
+int deferred_start(void);
+
+/* Takes a finalised handle, and frees it once it has been ended. */
+void deferred_add(struct handle *handle);
+
+/* Once for each context, when it first uses a GPU. */
+void deferred_watch_context(struct handle *context);
+
+/* Ends every deferred handle. Not with the GIL, and not during a capture. */
+void deferred_end_all(void);
+
+/* The same, and has every context complete its deferred frees if they are due. One may hold what another needs. */
+void deferred_make_room(void);
+
+/* The rest need the GIL, and return -1 with an exception. They put the work off again if they know of a capture. */
+
+/* For a call on a channel. */
+int deferred_before_using(const struct handle *handle);
+
+/* For a call that asks for memory on `device`, or on ANY_DEVICE if it cannot tell yet. Returns 1 if it met a capture.
+ */
+int deferred_before_request(struct handle *context, int device);
 
 /* ---- Calls that wait ---- */
 
@@ -103,5 +154,5 @@ int device_finish(gpupool *pool, int device);
 /* ---- The module's parts ---- */
 
 extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
-    channel_functions[], export_functions[], hook_functions[];
+    channel_functions[], export_functions[], hook_functions[], deferred_functions[];
 extern PyType_Spec exporter_spec;

@@ -6,14 +6,18 @@ PyTypeObject *handle_type;
 
 struct handle *handle_new(enum handle_kind kind, struct handle *parent, void (*end)(struct handle *))
 {
-    struct handle *handle = (struct handle *)PyType_GenericAlloc(handle_type, 0);
+    /* Not from Python's heap, since a deferred handle is freed without the GIL. */
+    struct handle *handle = calloc(1, sizeof(*handle));
     if (!handle)
-        return NULL;
+        return (struct handle *)PyErr_NoMemory();
 
+    PyObject_Init(&handle->base, handle_type);
     handle->kind = kind;
     handle->parent = (struct handle *)Py_XNewRef((PyObject *)parent);
     handle->pool = parent ? parent->pool : NULL;
     handle->end = end;
+    handle->device = GPUPOOL_HOST;
+    handle->channel = parent ? parent->channel : NO_CHANNEL;
     pthread_mutex_init(&handle->turnstile, NULL);
     pthread_mutex_init(&handle->lock, NULL);
     pthread_mutex_init(&handle->release_lock, NULL);
@@ -28,20 +32,51 @@ PyObject *handle_result(struct handle *handle, int failed)
     return NULL;
 }
 
+void handle_uses_gpu(struct handle *handle)
+{
+    for (; handle && !handle->uses_gpu; handle = handle->parent)
+        if (!atomic_exchange(&handle->uses_gpu, true) && handle->kind == HANDLE_CONTEXT &&
+            !gpupool_is_forked(handle->pool))
+            deferred_watch_context(handle);
+}
+
+void handle_locate(struct handle *handle, int device, size_t bytes)
+{
+    handle->device = device;
+    handle->bytes = bytes;
+    if (device != GPUPOOL_HOST)
+        handle_uses_gpu(handle);
+}
+
+/* Never waits for a GPU. Says whether the object is gone. */
+static bool try_to_end(struct handle *handle)
+{
+    if (!handle->object || gpupool_is_forked(handle->pool))
+        return true;
+
+    PyThreadState *thread = PyEval_SaveThread();
+    if (handle->end_without_waiting)
+        handle->end_without_waiting(handle);
+    bool must_wait = handle->object && handle->uses_gpu;
+    if (handle->object && !must_wait)
+        handle->end(handle);
+    PyEval_RestoreThread(thread);
+    return !must_wait;
+}
+
 static void handle_dealloc(PyObject *self)
 {
     struct handle *handle = (struct handle *)self;
+    PyObject *parent = (PyObject *)handle->parent, *stream_owner = handle->stream_owner;
 
     if (handle->weak_references)
         PyObject_ClearWeakRefs(self);
-    if (handle->object && !gpupool_is_forked(handle->pool)) {
-        PyThreadState *thread = PyEval_SaveThread();
-        handle->end(handle);
-        PyEval_RestoreThread(thread);
-    }
-    Py_XDECREF(handle->stream_owner);
-    Py_XDECREF((PyObject *)handle->parent);
-    PyObject_Free(self);
+    if (try_to_end(handle))
+        free(handle);
+    else
+        deferred_add(handle);
+    Py_XDECREF(stream_owner);
+    Py_XDECREF(parent);
     Py_DECREF((PyObject *)handle_type);
 }
 
@@ -128,9 +163,17 @@ static PyObject *get_parent(PyObject *self, void *unused)
     return Py_NewRef(parent ? &parent->base : Py_None);
 }
 
-static PyGetSetDef properties[] = {{"forked", get_forked}, {"pointer", get_pointer}, {"parent", get_parent}, {0}};
+static PyObject *get_uses_gpu(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((struct handle *)self)->uses_gpu);
+}
+
+static PyGetSetDef properties[] = {
+    {"forked", get_forked}, {"uses_gpu", get_uses_gpu}, {"pointer", get_pointer}, {"parent", get_parent}, {0}};
 
 static PyMemberDef members[] = {{"__weaklistoffset__", T_PYSSIZET, offsetof(struct handle, weak_references), READONLY},
+                                {"device", T_INT, offsetof(struct handle, device), READONLY},
                                 {0}};
 
 static PyType_Slot slots[] = {

@@ -6,10 +6,20 @@ int device_finish(gpupool *pool, int device)
     return device == GPUPOOL_HOST ? GPUPOOL_OK : (int)gpupool_synchronize(pool);
 }
 
-/* A view may have been used on any stream. */
-static void end_allocation(struct handle *handle)
+/* A view may have been used on any stream. The library itself puts off the wait for that. */
+static void free_allocation(struct handle *handle)
 {
     gpupool_free_deferred(handle->pool, handle->object);
+    handle->object = NULL;
+}
+
+static struct handle *allocation_new(struct handle *context)
+{
+    struct handle *allocation = handle_new(HANDLE_ALLOCATION, context, NULL);
+
+    if (allocation)
+        allocation->end_without_waiting = free_allocation;
+    return allocation;
 }
 
 static PyObject *core_alloc(PyObject *module, PyObject *args)
@@ -21,10 +31,13 @@ static PyObject *core_alloc(PyObject *module, PyObject *args)
     (void)module;
     if (!PyArg_ParseTuple(args, "O&iO&", as_context, &context, &device, as_size, &size))
         return NULL;
-    struct handle *allocation = handle_new(HANDLE_ALLOCATION, context, end_allocation);
+    int capturing = deferred_before_request(context, device);
+    struct handle *allocation = capturing < 0 ? NULL : allocation_new(context);
     if (!allocation)
         return NULL;
-    BLOCKING(failed, context->pool, gpupool_alloc_ready(context->pool, device, size, 0, &allocation->object));
+    uint32_t flags = capturing ? GPUPOOL_ALLOC_CAPTURING : 0;
+    BLOCKING(failed, context->pool, gpupool_alloc_ready(context->pool, device, size, flags, &allocation->object));
+    handle_locate(allocation, device, size);
     return handle_result(allocation, failed);
 }
 
@@ -66,6 +79,18 @@ static PyObject *core_share(PyObject *module, PyObject *args)
     return text_from(text);
 }
 
+static int open_ticket(struct handle *allocation, const gpupool_ticket *ticket)
+{
+    gpupool_range range;
+
+    int rc = gpupool_open_only(allocation->pool, ticket, &allocation->object, NULL);
+    if (rc == GPUPOOL_OK)
+        rc = gpupool_find(allocation->pool, allocation->object, &range);
+    if (rc == GPUPOOL_OK)
+        handle_locate(allocation, range.device, range.size);
+    return rc;
+}
+
 static PyObject *core_open(PyObject *module, PyObject *args)
 {
     struct handle *context;
@@ -78,10 +103,14 @@ static PyObject *core_open(PyObject *module, PyObject *args)
     int failed = gpupool_ticket_parse(text, &ticket);
     if (failed)
         return raise_status(failed);
-    struct handle *allocation = handle_new(HANDLE_ALLOCATION, context, end_allocation);
+    struct handle *allocation = deferred_before_request(context, GPUPOOL_HOST) < 0 ? NULL : allocation_new(context);
     if (!allocation)
         return NULL;
-    BLOCKING(failed, context->pool, gpupool_open(context->pool, &ticket, &allocation->object, NULL));
+    BLOCKING(failed, context->pool, open_ticket(allocation, &ticket));
+
+    /* Only now do we know whether this call concerns a GPU. */
+    if (!failed && allocation->uses_gpu)
+        failed = deferred_before_request(context, allocation->device) < 0;
     return handle_result(allocation, failed);
 }
 
@@ -139,6 +168,22 @@ static PyObject *core_follow_default_stream(PyObject *module, PyObject *args)
     return none_unless(failed);
 }
 
+/* A stream that the driver does not know is not being captured. Beside host memory, a stream is the current GPU's. */
+static PyObject *core_is_capturing(PyObject *module, PyObject *args)
+{
+    int device, capturing = 0;
+    gpupool_stream stream;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "iO&", &device, as_pointer, &stream))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (device != GPUPOOL_HOST || gpupool_current_device(&device) == GPUPOOL_OK)
+        gpupool_stream_is_capturing(device, stream, &capturing);
+    PyEval_RestoreThread(thread);
+    return PyBool_FromLong(capturing);
+}
+
 PyMethodDef memory_functions[] = {{"alloc", core_alloc, METH_VARARGS},
                                   {"find", core_find, METH_VARARGS},
                                   {"share", core_share, METH_VARARGS},
@@ -146,4 +191,5 @@ PyMethodDef memory_functions[] = {{"alloc", core_alloc, METH_VARARGS},
                                   {"copy", core_copy, METH_VARARGS},
                                   {"finish_device", core_finish_device, METH_VARARGS},
                                   {"follow_default_stream", core_follow_default_stream, METH_VARARGS},
+                                  {"is_capturing", core_is_capturing, METH_VARARGS},
                                   {0}};

@@ -5,11 +5,13 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gpupoo
 static int fill_module(PyObject *module)
 {
     PyMethodDef *const tables[] = {blocking_functions, context_functions, memory_functions, bundle_functions,
-                                   channel_functions,  export_functions,  hook_functions};
+                                   channel_functions,  export_functions,  hook_functions,   deferred_functions};
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;
+    if (deferred_start() < 0)
+        return -1;
     handle_type = (PyTypeObject *)PyType_FromSpec(&handle_spec);
     if (!handle_type || PyModule_AddType(module, handle_type) < 0)
         return -1;

@@ -7,6 +7,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from gpupool import _library  # noqa: F401 - it must be the first to load the extension
+
+# isort: split
+from gpupool import _capture  # noqa: F401 - it registers itself with the extension
 from gpupool._array import Array
 from gpupool._buffer import Buffer
 from gpupool._bundle import Block, Bundle, BundleInfo, source_key

@@ -23,6 +23,7 @@ _MAGIC = b"GPA1"
 MAX_META = 256 - _HEADER.size
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.0005, 0.008
+_SHORTEST_SLICE_S, _LONGEST_SLICE_S = 0.001, 0.05
 
 
 @functools.lru_cache(256)
@@ -68,7 +69,7 @@ class Cell(Array):
         """Sends a producer's cell, and closes it. Views of it must not be written to any more.
 
         With a stream this returns at once, and consumers see the cell when the work on that stream has finished.
-        Without, it first waits for every stream of the cell's GPU.
+        Without, a GPU cell first waits for every stream.
         """
         if self._readonly:
             raise InvalidError("a received cell cannot be sent; give it to Producer.send(), which copies it")
@@ -84,7 +85,8 @@ class Cell(Array):
             if kind is None and not self._readonly and self._held is not None:
                 self.send()
         finally:
-            self._held = None
+            if self._held is not None:
+                self.close()
 
 
 async def _poll(attempt: Callable[[], _Result], timeout: float | None) -> _Result:
@@ -142,9 +144,10 @@ class Producer(_handles.Holder):
 
     def close(self) -> None:
         """Leaves, once every view of its cells is gone. Without a finish, consumers wait for another producer."""
-        handle, self._held = self._held, None
-        if handle is not None:
+        if (handle := self._held) is not None:
             _core.producer_stop(handle)
+            del handle
+            super().close()
 
     def _should_finish(self, raised: type[BaseException] | None) -> bool:
         return raised is None and self._held is not None and not self._held.forked
@@ -203,10 +206,16 @@ class Consumer(_handles.Holder):
 
     def close(self) -> None:
         """Stops receiving, and ends the waits of other threads and tasks. Cells that are still in use stay valid."""
-        handle, self._held = self._held, None
-        if handle is None or handle.forked:
+        if (handle := self._held) is None:
             return
-        _core.consumer_stop(handle)
+        forked = handle.forked
+        try:
+            _core.consumer_stop(handle)
+        finally:
+            del handle
+            super().close()
+        if forked:
+            return
         for future in self._waiting[:1]:
             with contextlib.suppress(RuntimeError):  # its loop has been closed
                 future.get_loop().call_soon_threadsafe(self._wake)
@@ -224,7 +233,8 @@ class Consumer(_handles.Holder):
         """Cancelling it loses no cell."""
         import asyncio
 
-        deadline = None if milliseconds(timeout) < 0 else time.monotonic() + (timeout or 0)
+        began = time.monotonic()
+        deadline = None if milliseconds(timeout) < 0 else began + (timeout or 0)
         await asyncio.sleep(0)  # a busy channel must not starve the other tasks
         while True:
             fd = self.fileno()
@@ -234,6 +244,10 @@ class Consumer(_handles.Holder):
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left <= 0:
                     raise
+            if self._handle.uses_gpu:
+                # A GPU cell that is dropped meanwhile goes back only in a receive, and its producer may need it.
+                pause = min(max((time.monotonic() - began) / 8, _SHORTEST_SLICE_S), _LONGEST_SLICE_S)
+                left = pause if left is None else min(left, pause)
             await self._until_readable(fd, left)
 
     async def _until_readable(self, fd: int, timeout: float | None) -> None:

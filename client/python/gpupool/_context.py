@@ -71,9 +71,10 @@ class Context(_handles.Holder):
         return handle
 
     def _hooks_handle(self) -> _core.Handle:
-        """The frameworks' allocators have a connection to themselves, which tells their segments from buffers.
+        """The frameworks' allocators have a connection to themselves, for three reasons.
 
-        It never waits for memory: a framework empties its own cache only after a refusal, and CuPy holds the GIL.
+        It tells their segments from buffers. It lasts as long as the process, like their caches, while this one can be
+        closed. And it never waits for memory: a framework holds its allocator's lock meanwhile, and CuPy the GIL.
         """
         if self._hooks is None or self._hooks.forked:
             _ = self._handle
@@ -94,6 +95,7 @@ class Context(_handles.Holder):
             if (child := reference()) is not None:
                 child.close()
         self._held = self._hooks = None
+        _core.end_deferred()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Context, (self._settings,)
@@ -109,8 +111,11 @@ class Context(_handles.Holder):
         return MemoryInfo(*_core.mem_info(self._handle, device_ordinal(device)))
 
     def trim(self) -> None:
-        """Hands unused memory back to the daemon now, rather than after its idle time."""
-        _core.trim(self._handle)
+        """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks."""
+        # Received arrays come first: one of them may be the last holder of an allocation of ours.
+        for context in (_queues.receiving_context(self.socket), self._handle, self._hooks):
+            if context is not None and not context.forked:
+                _core.trim(context)
 
     # ---- Buffers ----
 
@@ -239,12 +244,15 @@ class Context(_handles.Holder):
 
         A `latest` consumer skips to the newest cell, and holds at most `max_held`: by default 2, since a loop still
         has one when it asks for the next. A GPU cell goes back once the work on `stream` has finished, without a wait;
-        by default, letting go of it waits for every stream.
+        by default, after a wait for every stream, when it is closed or at the next receive.
         """
         held = count("max_held", 2 * bool(latest) if max_held is None else max_held)
         terms = _channel_terms(group, mode, delivery, pinned)
         options = (*terms, 0, 0, latest, held, count("min_producers", min_producers))
-        handle = _core.consumer_open(self._handle, _name(name), options, stream, _arguments.stream_handle(stream))
+        stream_handle = _arguments.stream_handle(stream)
+        handle = _core.consumer_open(self._handle, _name(name), options, stream, stream_handle)
+        if stream_handle:
+            _handles.consumer_streams.add(handle, stream_handle)
         return self._adopt(Consumer(handle))
 
 

@@ -28,7 +28,7 @@ class Holder:
         return self._held is None
 
     def close(self) -> None:
-        self._held = None
+        _core.let_go(self)
 
     def __enter__(self) -> Self:
         return self
@@ -78,13 +78,16 @@ class Session(NamedTuple):
 sessions: Registry[Session] = Registry()
 # The device and the addresses of each open bundle.
 bundles: Registry[tuple[int, range]] = Registry()
+# The stream of each consumer that was given one.
+consumer_streams: Registry[int] = Registry()
 
 
 def open_session(settings: Settings, *, for_hooks: bool = False) -> _core.Handle:
+    _core.end_deferred()
     handle = settings.connect()
     sessions.add(handle, Session(settings, for_hooks))
     if for_hooks:
-        _core.keep_for_good(handle)
+        _core.add_hooks_context(handle)
     return handle
 
 

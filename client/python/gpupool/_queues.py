@@ -126,6 +126,10 @@ def _context_for(settings: _handles.Settings) -> _core.Handle:
     return context
 
 
+def receiving_context(socket: str) -> _core.Handle | None:
+    return _receiving.get(socket)
+
+
 def forget_daemon(socket: str) -> None:
     _receiving.pop(socket, None)
 

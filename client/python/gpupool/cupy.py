@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from gpupool import _core, _queues
+from gpupool import _capture, _core, _queues
 from gpupool._context import Context
 
 __all__ = ["memory_pool"]
@@ -19,16 +19,18 @@ def memory_pool(pool: Context) -> Any:
     CuPy's cache stays on top, and serves most allocations by itself.
     """
     library = ctypes.CDLL(_core.__file__)
-    hooks = [
-        ctypes.cast(hook, ctypes.c_void_p).value for hook in (library.gpupool_cupy_alloc, library.gpupool_cupy_free)
-    ]
     context = pool._hooks_handle()
-    allocator = cupy.cuda.CFunctionAllocator(context.pointer, *hooks, context)
+
+    def allocator_with(allocate: Any) -> Any:
+        hooks = [ctypes.cast(hook, ctypes.c_void_p).value for hook in (allocate, library.gpupool_cupy_free)]
+        return cupy.cuda.CFunctionAllocator(context.pointer, *hooks, context)
+
+    usual, capturing = allocator_with(library.gpupool_cupy_alloc), allocator_with(library.gpupool_cupy_alloc_capturing)
     _queues.watch_frameworks()
 
     def allocate_segment(size: int) -> Any:
         """CuPy does not check a C allocator's result, and drops its cache to try again only on this very error."""
-        segment = allocator.malloc(size)
+        segment = (capturing if _capture.is_under_way() else usual).malloc(size)
         if size and not segment.ptr:
             error = cupy.cuda.runtime.CUDARuntimeError(_CUDA_ERROR_MEMORY_ALLOCATION)
             error.add_note(f"gpupool: {_core.last_error()}")

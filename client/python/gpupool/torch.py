@@ -110,6 +110,11 @@ def attach(
     gradient. `prefix` and `private` are as for state_dict(). Blocks that the model has no place for are ignored; unless
     `strict`, so are places that the bundle has no block for. After an error the model is unchanged.
     """
+    _attach(model, bundle, prefix, private, strict)
+    _core.end_deferred()  # the tensors that the model had may have been the last views of an older version
+
+
+def _attach(model: torch.nn.Module, bundle: Bundle, prefix: str, private: Patterns, strict: bool) -> None:
     blocks = _blocks(bundle, prefix)
     groups = _tied_groups(model)
     wanted = _matching((slot.name for group in groups for slot in group), private)
