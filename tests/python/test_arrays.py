@@ -153,3 +153,12 @@ def test_tickets(pool, device):
 
     ticket = run_python(f"print(gpupool.connect().array(b'kept', device='{device}').share(hold=None))")
     assert pool.open(ticket, 4).read() == b"kept"
+
+
+@pytest.mark.parametrize("kept_size", [256, MIB])
+def test_a_small_buffer_does_not_keep_a_large_ones_memory_from_others(device, kept_size):
+    with gpupool.local_daemon(max_size="64MiB"), gpupool.connect() as ours, gpupool.connect() as theirs:
+        ours.empty(48 * MIB, device=device).close()
+        kept = ours.array(b"k" * kept_size, device=device)
+        theirs.empty(48 * MIB, device=device).write(bytes(48 * MIB))
+        assert kept.read() == b"k" * kept_size
