@@ -115,6 +115,26 @@ class PyTorch(WithPool):
             self.assertEqual((ones + ones)[-1].item(), 2)
         self.assertEqual(ForkingPickler.loads(ForkingPickler.dumps(ones[5:8])).tolist(), [1, 1, 1])
 
+    @needs_gpu
+    def test_mem_pool_is_reused_and_nests(self):
+        first = gpupool.torch.mem_pool(self.pool)
+        with torch.cuda.use_mem_pool(first), torch.cuda.use_mem_pool(gpupool.torch.mem_pool(self.pool)):
+            self.assertEqual(torch.ones(1, device=DEVICE).item(), 1)
+        self.assertIs(gpupool.torch.mem_pool(self.pool), first)
+
+    @needs_gpu
+    def test_a_capture_survives_finalisers_and_allocations(self):
+        total, graph = torch.zeros(1, device=DEVICE), torch.cuda.CUDAGraph()
+        held = [self.pool.empty(64 * MIB, device=DEVICE).torch(), self.pool.producer("c", 64 * MIB, device=DEVICE)]
+        with torch.cuda.graph(graph):
+            held.clear()
+            self.pool.empty(MIB, device=DEVICE).close()
+            total += 1
+        graph.replay()
+        self.assertEqual(total.item(), 1)
+        self.pool.trim()
+        self.assertLess(self.used(), 64 * MIB)
+
 
 @needs_gpu
 @unittest.skipUnless(importlib.util.find_spec("cupy"), "needs CuPy")

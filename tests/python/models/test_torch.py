@@ -1,3 +1,4 @@
+import concurrent.futures
 import multiprocessing
 import subprocess
 import sys
@@ -194,12 +195,61 @@ def test_a_mem_pool_and_its_allocator_outlast_the_interpreter(daemon):
                 write(1, b"died")
 
         torch._C._cuda_customAllocator = torch.cuda.MemPool = Mortal
-        torch.backends.cuda.is_built = lambda: True
+        torch.backends.cuda.is_built, torch.cuda.current_device = lambda: True, lambda: 0
         made = gpupool.torch.mem_pool(gpupool.connect(), no_split=True)
         allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
         print(bool(allocate(made.arguments[0].arguments[0])(512, -1, None)), made.options)
         """)
     assert printed == "True {'no_split': True}"
+
+
+def test_there_is_one_mem_pool_for_each_context_and_gpu_unless_it_is_in_use(pool, monkeypatch):
+    class MemPool:
+        uses = 1
+
+        def __init__(self, allocator, **options):
+            pass
+
+        def use_count(self):
+            return self.uses
+
+    def on_a_thread():
+        with concurrent.futures.ThreadPoolExecutor(1) as threads:
+            return threads.submit(gpupool.torch.mem_pool, pool).result()
+
+    gpu = 0
+    monkeypatch.setattr(torch._C, "_cuda_customAllocator", lambda *_: None, raising=False)
+    monkeypatch.setattr(torch.cuda, "MemPool", MemPool)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: gpu)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+
+    first = gpupool.torch.mem_pool(pool)
+    others = [gpupool.torch.mem_pool(gpupool.connect()), gpupool.torch.mem_pool(pool, no_split=True), on_a_thread()]
+    assert (gpupool.torch.mem_pool(pool), on_a_thread()) == (first, others[2])
+    gpu = 1
+    others.append(gpupool.torch.mem_pool(pool))
+    assert len({first, *others}) == 5
+    gpu, first.uses = 0, 2
+    assert gpupool.torch.mem_pool(pool) is not first
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index].clone()
+
+
+def test_a_data_loaders_workers_keep_the_dataset_that_they_were_forked_with(pool):
+    dataset = Rows(pool.array(torch.arange(64.0).reshape(32, 2)).torch())
+    batches = iter(torch.utils.data.DataLoader(dataset, num_workers=1, multiprocessing_context="fork"))
+    dataset.rows = torch.empty(32, 2)
+    pool.array(torch.zeros(32, 2))
+    assert torch.cat(list(batches)).flatten().tolist() == list(range(64))
 
 
 def test_mistakes_are_named(pool, monkeypatch):
