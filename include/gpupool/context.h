@@ -13,6 +13,8 @@
  * blocked, which sleeps unless there is idle memory to hand back or an event to deliver.
  *
  * Fork. In a child, an inherited context answers GPUPOOL_E_FORKED and frees nothing of the parent's. Connect again.
+ * The child keeps the host allocations and tickets that it inherited until it exits or execs, whatever the parent
+ * frees.
  */
 #ifndef GPUPOOL_CONTEXT_H
 #define GPUPOOL_CONTEXT_H
@@ -53,12 +55,12 @@ typedef enum gpupool_status {
 
 typedef struct gpupool gpupool;
 
-/* A cudaStream_t or CUstream; NULL is the legacy default stream. Ignored for host memory. */
+/* A cudaStream_t or CUstream; NULL is the current CUDA context's legacy default stream. Ignored for host memory. */
 typedef void *gpupool_stream;
 
 /* How GPU memory travels from the daemon to this process. */
 typedef enum gpupool_sharing {
-    GPUPOOL_SHARING_AUTO = 0, /* CUDA IPC handles, or VMM descriptors if the driver refuses those */
+    GPUPOOL_SHARING_AUTO = 0, /* as the daemon is set; by default VMM descriptors, or else CUDA IPC handles */
     GPUPOOL_SHARING_IPC = 1,
     GPUPOOL_SHARING_VMM = 2,
 } gpupool_sharing;
@@ -124,7 +126,7 @@ GPUPOOL_API gpupool_status gpupool_on_destroy(gpupool *pool, void (*fn)(void *),
 
 /*
  * Ends, within 50 ms and with GPUPOOL_E_INTERRUPTED, every wait in progress on the context; if there is none, the next
- * one. The context stays usable. Safe in a signal handler.
+ * one. A wait for the GPU inside the driver runs to its end. The context stays usable. Safe in a signal handler.
  */
 GPUPOOL_API void gpupool_interrupt(gpupool *pool);
 

@@ -39,7 +39,7 @@ GPUPOOL_API gpupool_status gpupool_free_async(gpupool *pool, void *ptr, gpupool_
 /* The allocation, opened ticket, block or cell that holds this address, or GPUPOOL_E_NOT_FOUND. */
 GPUPOOL_API gpupool_status gpupool_find(gpupool *pool, const void *inside, gpupool_range *out);
 
-/* Hands every empty lease and unused mapping back now. Waits for this process's GPU work if there is any to hand. */
+/* Hands every empty lease and unused mapping back now. Waits for the GPU work that may still use them. */
 GPUPOOL_API gpupool_status gpupool_trim(gpupool *pool);
 
 /*
@@ -50,7 +50,7 @@ GPUPOOL_API gpupool_status gpupool_mem_info(gpupool *pool, int device, size_t *a
 
 /*
  * Stand-ins for cudaMalloc and cudaFree: they connect at first use, allocate on the current device and return a
- * cudaError_t. A freed range is not reused until the work queued before the free has finished on every stream.
+ * cudaError_t. Memory is 512-byte aligned. Like cudaFree, the free waits for every stream of every GPU in use.
  */
 GPUPOOL_API int gpupool_cuda_malloc(void **out, size_t size);
 GPUPOOL_API int gpupool_cuda_free(void *ptr);

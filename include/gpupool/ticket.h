@@ -48,7 +48,7 @@ GPUPOOL_API gpupool_status gpupool_ticket_parse(const char *text, gpupool_ticket
 /*
  * For a program that does not link this library and calls cudaIpcOpenMemHandle itself. The daemon cannot count that
  * program's reference, so keep the allocation until it has closed the handle. The handle opens the whole node, which is
- * therefore never lent again. Needs an allocation that travelled as an IPC handle.
+ * therefore never lent again. Needs GPUPOOL_SHARING_IPC, in the options or as the daemon's setting.
  */
 GPUPOOL_API gpupool_status gpupool_ipc_handle(gpupool *pool, void *ptr, gpupool_ipc_info *out);
 

@@ -35,6 +35,9 @@ _gpupool/bundle.h_
 _gpupool/channel.h_
 	Streams of fixed-size cells, such as frames.
 
+_gpupool/binding.h_
+	Calls for binding the library to a language with finalisers.
+
 # ENVIRONMENT
 
 *GPUPOOL_SOCKET*

@@ -27,10 +27,10 @@ naming the device.
 	empty lease. By default 30s.
 
 *sharing* = auto|ipc|vmm
-	With *auto*, the default, allocations travel as CUDA IPC handles, or as VMM
-	descriptors to a client whose driver refuses those. Bundles and channels use
-	VMM where the GPU has it. GPU bundles and channels survive a restart only
-	with VMM.
+	With *auto*, the default, GPU memory travels as VMM descriptors where the GPU
+	has VMM, and else as CUDA IPC handles. Only with VMM does a client hand
+	memory back without a call of its own, and do GPU bundles and channels
+	survive a restart. *gpupool_ipc_handle*() needs *ipc*.
 
 *gpus* = all|none|_DEVICE_, ...
 	The GPUs to serve. By default all. Takes effect at the next restart.
@@ -67,8 +67,8 @@ The quota of each user, or of one, by uid or by a login name that exists. With
 	Contexts. By default 2048.
 
 *max_descriptors* = _COUNT_
-	The daemon's descriptors: three for a context, and one for a node. By
-	default 16384.
+	The daemon's descriptors: up to four for a context, and one for a node. By
+	default 65536.
 
 *max_objects* = _COUNT_
 	Bundles, channel parties, tickets and references to them. The first 64

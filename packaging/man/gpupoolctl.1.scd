@@ -53,6 +53,7 @@ each user holds.
 List the clients, the largest holder first, with their user, pid, age, command,
 cgroup and bytes on each device. *nvidia-smi*(1) blames the daemon for all
 pooled memory; this says whose it is. Shared memory counts in full for each.
+Freed memory that waits for a client's next call is listed under the table.
 
 *--json*
 	Print JSON.
