@@ -39,16 +39,30 @@ struct destroy_callback {
     void *arg;
 };
 
-/* Waits for the GPU work, and hands back every lease and ticket. */
-static void end_allocators(gpupool *pool)
+/* Says whether all work on the context's memory is known to have stopped. */
+static bool await_gpu_work(gpupool *pool)
 {
-    bool uses_gpu = false;
+    bool uses_gpu = false, is_known = true;
     struct error ignored;
 
     for_each_allocator(allocator, pool)
         uses_gpu |= allocator->gpu != NULL;
-    /* If there is no telling whether the work has stopped, nobody else may get these nodes. */
-    unsigned flags = uses_gpu && barrier_wait(&ignored) != 0 ? RELEASE_TAINTED : 0;
+    if (uses_gpu && barrier_wait(&ignored) != 0)
+        return false;
+    /* The barrier misses a context from cuCtxCreate that is not current. The fences of its frees can still be awaited.
+     */
+    for_each_allocator(allocator, pool) {
+        is_known &= !allocator->for_created_contexts;
+        for_each_arena(arena, allocator)
+            is_known &= timeline_wait(&arena->timeline, UINT64_MAX, NEVER, NULL, &ignored) == 0;
+    }
+    return is_known;
+}
+
+/* Hands back every lease and ticket. If work may still be running on a node, nobody else may get it. */
+static void end_allocators(gpupool *pool)
+{
+    unsigned flags = await_gpu_work(pool) ? 0 : RELEASE_TAINTED;
 
     opens_leave_to_children(pool);
     deferrals_flush(pool);

@@ -19,8 +19,7 @@ static bool find_around(gpupool *pool, uint64_t address, struct holding *out)
     }
     if (!opens_find(pool, address, &opened))
         return false;
-    *out =
-        (struct holding){opened.attachment->allocator, opened.address, opened.size, opened.attachment->grant, opened};
+    *out = (struct holding){opened.allocator, opened.address, opened.size, opened.grant, opened};
     return true;
 }
 

@@ -1,5 +1,4 @@
-/* Allocating and freeing. The fast paths are for the host: on a GPU, each call has to ask the driver for its context.
- */
+/* Allocating and freeing. Only the host has fast paths: on a GPU, each call asks the driver for its context. */
 #include "client/lib/memory.h"
 
 #include <gpupool/memory.h>
@@ -25,8 +24,7 @@ static int check_size(const struct allocator *allocator, size_t size, struct err
                      size_text(allocator->device->size).chars, size > SIZE_MAX / 2 ? "; is the size negative?" : "");
 }
 
-/* Frees on the default stream get no fence while a blocking stream is being captured, so a later call gives them one.
- */
+/* A free on the default stream gets no fence while a blocking stream is captured, so a later call records it. */
 static void retry_fences(struct allocator *allocator)
 {
     struct error ignored;
@@ -36,7 +34,7 @@ static void retry_fences(struct allocator *allocator)
             arena_fence_all(arena, false, &ignored);
 }
 
-/* `request` has the size and the use of barriers, and its order is ORDER_NONE if the stream's will not do. */
+/* `request.order` is ORDER_NONE for memory that any stream may use at once. Otherwise it is set from the stream. */
 static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, struct refill request, void **out,
                            struct error *err)
 {
@@ -49,10 +47,12 @@ static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, str
         rc = allocator_for_stream(pool, device, request.size > 0 ? stream : NULL, &request.allocator, &order, err);
     if (rc == 0)
         rc = check_size(request.allocator, request.size, err);
-    if (rc == 0 && request.allocator->gpu && request.barrier == BARRIER_WHEN_DUE && deferrals_are_due(pool))
-        rc = upkeep_catch_up(pool, err);
     if (rc != 0)
         return rc;
+    /* Any other failure may be that of another GPU, which is no reason to refuse this one's memory. */
+    if (request.allocator->gpu && request.barrier == BARRIER_WHEN_DUE && deferrals_are_due(pool) &&
+        upkeep_catch_up(pool, err) == GPUPOOL_E_INTERRUPTED)
+        return GPUPOOL_E_INTERRUPTED;
 
     allocator_notice_reset(request.allocator, &order);
     if (!request.allocator->gpu || request.order != ORDER_NONE)
@@ -73,7 +73,9 @@ int memory_alloc_ready(gpupool *pool, int device, size_t size, enum barrier_use 
     return alloc_on_stream(pool, device, NULL, request, out, err);
 }
 
-/* A program that names a stream may be capturing another, where one that uses the default stream is like cudaMalloc's.
+/*
+ * An allocation on the default stream may wait for the GPU, as cudaMalloc does. One on a named stream avoids that,
+ * since the program may be capturing another stream meanwhile.
  */
 __attribute__((noinline)) static int alloc_slowly(gpupool *pool, int device, size_t size, gpupool_stream stream,
                                                   void **out)
@@ -127,7 +129,7 @@ static struct allocator *find_allocator(gpupool *pool, uint64_t address)
         range_unlock(&locked);
         return locked.arena->allocator;
     }
-    return opens_find(pool, address, &opened) ? opened.attachment->allocator : NULL;
+    return opens_find(pool, address, &opened) ? opened.allocator : NULL;
 }
 
 static int free_in_order(struct allocator *allocator, uint64_t address, const struct order *order, struct error *err)
@@ -207,7 +209,7 @@ gpupool_status gpupool_trim(gpupool *pool)
     int rc = context_check(pool, err);
     if (rc != 0)
         return rc;
-    if (pool->deferrals->count > 0 && (rc = barrier_check_capture(err)) == 0)
+    if (deferrals_can_run(pool) && (rc = barrier_check_capture(err)) == 0)
         rc = upkeep_synchronize(pool, err);
     /* One device's failure does not keep the others' memory. */
     for_each_allocator(allocator, pool) {

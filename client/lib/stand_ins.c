@@ -3,6 +3,7 @@
 
 #include "client/lib/find.h"
 #include "client/lib/memory.h"
+#include "client/lib/pool/free.h"
 #include "client/lib/upkeep.h"
 
 /* Every size in this context is a multiple of it, and so every address. Textures need it. */
@@ -98,5 +99,7 @@ int gpupool_cuda_free(void *ptr)
         rc = holding_find(pool, (uintptr_t)ptr, &holding, err);
     if (rc == 0)
         rc = upkeep_synchronize(pool, err);
-    return cuda_error(rc != 0 ? rc : memory_free_unordered(pool, ptr, ORDER_NONE, err));
+    if (rc == 0)
+        rc = memory_free_unordered(pool, ptr, barrier_covers(holding.allocator) ? ORDER_NONE : ORDER_ALL, err);
+    return cuda_error(rc);
 }

@@ -89,7 +89,7 @@ static int open_ticket(gpupool *pool, const gpupool_ticket *ticket, bool catch_u
     if (rc != 0)
         return rc;
     /* Only now is it known to be a GPU's call. It has its reference, so all that can end it is an interrupt. */
-    if (catch_up && info.attachment->allocator->gpu && upkeep_catch_up(pool, err) == GPUPOOL_E_INTERRUPTED) {
+    if (catch_up && info.allocator->gpu && upkeep_catch_up(pool, err) == GPUPOOL_E_INTERRUPTED) {
         opens_end(pool, info.address, &(struct order){.id = ORDER_NONE});
         return GPUPOOL_E_INTERRUPTED;
     }

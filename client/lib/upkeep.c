@@ -59,11 +59,11 @@ int upkeep_trim(struct allocator *allocator, struct error *err)
 
     allocator_notice_reset(allocator, NULL);
     /* A reference that this context holds to its own range has to end before the daemon can give the range back. */
-    int rc = allocator_settle(allocator, 0, true, err);
+    int rc = allocator_await_frees(allocator, 0, true, err);
     if (rc == 0)
         rc = shares_collect(pool, true, err);
     if (rc == 0)
-        rc = allocator_settle(allocator, 0, true, err);
+        rc = allocator_await_frees(allocator, 0, true, err);
     if (rc == 0 && deferred_bytes(allocator) > 0)
         rc = barrier_check_capture(err);
 
@@ -88,6 +88,8 @@ static int trim_wanted(gpupool *pool, struct error *err)
 
 int upkeep_synchronize(gpupool *pool, struct error *err)
 {
+    struct error ignored;
+
     pool->deferrals->due = false;
     int rc = deferrals_run(pool, err);
     if (rc != 0)
@@ -96,6 +98,10 @@ int upkeep_synchronize(gpupool *pool, struct error *err)
         if (!allocator->has_idle_deferred || !atomic_exchange(&allocator->has_idle_deferred, false))
             continue;
         hand_back(allocator, RECLAIM_IDLE_ONLY | RECLAIM_MAY_CLOSE);
+        /* A lease that a deferred free has emptied may lack the fence for an earlier free on the default stream. */
+        for_each_arena(arena, allocator)
+            arena_fence_all(arena, false, &ignored);
+        session_ask_for(pool, &pool->wants_sweep);
         session_ask_for(pool, &pool->wants_report);
     }
     return trim_wanted(pool, err);
@@ -107,7 +113,7 @@ int upkeep_catch_up(gpupool *pool, struct error *err)
 
     if (!deferrals_are_due(pool) || barrier_check_capture(&ignored) != 0)
         return 0;
-    if (pool->deferrals->count > 0)
+    if (deferrals_can_run(pool))
         return upkeep_synchronize(pool, err);
     pool->deferrals->due = false;
     return trim_wanted(pool, err);
@@ -131,7 +137,8 @@ static bool poll_allocator(struct allocator *allocator)
     return !failed;
 }
 
-/* Tells the daemon how much waits for the program's next call, wherever that has changed. */
+/* Tells the daemon how much waits for the program's next call, wherever that has changed. As a timer's work, it is
+ * never left unfinished. */
 static bool report(gpupool *pool)
 {
     for (struct device *device = NULL; (device = device_after(pool, device));) {

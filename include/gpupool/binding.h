@@ -42,8 +42,9 @@ GPUPOOL_API gpupool_status gpupool_alloc_ready(gpupool *pool, int device, size_t
 #define GPUPOOL_ALLOC_CAPTURING 1U
 
 /*
- * Like gpupool_free(), after the work queued so far on every stream of every GPU. Makes no driver call that could spoil
- * a capture. GPU memory then waits for gpupool_synchronize(), gpupool_trim() or gpupool_catch_up().
+ * Like gpupool_free(), after the work queued so far on every stream of every GPU. Memory of a context from cuCtxCreate
+ * waits for a call that is made with one current. Makes no driver call that could spoil a capture. GPU memory then
+ * waits for gpupool_synchronize(), gpupool_trim() or gpupool_catch_up().
  */
 GPUPOOL_API gpupool_status gpupool_free_deferred(gpupool *pool, void *ptr);
 

@@ -30,6 +30,7 @@ ROLE(turn_taker)
     static struct turn turn;
     static void *held[MAX_SIZES];
     gpupool *pool;
+    bool trims;
 
     BENCH_OK(gpupool_connect(NULL, &pool));
     for (;;) {
@@ -38,6 +39,10 @@ ROLE(turn_taker)
             BENCH_OK(gpupool_alloc(pool, turn.device, turn.sizes[i], &held[i]));
         for (size_t i = 0; i < turn.n_sizes; i++)
             BENCH_OK(gpupool_free(pool, held[i]));
+        child_signal(parent);
+        RECEIVE(parent, trims);
+        if (trims)
+            BENCH_OK(gpupool_trim(pool));
         child_signal(parent);
     }
 }
@@ -68,6 +73,10 @@ static double take_turns(const struct bench_args *args, bool shuffled)
         turn.sizes[turn.n_sizes] = min_u64(random_size(&seed, 512, total / 16), left);
     for (unsigned i = 0; i < TURNS; i++) {
         SEND(takers[i % 2], turn);
+        child_await(takers[i % 2]);
+        /* IPC mappings go back only within a call of the program's. */
+        bool trims = daemon_client(daemon, takers[i % 2]->pid).kinds & 1U << WIRE__KIND__KIND_IPC;
+        SEND(takers[i % 2], trims);
         child_await(takers[i % 2]);
         if (i == 0)
             after_first = daemon_stats(daemon, args->device).driver_allocations;

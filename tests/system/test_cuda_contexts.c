@@ -1,4 +1,8 @@
 /* CUDA contexts other than the primary one of the memory's GPU: after a reset, from cuCtxCreate, and on a peer. */
+#include <gpupool/binding.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
 #include "tests/support/bundles.h"
 #include "tests/system/channel.h"
 #include "tests/system/pool_helpers.h"
@@ -43,6 +47,19 @@ TEST_ON(ON_GPU, after_a_reset_the_pool_gives_no_stale_address)
         assert_filled(test_alloc(pool, MIB, 2), 2, MIB);
         assert_filled(others, 1, NODE);
     }
+}
+
+TEST_ON(ON_FAKE, after_a_reset_another_gpus_allocation_gets_a_ticket_of_its_own)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_ticket before = share(pool, test_alloc(pool, 1000, 1));
+    void *other;
+
+    device_reset(test_device);
+    assert_ok(gpupool_alloc(pool, test_device + 1, 1000, &other));
+    gpupool_ticket after = share(pool, other);
+    assert_memory_not_equal(&before, &after, sizeof(before));
 }
 
 ROLE(owner)
@@ -147,6 +164,61 @@ TEST_ON(ON_VMM, a_free_there_waits_for_that_contexts_work_and_outlives_the_conte
     assert_ok(gpupool_free(pool, alloc_on(pool, NODE, NULL)));
     device_context_destroy(context);
     WAIT_UNTIL(stats_of(daemon).reserved_bytes == 0);
+}
+
+static atomic_bool has_disconnected;
+
+/* The test's own thread sleeps again and again only while it polls for the GPU. */
+static void *open_once_it_is_awaited(void *gate)
+{
+    const char *sleeps = "\nvoluntary_ctxt_switches:";
+    uint64_t before = process_status(getpid(), sleeps);
+
+    WAIT_UNTIL(has_disconnected || process_status(getpid(), sleeps) > before + 100);
+    assert_false(has_disconnected);
+    device_gate_open(gate);
+    return NULL;
+}
+
+/* FFmpeg makes its context current only for the length of each of its calls. */
+TEST_ON(ON_VMM, disconnecting_waits_for_a_free_there_though_the_context_is_not_current)
+{
+    daemon_start(NULL);
+    gpupool *pool;
+    pthread_t thread;
+
+    assert_ok(gpupool_connect(NULL, &pool));
+    void *context = device_context_create(test_device);
+    char *memory = alloc_on(pool, NODE, NULL);
+    struct device_gate *gate = device_gate_close(DEVICE_CURRENT, NULL);
+    device_fill_async(DEVICE_CURRENT, memory, 1, NODE, NULL);
+    assert_ok(gpupool_free(pool, memory));
+    device_context_set_current(NULL);
+
+    MUST(pthread_create(&thread, NULL, open_once_it_is_awaited, gate) == 0);
+    gpupool_disconnect(pool);
+    has_disconnected = true;
+    pthread_join(thread, NULL);
+    device_context_destroy(context);
+}
+
+TEST_ON(ON_VMM, a_deferred_free_there_waits_for_a_call_in_that_context)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    void *context = device_context_create(test_device), *freed, *early, *late;
+
+    assert_ok(gpupool_alloc_ready(pool, test_device, NODE, 0, &freed));
+    assert_ok(gpupool_free_deferred(pool, freed));
+    device_context_set_current(NULL);
+    assert_ok(gpupool_synchronize(pool));
+    device_context_set_current(context);
+    assert_ok(gpupool_alloc_ready(pool, test_device, NODE, 0, &early));
+    assert_ptr_not_equal(early, freed);
+    assert_ok(gpupool_synchronize(pool));
+    assert_ok(gpupool_alloc_ready(pool, test_device, NODE, 0, &late));
+    assert_ptr_equal(late, freed);
+    device_context_destroy(context);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, such_a_context_costs_no_second_one_and_no_reset_takes_its_memory)

@@ -1,4 +1,5 @@
 /* What a forked child has of its parent's context and memory. */
+#include <pthread.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -141,6 +142,31 @@ TEST_ON(ON_HOST, a_child_keeps_its_bytes_whatever_the_parent_frees)
         heir_finish(heir);
         assert_int_equal(overwrite_all(pool, NODE), 4);
     }
+}
+
+static gpupool *forking_pool;
+static void *allocated_in_fork;
+
+static void allocate_in_fork(void)
+{
+    if (forking_pool)
+        allocated_in_fork = test_alloc(forking_pool, MIB, 1);
+}
+
+/* The handler is installed before the library's, so it runs after those, as another thread's allocation could. */
+TEST_ON(ON_HOST, a_child_keeps_what_was_allocated_while_it_was_being_forked)
+{
+    MUST(pthread_atfork(allocate_in_fork, NULL, NULL) == 0);
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+
+    alloc_on(pool, MIB, NULL); /* leaves room for one more in its lease */
+    forking_pool = pool;
+    struct heir heir = heir_start(&allocated_in_fork, 0, 0);
+    forking_pool = NULL;
+    assert_ok(gpupool_free(pool, allocated_in_fork));
+    assert_ptr_not_equal(alloc_on(pool, MIB, NULL), allocated_in_fork);
+    heir_finish(heir);
 }
 
 TEST_ON(ON_HOST, the_memory_comes_back_with_no_further_call_once_the_child_is_gone)

@@ -167,6 +167,25 @@ TEST_ON(ON_GPU, a_producer_that_leaves_spoils_no_capture)
     }
 }
 
+TEST_ON(ON_IPC, a_receive_keeps_its_cells_mapped_while_a_blocking_stream_is_captured)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    void *kept = alloc_on(pool, NODE, NULL);
+    gpupool_stream stream = device_stream_create(test_device, DEVICE_STREAM_BLOCKING);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    struct child *producer = child_start("producer", NULL);
+
+    SEND(producer, test_device);
+    consume_value(consumer, 1);
+    device_capture_begin(test_device, stream);
+    child_signal(producer);
+    child_finish(producer);
+    WAIT_UNTIL(daemon_client(daemon, getpid()).deferred_bytes == NODE);
+    assert_receive(consumer, 0, GPUPOOL_E_TIMEOUT);
+    launch_and_check(stream, kept, 7);
+}
+
 /* The default stream cannot be touched then, not even for an event. */
 TEST_ON(ON_GPU, what_is_freed_during_the_capture_of_a_blocking_stream_waits_for_the_next_call)
 {
@@ -214,6 +233,29 @@ TEST_ON(ON_GPU, a_deferred_free_spoils_no_capture_and_waits_for_every_stream)
     device_sync(test_device);
     assert_filled(late, 10, MIB);
     WAIT_UNTIL(stats_of(daemon).leased_bytes == 128 * MIB && daemon_client(daemon, getpid()).deferred_bytes == 0);
+}
+
+TEST_ON(ON_VMM, a_lease_that_a_deferred_free_empties_goes_back_after_a_wait)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "10ms"});
+    gpupool *pool = test_connect(NULL);
+    void *plain = alloc_on(pool, KIB, NULL), *deferred = alloc_on(pool, KIB, NULL);
+
+    assert_ok(gpupool_free(pool, plain));
+    assert_ok(gpupool_free_deferred(pool, deferred));
+    WAIT_UNTIL(gpupool_synchronize(pool) == GPUPOOL_OK && stats_of(daemon).leased_bytes == 0);
+}
+
+TEST_ON(ON_GPU, an_interrupt_ends_a_wait_in_line_for_memory_that_a_capture_holds_up)
+{
+    daemon_start(&(struct daemon_options){.max_size = "4M"});
+    gpupool *pool = test_connect(&(gpupool_options){.alloc_timeout_ms = -1});
+    void *memory = alloc_ready(pool, 2 * NODE, 0);
+
+    assert_ok(gpupool_free_deferred(pool, memory));
+    gpupool_interrupt(pool);
+    assert_status(gpupool_alloc_ready(pool, test_device, NODE, GPUPOOL_ALLOC_CAPTURING, &memory),
+                  GPUPOOL_E_INTERRUPTED);
 }
 
 TEST_ON(ON_GPU, deferred_frees_stay_few_and_small)

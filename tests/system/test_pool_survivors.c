@@ -50,6 +50,24 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_gpu_with_large_nodes_serves_small_allocations)
         assert_filled(test_alloc(pool, size, 1), 1, size);
 }
 
+TEST_ON(ON_GPU, a_buffer_that_grows_on_a_named_stream_leaves_no_trail_of_leases)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_stream stream = stream_new();
+    void *buffer = NULL;
+
+    for (size_t size = MIB; size <= 80 * MIB; size += MIB) {
+        void *larger = alloc_on(pool, size, stream);
+
+        assert_ok(gpupool_free_async(pool, buffer, stream));
+        buffer = larger;
+        device_stream_sync(test_device, stream);
+    }
+    assert_in_range(stats_of(daemon).peak_reserved_bytes, 159 * MIB,
+                    159 * MIB + (test_variant == ON_IPC ? 256 + 80 : 80) * MIB);
+}
+
 TEST_ON(ON_GPU, streams_that_come_and_go_share_their_room)
 {
     struct daemon *daemon = daemon_start(NULL);

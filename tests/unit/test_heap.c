@@ -166,6 +166,7 @@ static void step(struct model *model)
     } else {
         heap_remove(heap_of(model, span), &model->spans[span]);
         model->heap_of[span] ^= 1;
+        span_keep_for(&model->spans[span], max_u64(model->spans[span].smallest, span_sizes[span] >> pick(model, 6)));
         heap_add(heap_of(model, span), &model->spans[span]);
     }
     check(model);
@@ -239,6 +240,24 @@ TEST(the_best_fit_is_taken)
     assert_int_equal(span_at(model, heap_alloc(heap, 3 * MIB, 0)), 3);
     assert_int_equal(span_at(model, heap_alloc(heap, MIB, 0)), 3);
     assert_int_equal(span_at(model, heap_alloc(heap, 65 * MIB, 0)), 6);
+    model_free(model);
+}
+
+TEST(a_span_that_is_kept_for_a_size_takes_a_larger_one_only_if_no_other_can)
+{
+    struct model *model = model_new(0);
+    struct heap *heap = &model->heaps[0];
+
+    heap_remove(heap, &model->spans[4]);
+    span_keep_for(&model->spans[4], 5 * MIB);
+    heap_add(heap, &model->spans[4]);
+    assert_int_equal(span_at(model, heap_alloc(heap, 5 * MIB, 0)), 4);
+    assert_int_equal(span_at(model, carve(heap, 28 * MIB, true)), 5);
+    assert_int_equal(span_at(model, heap_alloc(heap, 36 * MIB, 0)), 5);
+    assert_int_equal(span_at(model, heap_alloc(heap, 200 * MIB, 0)), 6);
+    assert_int_equal(heap_alloc(heap, 28 * MIB, 0), 0);
+    assert_int_equal(span_at(model, carve(heap, 28 * MIB, true)), 4);
+    check(model);
     model_free(model);
 }
 

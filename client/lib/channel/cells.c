@@ -11,9 +11,6 @@ static int map_node(struct cells *cells, struct party *party, const struct call 
     unsigned flags = MAP_NODE_NO_FORK | (read_only ? MAP_NODE_READ_ONLY : MAP_NODE_POPULATE);
     struct device *device;
 
-    if (!wire || !wire->memory || !wire->memory->node ||
-        !cells_fit(wire->cell_size, wire->cells, wire->memory->node->size))
-        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a producer's cells makes no sense");
     int rc = mapping_get(party->pool, wire->memory, call, flags, &cells->layout.mapping, &device, err);
     if (rc != 0)
         return rc;
@@ -24,26 +21,31 @@ static int map_node(struct cells *cells, struct party *party, const struct call 
     cells->producer = wire->producer;
     cells->layout.ordinal = device->ordinal;
     cells->gpu = device->gpu;
-    return 0;
+
+    /* Where the GPU cannot pin a read-only mapping, the driver stages copies from it, as from any pageable memory. */
+    if (!cells->gpu && party->pinning && (!read_only || party->pinning->pins_read_only)) {
+        rc = pin_get(party->pinning, cells->layout.base, cells->layout.stride * wire->cells, read_only, err);
+        cells->pinned = rc == 0;
+    }
+    return rc;
 }
 
+/* Nothing can fail after a step that takes a barrier to undo, as the background thread comes here too. */
 int cells_map(struct cells *cells, struct party *party, const struct call *call, bool read_only, struct error *err)
 {
     const Wire__ChannelCells *wire = call->reply->channel->cells;
 
-    int rc = map_node(cells, party, call, read_only, err);
-    if (rc != 0)
-        return rc;
-    /* Where the GPU cannot pin a read-only mapping, the driver stages copies from it, as from any pageable memory. */
-    if (!cells->gpu && party->pinning && (!read_only || party->pinning->pins_read_only)) {
-        rc = pin_get(party->pinning, cells->layout.base, cells->layout.stride * wire->cells, read_only, err);
-        if (rc != 0)
-            return rc;
-        cells->pinned = true;
-    }
+    if (!wire || !wire->memory || !wire->memory->node ||
+        !cells_fit(wire->cell_size, wire->cells, wire->memory->node->size))
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a producer's cells makes no sense");
     void *board = shared_map(call, wire->board_fd_index, board_size(wire->cells), err);
     if (!board)
         return error_with_status(err, err->status);
+    int rc = map_node(cells, party, call, read_only, err);
+    if (rc != 0) {
+        munmap(board, board_size(wire->cells));
+        return rc;
+    }
 
     cells->board = board_at(board, wire->cells, wire->queue);
     cells->board.data = cells->gpu ? NULL : cells->layout.base;

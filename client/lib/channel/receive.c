@@ -4,6 +4,7 @@
 
 #include "client/lib/channel/sources.h"
 #include "client/lib/channel/waiting.h"
+#include "client/lib/fence/barrier.h"
 #include "client/lib/session/fork.h"
 
 /* ---- The roster ---- */
@@ -175,7 +176,7 @@ static int try_receive(struct party *party, void *out, bool thorough)
     gpupool_consumer *consumer = consumer_of(party);
     int failure = atomic_load_explicit(&party->failure, memory_order_relaxed);
 
-    if (atomic_load_explicit(&consumer->retired, memory_order_relaxed))
+    if (atomic_load_explicit(&consumer->retired, memory_order_relaxed) && barrier_check_capture(thread_error()) == 0)
         sources_end_retired(consumer);
     /* What was sent on a channel that the daemon has forgotten is still delivered. */
     if (failure && failure != GPUPOOL_E_NOT_FOUND)

@@ -34,6 +34,15 @@ int barrier_wait(struct error *err)
     return for_each_context(wait_for, err);
 }
 
+bool barrier_covers_created_context(struct gpu *gpu)
+{
+    struct gpu_context context;
+    struct error ignored;
+
+    return gpu->ops->current_context(&context, &ignored) == 0 && context.id != 0 && context.gpu == gpu &&
+           !context.primary;
+}
+
 static int check_capture(const struct gpu_context *context, struct error *err)
 {
     bool capturing = false;

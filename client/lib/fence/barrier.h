@@ -10,5 +10,8 @@
 /* Covers the primary contexts that exist, and the caller's current one. Loads no driver and makes no context. */
 int barrier_wait(struct error *err);
 
+/* Whether this thread has a context from cuCtxCreate current on the GPU. Only then does its barrier cover one. */
+bool barrier_covers_created_context(struct gpu *gpu);
+
 /* Fails if a capture is known to be under way, which is the case for one on a blocking stream. */
 int barrier_check_capture(struct error *err);

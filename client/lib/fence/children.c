@@ -18,7 +18,8 @@ static struct {
     struct list living;      /* the oldest first */
     uint32_t last_unwatched; /* for want of a descriptor; it and those before it are taken to live for good */
     unsigned n_queues;
-    void *mapping; /* for the child that is being forked */
+    uint32_t last_forked; /* becomes the stamp only after the fork, as the child has what is allocated until then */
+    void *mapping;        /* for the child that is being forked */
 } children = {.lock = PTHREAD_MUTEX_INITIALIZER, .living = {&children.living, &children.living}};
 
 /* With the lock held. */
@@ -73,11 +74,12 @@ static void before_fork(void)
     uint32_t number = child_numbers.last + 1;
     if (!watch(number))
         children.last_unwatched = number;
-    child_numbers.last_living = child_numbers.last = number;
+    child_numbers.last_living = children.last_forked = number;
 }
 
 static void in_parent(void)
 {
+    child_numbers.last = children.last_forked;
     presence_file_unmap(children.mapping);
     children.mapping = NULL;
     pthread_mutex_unlock(&children.lock);
@@ -88,6 +90,7 @@ static void in_child(void)
 {
     while (!list_is_empty(&children.living))
         free(list_pop(&children.living, struct child, link));
+    child_numbers.last = children.last_forked;
     child_numbers.last_living = children.last_unwatched = children.n_queues = 0;
     children.mapping = NULL;
     pthread_mutex_unlock(&children.lock);
@@ -108,8 +111,7 @@ static uint32_t find_holder(const struct waiter *waiter)
     return holder >= waiter->first_child ? holder : 0;
 }
 
-/* With the queue locked. Waiters are grouped by child, so that one child's end costs nothing for the others' waiters.
- */
+/* With the queue locked. Waiters are grouped by child, so that a child's end costs nothing for the others'. */
 static void place(struct child_queue *queue, struct waiter *waiter)
 {
     waiter->first_child = find_holder(waiter);
@@ -160,7 +162,7 @@ void child_queue_add(struct child_queue *queue, struct waiter *waiter, uint32_t 
         return;
     }
     waiter->first_child = stamp + 1;
-    waiter->last_child = children_stamp();
+    waiter->last_child = children_safe_stamp();
     pthread_mutex_lock(&queue->lock);
     size_t count = ++queue->count;
     place(queue, waiter);

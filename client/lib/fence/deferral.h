@@ -8,9 +8,16 @@
 #include "client/lib/fence/waiter.h"
 #include "client/lib/session/session.h"
 
+/* The first bounds what they keep on the device, and the second their own records and the leases that tiny ones pin. */
+enum {
+    DEFERRED_BYTES_DUE = 32 << 20,
+    DEFERRED_COUNT_DUE = 1024,
+};
+
 struct deferrals {
     atomic_bool due;
     _Atomic size_t count; /* each waiter counts until it has run */
+    _Atomic size_t n_in_created_contexts;
 
     pthread_mutex_t running; /* held across the barrier, so never by the background thread */
     pthread_mutex_t lock;    /* for the rest */
@@ -23,7 +30,10 @@ void deferrals_free(gpupool *pool); /* accepts a context without them; no waiter
 
 void deferrals_add(gpupool *pool, struct waiter *waiter);
 
-/* Makes a barrier, and then runs the waiters that came before it. */
+/* Whether a barrier made by this thread would cover any of them. */
+bool deferrals_can_run(gpupool *pool);
+
+/* Makes a barrier, and then runs the waiters that came before it and that it covers. */
 int deferrals_run(gpupool *pool, struct error *err);
 
 /* Runs them all with no barrier, for a context that is ending. */

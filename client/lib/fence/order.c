@@ -94,8 +94,7 @@ int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err)
     return rc;
 }
 
-/* Joins the callbacks of an order's streams. Making one stream wait for the other could deadlock the program's kernels.
- */
+/* Joins the callbacks of an order's streams. Making one stream wait for the other could deadlock kernels. */
 struct join {
     atomic_uint n_left;
     atomic_bool failed;

@@ -217,7 +217,7 @@ int timeline_wait(struct timeline *timeline, uint64_t covers, uint64_t deadline,
             return rc;
         if (now >= deadline)
             return error_set(err, GPUPOOL_E_TIMEOUT, "the GPU has not finished the work before a free");
-        if (now - start >= WAIT_PATIENCE_NS && wait_is_interrupted(pool, err))
+        if (pool && now - start >= WAIT_PATIENCE_NS && wait_is_interrupted(pool, err))
             return GPUPOOL_E_INTERRUPTED;
         /* Sleeping for a part of the time so far keeps both a short wait and a long one cheap. */
         struct timespec pause = timespec_from_ns(min_u64((now - start) / 8, NS_PER_MS));

@@ -35,7 +35,9 @@ int timeline_record(struct timeline *timeline, const struct order *order, uint64
 /* Advances `passed`, and runs the waiters of the fences that have been passed. */
 int timeline_poll(struct timeline *timeline, struct error *err);
 
-/* Polls until the frees up to `covers` have been passed, as far as they have a fence, and the waiters so far have run.
+/*
+ * Polls until the frees up to number `covers` have been passed, as far as they have a fence, and the waiters so far
+ * have run. An interrupt of `pool` ends the wait, unless that is NULL.
  */
 int timeline_wait(struct timeline *timeline, uint64_t covers, uint64_t deadline, gpupool *pool, struct error *err);
 

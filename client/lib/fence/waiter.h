@@ -17,10 +17,11 @@ struct waiter {
     struct list link;
     void (*done)(struct waiter *waiter); /* runs once, on any thread, and never waits; it may free the waiter */
     struct device *device;
-    uint64_t size; /* of the memory that it keeps from being used */
+    uint64_t size;           /* of the memory that it keeps from being used */
+    bool in_created_context; /* the memory was used in a context from cuCtxCreate */
 
     /* children.c's */
-    uint32_t first_child, last_child;
+    uint32_t first_child, last_child; /* those that may have the memory; it is the first that is being waited for */
     struct list followers;
 };
 

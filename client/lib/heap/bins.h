@@ -74,9 +74,10 @@ STEP unsigned bin_of(uint64_t size)
     return (shift << BIN_STEP_BITS) + (unsigned)(units >> shift);
 }
 
+/* A gap beyond the span's `largest` passes for one of that size, so larger ranges do not find it. */
 STEP unsigned bin_of_gap(const struct span *span, uint64_t gap)
 {
-    return bin_of(gap) & -(unsigned)(gap >= span->smallest);
+    return bin_of(min_u64(gap, span->largest)) & -(unsigned)(gap >= span->smallest);
 }
 
 /* Gives a block that is in no bin its gap. */

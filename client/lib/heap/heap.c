@@ -14,7 +14,7 @@ enum {
 /* Its span is so large that no range of this size may lie there, and so are those of all larger gaps. */
 STEP bool is_beyond_reach(const struct block *owner, uint64_t size)
 {
-    return owner->gap > max_u64(size * HEAP_MAX_RATIO, HEAP_SMALL_SPAN);
+    return min_u64(owner->gap, owner->span->largest) > max_u64(size * HEAP_MAX_RATIO, HEAP_SMALL_SPAN);
 }
 
 /* The block whose gap is the best fit among the first of each bin. Some gaps of the size's own bin may be too small. */
@@ -252,6 +252,23 @@ static bool is_accepted(const struct heap_search *search, const struct span *spa
     return !search->accept || search->accept(span, search->arg);
 }
 
+/* The best fit among the gaps that wait in lower bins than their size, as their spans are kept for smaller ranges. */
+static struct span *search_kept_spans(const struct heap *heap, const struct heap_search *search, uint64_t size)
+{
+    unsigned bin = bin_of(max_u64(size / HEAP_MAX_RATIO, HEAP_SMALL - HEAP_ALIGNMENT));
+    const struct block *best = NULL;
+    size_t looks = search->looks;
+
+    for (; (bin = bin_first_from(heap, bin)) < bin_of(size); bin++)
+        for (const struct block *owner = heap->bins[bin]; owner != &heap->edge && looks > 0; owner = owner->next) {
+            looks--;
+            if (owner->gap >= size && (!best || owner->gap < best->gap) && owner->span->smallest <= size &&
+                is_accepted(search, owner->span))
+                best = owner;
+        }
+    return best ? best->span : NULL;
+}
+
 struct span *heap_search(struct heap *heap, const struct heap_search *search)
 {
     uint64_t units = heap_rounded(search->size) / HEAP_ALIGNMENT, size = gap_needed(search->size);
@@ -269,12 +286,12 @@ struct span *heap_search(struct heap *heap, const struct heap_search *search)
             if (owner->gap >= size && owner->span->smallest <= size && is_accepted(search, owner->span))
                 return owner->span;
             if (looks-- == 0)
-                return NULL;
+                return search_kept_spans(heap, search, size);
         }
         if (is_beyond_reach(heap->bins[bin], 2 * size))
             break;
     }
-    return NULL;
+    return search_kept_spans(heap, search, size);
 }
 
 uint64_t heap_alloc_in(struct heap *heap, struct span *span, uint64_t size, uint32_t stamp)
@@ -282,6 +299,11 @@ uint64_t heap_alloc_in(struct heap *heap, struct span *span, uint64_t size, uint
     uint64_t rounded = heap_rounded(size), needed = gap_needed(size);
     struct block *best = NULL;
 
+    if (rounded > span->largest) {
+        heap_remove(heap, span);
+        span->largest = rounded;
+        heap_add(heap, span);
+    }
     for_each_block(block, span) {
         if (block->slab && block->slab->vacant && slot_size(block->slab) == rounded)
             return carve_slot(block->slab, size);
@@ -406,10 +428,15 @@ bool span_init(struct span *span, uint64_t base, uint64_t size)
 
     if (!first)
         return false;
-    *span =
-        (struct span){.base = base, .size = size, .blocks = first + 1, .smallest = smallest, .page_bits = page_bits};
+    *span = (struct span){
+        .base = base, .size = size, .blocks = first + 1, .smallest = smallest, .largest = size, .page_bits = page_bits};
     *first = (struct block){.address = base, .gap = size, .span = span};
     return true;
+}
+
+void span_keep_for(struct span *span, uint64_t size)
+{
+    span->largest = max_u64(heap_rounded(size), HEAP_SMALL - HEAP_ALIGNMENT);
 }
 
 void span_deinit(struct span *span)

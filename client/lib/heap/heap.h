@@ -36,6 +36,12 @@ static inline uint64_t heap_largest_span(uint64_t size)
 bool span_init(struct span *span, uint64_t base, uint64_t size);
 void span_deinit(struct span *span); /* it is in no heap; forgets whatever is still taken */
 
+/*
+ * Larger ranges than this go to the span only if they fit nowhere else. They could use spans that this size may not,
+ * so if they took its room, it would need a new span while theirs lay empty. The span is in no heap.
+ */
+void span_keep_for(struct span *span, uint64_t size);
+
 /* The taken range that holds the address, if any. */
 bool span_find(const struct span *span, uint64_t address, struct range *out);
 

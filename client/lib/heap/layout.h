@@ -71,6 +71,7 @@ struct span {
     uint64_t base;
     struct block *blocks; /* by page; the empty block is blocks[-1] */
     uint64_t smallest;    /* block that it may hold; more than any once it is closed */
+    uint64_t largest;     /* range that heap_alloc() puts there; heap_alloc_in() raises it */
     uint64_t taken_bytes;
     uint64_t size;
     unsigned page_bits;

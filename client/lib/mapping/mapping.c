@@ -118,7 +118,7 @@ static struct mapping *find_usable(uint64_t key, struct mapping *fresh)
     return found;
 }
 
-static void settle(struct mapping *mapping, bool mapped)
+static void end_busy(struct mapping *mapping, bool mapped)
 {
     pthread_mutex_lock(&table.lock);
     mapping->busy = false;
@@ -197,7 +197,7 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
     if (rc == 0)
         *out = fresh;
     bool handle_refused = rc == GPUPOOL_E_DRIVER && fresh->kind == NODE_IPC;
-    settle(fresh, rc == 0);
+    end_busy(fresh, rc == 0);
     return handle_refused ? blame_for_handle(pool, call, err) : rc;
 }
 
@@ -212,7 +212,7 @@ unsigned mapping_put(struct mapping *mapping)
     pthread_mutex_unlock(&table.lock);
     if (last) {
         view_close(backend_of(mapping->kind), &mapping->view);
-        settle(mapping, false);
+        end_busy(mapping, false);
     }
     return inheritable && fork_count() != forks ? RELEASE_TAINTED : 0;
 }

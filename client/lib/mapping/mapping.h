@@ -36,8 +36,7 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
  */
 unsigned mapping_put(struct mapping *mapping);
 
-/* Whether its addresses have gone with a reset of the GPU, as those of an IPC handle do. Only that kind asks the
- * driver. */
+/* Whether its addresses have gone with a reset of the GPU, as those of an IPC handle do. */
 static inline bool mapping_is_stale(const struct mapping *mapping)
 {
     struct gpu *gpu = mapping->view.gpu;

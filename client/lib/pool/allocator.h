@@ -1,6 +1,6 @@
 /*
- * An allocator is all that a context has leased on one device: an arena for each stream in use. A GPU has two. A reset
- * of the GPU frees what was allocated in its primary CUDA context, and the other serves contexts from cuCtxCreate.
+ * An allocator is all that a context has leased on one device: an arena for each stream in use. A GPU has two
+ * allocators: one for its primary CUDA context, whose memory a reset frees, and one for contexts from cuCtxCreate.
  *
  *   lease.h    leases, and the directory from addresses to them     free.h      frees, and those that must wait
  *   arena.h    one stream's heap of leases                          reclaim.h   handing leases back
@@ -28,13 +28,12 @@ struct allocator {
 
     _Atomic uint64_t primary_id; /* of the CUDA context that a reset would take its memory with; else 0 */
     pthread_mutex_t reset_lock;
-    pthread_mutex_t
-        refill_lock; /* leases enter and change arenas only under it; the background thread never takes it */
+    pthread_mutex_t refill_lock; /* for adding and moving leases; the background thread never takes it */
     struct child_queue children; /* on the host */
 
     /* upkeep.c's */
-    atomic_bool wanted;            /* a recall could not get all of its memory without a call of the program's */
-    atomic_bool has_idle_deferred; /* nor could a sweep */
+    atomic_bool wanted;            /* the daemon has recalled memory that is deferred */
+    atomic_bool has_idle_deferred; /* the last sweep found idle memory that is deferred */
     bool recalled, failure_told;
 };
 

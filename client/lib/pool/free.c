@@ -27,6 +27,11 @@ static bool needs_fence(const struct arena *arena, const struct lease *lease)
                                                           lease->span.taken_bytes == lease->pending_bytes);
 }
 
+bool barrier_covers(const struct allocator *allocator)
+{
+    return !allocator->for_created_contexts || barrier_covers_created_context(allocator->gpu);
+}
+
 static uint64_t count_frees(struct arena *arena)
 {
     spin_lock(&arena->lock);
@@ -41,7 +46,7 @@ int arena_fence_all(struct arena *arena, bool may_make_barrier, struct error *er
     uint64_t covers = by_default ? count_frees(arena) : arena->unrecorded;
     struct order order;
 
-    if (covers <= arena->timeline.covered || (!by_default && !may_make_barrier))
+    if (covers <= arena->timeline.covered || (!by_default && !(may_make_barrier && barrier_covers(arena->allocator))))
         return 0;
     if (by_default) {
         int rc = order_of_primary(arena->allocator->gpu, &order, err);
@@ -158,6 +163,7 @@ void allocator_after(struct allocator *allocator, const struct order *order, uin
     } else {
         struct arena *arena = order->id == ORDER_ALL ? NULL : allocator_arena(allocator, order->id);
 
+        waiter->in_created_context = allocator->for_created_contexts;
         if (!arena || timeline_record(&arena->timeline, order, 0, waiter, &ignored) != 0)
             deferrals_add(pool, waiter);
     }

@@ -38,3 +38,6 @@ static inline void range_unlock_after_free(gpupool *pool, struct arena *arena, s
     if (emptied)
         session_ask_for(pool, &pool->wants_sweep);
 }
+
+/* Whether a barrier made by this thread waits for the kind of CUDA context that the allocator serves. */
+bool barrier_covers(const struct allocator *allocator);

@@ -3,14 +3,42 @@
 #include "client/lib/heap/heap.h"
 
 enum {
-    GROWTH_DIVISOR = 64, /* a lease adds about this part of the whole, so their count grows with its logarithm */
-    STRETCH_DIVISOR = 8, /* or up to this part, and MAX_STRETCH, if that leaves a shorter tail */
-    MERGE_DIVISOR = 8,   /* one allocation keeps a whole lease, so traded ones merge into no more than this part */
-    MAX_COUNT = 8,       /* of the allocations that a lease is made for, so that a few survivors keep little */
-    PASSED_OVER_DIVISOR = 8,
+    GROWTH_DIVISOR = 128, /* a lease adds about this part of the whole, which bounds the room taken ahead of need */
+    STRETCH_DIVISOR = 8,  /* or up to this part, and MAX_STRETCH, if that leaves a shorter tail */
+    MAX_COUNT = 8,        /* of the allocations that a lease is made for, so that a few survivors keep little */
+
+    TRADE_DIVISOR = 64, /* empty leases that are less than this part of the whole, or than MIN_TRADE, are left alone */
+    MERGE_DIVISOR = 8,  /* one allocation keeps a whole lease, so traded ones merge into no more than this part */
+    MERGE_FACTOR = HEAP_MAX_RATIO / MAX_COUNT, /* what a lease was made for may also lie in one this much larger */
+
+    MAX_HEADROOM_COUNT = 16,
+    SLOW_GROWTH_DIVISOR = 16, /* a request within this part of a traded lease's size is taken for a growing buffer */
 };
 
 #define MAX_STRETCH (64 * MIB)
+#define MIN_TRADE (8 * MIB)
+#define MAX_HEADROOM (56 * MIB) /* with more, a program that has 40 MiB live would hold over 1.5 times that */
+
+bool policy_may_trade(const struct shortage *shortage)
+{
+    return shortage->empty_bytes >= max_u64(MIN_TRADE, shortage->leased_bytes / TRADE_DIVISOR);
+}
+
+/*
+ * An empty lease is either too small for the allocation, or too large for the heap to put it there. A large one is
+ * likely to be needed again in the program's next step, so it goes only once keeping it has cost its own size.
+ */
+bool policy_should_trade(const struct shortage *shortage, uint64_t lease_size, uint64_t passed_over)
+{
+    return lease_size < shortage->size || passed_over >= lease_size;
+}
+
+void trade_add(struct trade *trade, const struct shortage *shortage, uint64_t lease_size)
+{
+    trade->bytes += lease_size;
+    if (lease_size < shortage->size)
+        trade->largest_outgrown = max_u64(trade->largest_outgrown, lease_size);
+}
 
 static uint64_t lease_for(uint64_t count, uint64_t each)
 {
@@ -39,23 +67,33 @@ static uint64_t fresh_size(uint64_t each, uint64_t leased_bytes)
     return best;
 }
 
-/* A lease that takes the place of several can serve their sizes too. Otherwise two phases may trade for ever. */
-uint64_t policy_lease_size(const struct shortage *shortage, uint64_t traded_bytes)
+/* It takes over the room of the traded leases, and can still serve their sizes. Else two phases may trade for ever. */
+static uint64_t merged_size(uint64_t each, uint64_t leased_bytes, const struct trade *trade)
+{
+    uint64_t room = min_u64(trade->bytes, leased_bytes / MERGE_DIVISOR);
+
+    return lease_for(min_u64(room, MERGE_FACTOR * trade->largest_outgrown) / each, each);
+}
+
+/* A buffer that keeps growing would otherwise need a lease at each step, and could leave a survivor in each one. */
+static uint64_t size_with_headroom(uint64_t each, const struct trade *trade)
+{
+    uint64_t several = lease_for(min_u64(MAX_HEADROOM / each, MAX_HEADROOM_COUNT), each);
+    bool grows_slowly = trade->largest_outgrown >= each - each / SLOW_GROWTH_DIVISOR;
+    /* A large buffer gets a tail that is too short for the heap to put anything there. */
+    uint64_t with_tail = (each + each / HEAP_MAX_RATIO) / HEAP_SMALL_SPAN * HEAP_SMALL_SPAN;
+
+    return max_u64(several, grows_slowly ? with_tail : 0);
+}
+
+uint64_t policy_lease_size(const struct shortage *shortage, const struct trade *trade)
 {
     uint64_t each = heap_rounded(shortage->size);
-    uint64_t room = min_u64(traded_bytes, shortage->leased_bytes / MERGE_DIVISOR);
 
     if (each < HEAP_SMALL)
         return HEAP_SMALL_SPAN;
-    return max_u64(fresh_size(each, shortage->leased_bytes), lease_for(min_u64(room / each, MAX_COUNT), each));
-}
-
-bool policy_may_trade(const struct shortage *shortage)
-{
-    return shortage->empty_bytes >= max_u64(8 * MIB, shortage->leased_bytes / 64);
-}
-
-bool policy_should_trade(const struct shortage *shortage, uint64_t lease_size, uint64_t passed_over)
-{
-    return lease_size < shortage->size || passed_over >= lease_size / PASSED_OVER_DIVISOR;
+    uint64_t fresh = fresh_size(each, shortage->leased_bytes);
+    if (trade->largest_outgrown == 0)
+        return fresh;
+    return max_u64(fresh, max_u64(merged_size(each, shortage->leased_bytes, trade), size_with_headroom(each, trade)));
 }

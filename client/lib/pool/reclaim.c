@@ -111,7 +111,7 @@ static uint64_t last_obstacle(struct arena *arena, uint64_t size)
     return max_u64(last, arena_last_free_of_empties(arena));
 }
 
-int allocator_settle(struct allocator *allocator, uint64_t size, bool may_make_barrier, struct error *err)
+int allocator_await_frees(struct allocator *allocator, uint64_t size, bool may_make_barrier, struct error *err)
 {
     int rc = allocator_poll(allocator, err);
 

@@ -44,7 +44,7 @@ bool allocator_start_period(struct allocator *allocator);
  * Waits for the fences that hold up waiters, empty leases or, unless `size` is 0, a gap of that size. Only in a call of
  * the program's.
  */
-int allocator_settle(struct allocator *allocator, uint64_t size, bool may_make_barrier, struct error *err);
+int allocator_await_frees(struct allocator *allocator, uint64_t size, bool may_make_barrier, struct error *err);
 
 /* Nothing more is carved from the leases of this connection, or of an earlier one. */
 void allocator_close_leases(struct allocator *allocator, uint64_t generation);

@@ -23,6 +23,7 @@ enum {
 };
 
 #define TRADE_PATIENCE_NS (20 * NS_PER_MS)
+#define MUCH_DEFERRED (256 * MIB)
 
 /* ---- Room in the leases that we have. These run under the refill lock. ---- */
 
@@ -123,7 +124,7 @@ static int find_room(struct refill *request, bool may_grow, struct error *err)
     return rc;
 }
 
-/* ---- New leases. So do these, but for the request that waits in line. ---- */
+/* ---- New leases. These run under the refill lock too. ---- */
 
 static int add_lease(struct refill *request, struct grant *grant, struct error *err)
 {
@@ -145,6 +146,7 @@ static int add_lease(struct refill *request, struct grant *grant, struct error *
         return error_no_heap(err);
     }
     arena->n_moves = 0;
+    span_keep_for(&lease->span, request->size);
     arena_add(arena, lease);
     /* Whoever sees a connection end sets lost_generation first, and then closes what it finds in each arena. */
     if (grant->generation <= allocators->lost_generation)
@@ -179,7 +181,7 @@ static uint64_t trade_in(struct allocator *allocator, struct list *leases, struc
     return bytes;
 }
 
-/* That the daemon may lend from its idle ones, in place of making one of the preferred size. */
+/* The largest idle node that the daemon may lend, in place of making one of the preferred size. */
 static uint64_t largest_node(const struct refill *request, uint64_t preferred)
 {
     return min_u64(2 * round_up(preferred, HEAP_SMALL_SPAN), heap_largest_span(request->size));
@@ -229,12 +231,19 @@ static void note_passed_over(struct allocator *allocator, uint64_t bytes)
     }
 }
 
+/* Beyond this, even a named stream closes IPC mappings, or a program that uses no other could pile them up for good. */
+static bool is_mostly_deferred(const struct allocator_usage *usage)
+{
+    return usage->deferred_bytes >= MUCH_DEFERRED && 2 * usage->deferred_bytes > usage->leased_bytes;
+}
+
 static int grow(struct refill *request, struct error *err)
 {
     struct allocator *allocator = request->allocator;
     struct allocator_usage usage = allocator_measure(allocator);
     struct shortage shortage = {request->size, usage.leased_bytes, usage.empty_bytes};
     struct lease_request lease = {0};
+    struct trade trade = {0};
     struct list traded;
 
     list_init(&traded);
@@ -244,10 +253,14 @@ static int grow(struct refill *request, struct error *err)
         int rc = usage.awaits_gpu ? carve_anywhere(request, true, err) : 0;
         if (rc != 0 || request->address)
             return rc;
-        unsigned flags = usage.deferred_bytes > 0 ? reclaim_flags(request, BARRIER_WHEN_DUE) : 0;
+        enum barrier_use needed = is_mostly_deferred(&usage) ? BARRIER_LAST_RESORT : BARRIER_WHEN_DUE;
+        unsigned flags = usage.deferred_bytes > 0 ? reclaim_flags(request, needed) : 0;
         allocator_detach(allocator, flags, is_worth_trading, &shortage, &traded);
     }
-    lease.size = policy_lease_size(&shortage, trade_in(allocator, &traded, &lease));
+    list_for_each(struct lease, empty, &traded, link)
+        trade_add(&trade, &shortage, lease_size(empty));
+    trade_in(allocator, &traded, &lease);
+    lease.size = policy_lease_size(&shortage, &trade);
     note_passed_over(allocator, lease.size);
     return lease_now(request, &lease, err);
 }
@@ -275,7 +288,7 @@ static bool has_deferred(struct allocator *allocator)
     gpupool *pool = allocator->pool;
 
     return allocator->gpu &&
-           (pool->deferrals->count > 0 || allocator->wanted || allocator_measure(allocator).deferred_bytes > 0);
+           (deferrals_can_run(pool) || allocator->wanted || allocator_measure(allocator).deferred_bytes > 0);
 }
 
 /* Waits for whatever of this process's own work holds memory up. Fails only if it is interrupted. */
@@ -285,12 +298,10 @@ static int await_own_work(struct refill *request, bool may_make_barrier, struct 
     gpupool *pool = allocator->pool;
     struct error failure;
 
-    if (may_make_barrier && pool->deferrals->count > 0)
+    if (may_make_barrier && deferrals_can_run(pool))
         deferrals_run(pool, &failure);
-    if (allocator_settle(allocator, request->size, may_make_barrier, &failure) == GPUPOOL_E_INTERRUPTED)
+    if (allocator_await_frees(allocator, request->size, may_make_barrier, &failure) == GPUPOOL_E_INTERRUPTED)
         return error_set(err, GPUPOOL_E_INTERRUPTED, "%s", failure.text);
-    if (may_make_barrier && atomic_exchange(&allocator->wanted, false))
-        pool->allocators->tickets->hand_back(allocator, RECLAIM_MAY_CLOSE);
     return 0;
 }
 
@@ -308,8 +319,13 @@ static int try_harder(struct refill *request, struct error *err)
     int rc = await_own_work(request, flags != 0, err);
     if (rc != 0)
         return rc;
+    bool was_wanted = flags && atomic_exchange(&allocator->wanted, false);
+    if (was_wanted)
+        allocator->pool->allocators->tickets->hand_back(allocator, flags);
     pthread_mutex_lock(&allocator->refill_lock);
     rc = find_room(request, false, err);
+    if (was_wanted && request->address)
+        allocator_hand_back(allocator, flags);
     if (rc == 0 && !request->address) {
         /* The wait may have emptied leases that need closing. */
         if (allocator_measure(allocator).deferred_bytes > 0)
@@ -338,7 +354,8 @@ static bool should_leave_line(void *arg)
     struct line *line = arg;
     struct allocator *allocator = line->request->allocator;
 
-    line->left = allocator_has_room(allocator, line->request->size) || has_deferred(allocator);
+    line->left = allocator_has_room(allocator, line->request->size) ||
+                 (has_deferred(allocator) && reclaim_flags(line->request, BARRIER_LAST_RESORT));
     return line->left;
 }
 
@@ -356,8 +373,10 @@ static int wait_in_line(struct refill *request, uint64_t deadline, struct error 
     struct grant grant;
 
     int rc = grant_lease(allocator->pool, allocator->device, &lease, &grant, err);
+    if (rc != 0 && line.left)
+        return wait_is_interrupted(allocator->pool, err) ? GPUPOOL_E_INTERRUPTED : 0;
     if (rc != 0)
-        return line.left ? 0 : rc;
+        return rc;
     pthread_mutex_lock(&allocator->refill_lock);
     rc = add_lease(request, &grant, err);
     pthread_mutex_unlock(&allocator->refill_lock);
@@ -369,6 +388,11 @@ int refill(struct refill *request, struct error *err)
     int timeout_ms = request->allocator->pool->options.alloc_timeout_ms;
     uint64_t deadline = 0;
     int rc = 0;
+
+    /* On every GPU, as a new mapping may get an address that another one had before its reset. */
+    for_each_allocator(allocator, request->allocator->pool)
+        if (request->allocator->gpu)
+            allocator_notice_reset(allocator, NULL);
 
     /* It also goes round again if a lease's daemon went away before anything could be carved from it. */
     while (rc == 0 && !request->address) {

@@ -6,7 +6,7 @@
 /* When the allocation may make a barrier, which would spoil a graph capture. */
 enum barrier_use {
     BARRIER_NEVER,
-    BARRIER_LAST_RESORT, /* if it would fail otherwise */
+    BARRIER_LAST_RESORT, /* if it would fail otherwise, or grow a pool that is mostly deferred */
     BARRIER_WHEN_DUE,    /* also if deferred memory is due, and to close the IPC mappings of leases that it trades in */
 };
 

@@ -69,7 +69,10 @@ static struct reference *newest(const struct opened *opened)
 
 static struct opened_info describe(const struct opened *opened)
 {
-    return (struct opened_info){opened->address, opened->size, opened->ticket, newest(opened)->attachment};
+    struct attachment *attachment = newest(opened)->attachment;
+
+    return (struct opened_info){opened->address, opened->size,          opened->ticket,
+                                attachment,      attachment->allocator, attachment->grant};
 }
 
 bool opens_find(gpupool *pool, uint64_t address, struct opened_info *out)

@@ -8,7 +8,10 @@ struct opened_info {
     uint64_t address;
     uint64_t size;
     gpupool_ticket ticket;
-    struct attachment *attachment; /* of its newest reference */
+    /* Of its newest reference. The last two are copies, since a reset may end the attachment at any time. */
+    struct attachment *attachment;
+    struct allocator *allocator;
+    struct grant grant;
 };
 
 int opens_new(gpupool *pool, struct error *err);
