@@ -1,5 +1,6 @@
 /* Nothing that the library does by itself spoils a graph capture. */
 #include <gpupool/binding.h>
+#include <pthread.h>
 
 #include "tests/system/channel.h"
 #include "tests/system/pool_helpers.h"
@@ -246,16 +247,27 @@ TEST_ON(ON_VMM, a_lease_that_a_deferred_free_empties_goes_back_after_a_wait)
     WAIT_UNTIL(gpupool_synchronize(pool) == GPUPOOL_OK && stats_of(daemon).leased_bytes == 0);
 }
 
+static gpupool *pool_in_line;
+
+static void *interrupt_once_in_line(void *daemon)
+{
+    WAIT_UNTIL(stats_of(daemon).waiting == 1);
+    gpupool_interrupt(pool_in_line);
+    return NULL;
+}
+
 TEST_ON(ON_GPU, an_interrupt_ends_a_wait_in_line_for_memory_that_a_capture_holds_up)
 {
-    daemon_start(&(struct daemon_options){.max_size = "4M"});
-    gpupool *pool = test_connect(&(gpupool_options){.alloc_timeout_ms = -1});
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.max_size = "4M"});
+    gpupool *pool = pool_in_line = test_connect(&(gpupool_options){.alloc_timeout_ms = 20000});
     void *memory = alloc_ready(pool, 2 * NODE, 0);
+    pthread_t thread;
 
     assert_ok(gpupool_free_deferred(pool, memory));
-    gpupool_interrupt(pool);
+    MUST(pthread_create(&thread, NULL, interrupt_once_in_line, daemon) == 0);
     assert_status(gpupool_alloc_ready(pool, test_device, NODE, GPUPOOL_ALLOC_CAPTURING, &memory),
                   GPUPOOL_E_INTERRUPTED);
+    pthread_join(thread, NULL);
 }
 
 TEST_ON(ON_GPU, deferred_frees_stay_few_and_small)
