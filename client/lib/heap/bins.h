@@ -93,7 +93,6 @@ STEP void bin_insert(struct heap *heap, struct block *block, uint64_t gap, unsig
     heap->bins[bin] = block;
     heap->bins[NO_BIN] = &heap->edge;
     heap->bins_in_use[bin / 64] |= bit(bin);
-    heap->words_in_use |= bit(bin / 64);
 }
 
 STEP void bin_remove(struct heap *heap, struct block *block)
@@ -102,24 +101,17 @@ STEP void bin_remove(struct heap *heap, struct block *block)
 
     *block->previous = block->next;
     block->next->previous = block->previous;
-    uint64_t word = heap->bins_in_use[bin / 64] ^ ((uint64_t)(heap->bins[bin] == &heap->edge) << (bin % 64));
-    heap->bins_in_use[bin / 64] = word;
-    heap->words_in_use ^= (uint64_t)(word == 0) << (bin / 64);
+    heap->bins_in_use[bin / 64] ^= (uint64_t)(heap->bins[bin] == &heap->edge) << (bin % 64);
 }
 
-/* The first bin in use from this one on, or END_OF_BINS. */
+/* The first bin in use from this one on, or END_OF_BINS. Scanning is cheaper than keeping a summary of the words. */
 STEP unsigned bin_first_from(const struct heap *heap, unsigned bin)
 {
     unsigned word = bin / 64;
     uint64_t bins = heap->bins_in_use[word] & ~(bit(bin) - 1);
 
-    if (!bins) {
-        uint64_t words = heap->words_in_use & (~UINT64_C(1) << word);
-
-        if (!words)
+    for (; !bins; bins = heap->bins_in_use[word])
+        if (++word == HEAP_BIN_WORDS)
             return END_OF_BINS;
-        word = lowest_bit(words);
-        bins = heap->bins_in_use[word];
-    }
     return word * 64 + lowest_bit(bins);
 }

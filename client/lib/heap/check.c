@@ -75,7 +75,6 @@ static const char *check_lists(const struct heap *heap, struct census *census)
     REQUIRE(heap->bins[NO_BIN] == &heap->edge && heap->edge.gap == 0);
     for (unsigned bin = bin_of(HEAP_SLOT_LIMIT); bin < END_OF_BINS; bin++) {
         REQUIRE((heap->bins[bin] == &heap->edge) == !(heap->bins_in_use[bin / 64] & bit(bin)));
-        REQUIRE(!heap->bins_in_use[bin / 64] == !(heap->words_in_use & bit(bin / 64)));
         for (const struct block *block = heap->bins[bin]; block != &heap->edge; block = block->next)
             REQUIRE(block->bin == bin && census->n_gaps-- > 0);
     }

@@ -7,7 +7,7 @@
  *
  * Free room has no records. It is the *gap* after a block, and a span begins with an empty block to own its first gap.
  * Freeing a block adds it and its gap to the gap before it, so merging needs no branch. Gaps wait in bins 1/32 of a
- * power of two wide that are found through bitmaps (two-level segregated fit: Masmano, Ripoll, Crespo and Real, 2004).
+ * power of two wide that are found through a bitmap (segregated fit, after Masmano, Ripoll, Crespo and Real, 2004).
  */
 #pragma once
 
@@ -78,7 +78,6 @@ struct span {
 };
 
 struct heap {
-    uint64_t words_in_use;
     uint64_t bins_in_use[HEAP_BIN_WORDS];
     struct block edge; /* ends every bin's list, so that linking needs no branch */
     struct slab *slabs[HEAP_SLAB_CLASSES];
