@@ -93,7 +93,7 @@ TEST(leases_that_are_traded_in_merge_into_one)
     for (size_t i = 0; i < ARRAY_SIZE(small) / 2; i++)
         alloc_on(pool, 2 * NODE, NULL);
     assert_int_equal(stats_of(daemon).driver_allocations, nodes + 1);
-    assert_int_equal(stats_of(daemon).peak_reserved_bytes, 84 * NODE); /* with room for 14 of the new size */
+    assert_int_equal(stats_of(daemon).peak_reserved_bytes, 72 * NODE); /* with headroom of a quarter of the pool */
 }
 
 TEST_ON(ON_HOST | ON_VMM, a_recall_takes_empty_leases_and_no_others)

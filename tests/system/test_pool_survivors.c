@@ -50,6 +50,32 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_gpu_with_large_nodes_serves_small_allocations)
         assert_filled(test_alloc(pool, size, 1), 1, size);
 }
 
+TEST(beside_a_growing_buffer_a_trimmed_pool_holds_at_most_half_more_than_its_peak)
+{
+    struct daemon *daemon = daemon_start(NULL);
+
+    for (size_t kept = 64 * KIB; kept <= 4 * MIB; kept *= 4) {
+        gpupool *pool;
+        void *buffer = NULL;
+
+        assert_ok(gpupool_connect(NULL, &pool));
+        for (size_t step = 1; step <= 24; step++) {
+            void *larger = alloc_on(pool, step * MIB, NULL);
+
+            assert_ok(gpupool_free(pool, buffer));
+            buffer = larger;
+            alloc_on(pool, kept, NULL);
+            if (step % 4 != 0)
+                continue;
+            uint64_t peak = max_u64((2 * step - 1) * MIB + (step - 1) * kept, step * (MIB + kept));
+            assert_ok(gpupool_trim(pool));
+            assert_in_range(stats_of(daemon).leased_bytes, step * MIB, peak + peak / 2);
+        }
+        gpupool_disconnect(pool);
+        daemon_release(daemon);
+    }
+}
+
 TEST_ON(ON_GPU, a_buffer_that_grows_on_a_named_stream_leaves_no_trail_of_leases)
 {
     struct daemon *daemon = daemon_start(NULL);

@@ -148,7 +148,13 @@ TEST(a_merged_lease_can_serve_the_size_that_the_traded_ones_were_made_for)
 TEST(a_small_buffer_that_outgrows_its_lease_gets_room_to_grow)
 {
     for (uint64_t outgrown = 8 * MIB; outgrown < 28 * MIB; outgrown += 2 * MIB)
-        assert_in_range(replacement(outgrown + MIB, 0, 1, outgrown), 2 * (outgrown + MIB), 56 * MIB);
+        assert_in_range(replacement(outgrown + MIB, GIB, 1, outgrown), 2 * (outgrown + MIB), 56 * MIB);
+}
+
+TEST(but_not_in_a_pool_that_holds_little_else)
+{
+    for (uint64_t outgrown = 8 * MIB; outgrown < 28 * MIB; outgrown += 2 * MIB)
+        assert_int_equal(replacement(outgrown + MIB, outgrown, 1, outgrown), outgrown + 2 * MIB);
 }
 
 TEST(a_large_buffer_that_grows_slowly_gets_a_tail_that_no_survivor_can_use)

@@ -20,6 +20,7 @@ static const char *check_slab(const struct block *block, struct census *census, 
     uint64_t slot = (uint64_t)slab->units * HEAP_ALIGNMENT;
 
     REQUIRE(block->span->size == HEAP_SMALL_SPAN && slab->span == block->span);
+    REQUIRE(slab == &block->span->slab_records[page_of(block->span, block->address)]);
     REQUIRE(block->span->base + slab->offset == block->address && slab->slots * slot == block->size);
     REQUIRE(slab->slots == SLAB_MAX_SLOTS || slab->vacant >> slab->slots == 0);
     REQUIRE((slab->vacant & slab->marked) == 0 && (slab->pending & ~slab->marked) == 0);

@@ -6,6 +6,7 @@
 
 enum {
     SLAB_MAX_SIZE = 256 << 10,
+    MAX_SPAN_WITH_OPEN_TAIL = 8 << 20,
     RECIPROCAL_BITS = 16, /* exact for every offset inside a slab */
 };
 
@@ -132,13 +133,15 @@ static uint64_t preferred_slab(const struct heap *heap, uint64_t slot)
 static struct slab *slab_new(struct heap *heap, struct block *owner, uint64_t slot, uint32_t stamp)
 {
     uint64_t slots = min_u64(preferred_slab(heap, slot), owner->gap) / slot, units = slot / HEAP_ALIGNMENT;
-    struct slab *slab = aligned_alloc(_Alignof(struct slab), sizeof(*slab));
     struct span *span = owner->span;
 
-    if (!slab)
+    if (!span->slab_records)
+        span->slab_records =
+            aligned_alloc(_Alignof(struct slab), HEAP_SMALL_SPAN / HEAP_SLOT_LIMIT * sizeof(struct slab));
+    if (!span->slab_records)
         return NULL;
     struct block *block = block_take(heap, owner, slots * slot);
-    block->slab = slab;
+    struct slab *slab = block->slab = &span->slab_records[page_of(span, block->address)];
     span->slabs |= page_bit(page_of(span, block->address));
     *slab = (struct slab){.vacant = UINT64_MAX >> (64 - slots),
                           .span = span,
@@ -161,7 +164,6 @@ __attribute__((noinline)) static void slab_dissolve(struct heap *heap, struct sl
     heap->n_slabs[slab->units]--;
     span->slabs ^= page_bit(page);
     block_give_back(heap, span, page);
-    free(slab);
 }
 
 STEP uint64_t carve_slot(struct slab *slab, uint64_t size)
@@ -320,9 +322,10 @@ uint64_t heap_alloc_in(struct heap *heap, struct span *span, uint64_t size, uint
 
 /* ---- Finding and freeing ---- */
 
-/* The last block of the set that starts at or below an address in the span. The empty first block if there is none. */
-STEP struct block *block_at_or_below(const struct span *span, page_set pages, uint64_t address)
+/* The last block that starts at or below an address in the span. The empty first block if there is none. */
+static struct block *block_at_or_below(const struct span *span, uint64_t address)
 {
+    page_set pages = span->wholes | span->slabs;
     unsigned page = page_of(span, address);
     page_set before = pages & (page_bit(page) - 1);
     struct block *block = &span->blocks[last_page(before | (pages & page_bit(page)))];
@@ -335,7 +338,7 @@ bool span_find(const struct span *span, uint64_t address, struct range *out)
     if (address - span->base >= span->size)
         return false;
 
-    struct block *block = block_at_or_below(span, span->wholes | span->slabs, address);
+    struct block *block = block_at_or_below(span, address);
     const struct slab *slab = block->slab;
     struct range range = {.address = block->address, .block = block};
     if (address - block->address >= block->size)
@@ -387,11 +390,19 @@ void heap_free(struct heap *heap, const struct range *range)
 __attribute__((noinline)) static bool free_plain_slot(struct heap *heap, struct span *span, uint64_t address,
                                                       uint32_t min_stamp)
 {
-    const struct block *block = block_at_or_below(span, span->slabs, address);
-    uint64_t offset = address - block->address;
-    struct slab *slab = block->slab;
+    unsigned page = page_of(span, address);
+    int earlier = last_page(span->slabs & (page_bit(page) - 1));
+    bool starts_here = span->slabs & page_bit(page);
 
-    if (offset >= block->size)
+    if (!starts_here && earlier < 0)
+        return false;
+    /* A slab that starts in this page may start after the address. Both records are fetched at once. */
+    struct slab *slab = &span->slab_records[starts_here ? (int)page : earlier];
+    struct slab *other = earlier < 0 ? slab : &span->slab_records[earlier];
+    __builtin_prefetch(other, 1);
+    slab = slab->offset <= address - span->base ? slab : other;
+    uint64_t offset = address - span->base - slab->offset;
+    if (offset >= slab->slots * slot_size(slab))
         return false;
     /* The next range of its class is likely to take its place. */
     __builtin_prefetch(slab->slack, 1);
@@ -437,12 +448,17 @@ bool span_init(struct span *span, uint64_t base, uint64_t size)
 void span_keep_for(struct span *span, uint64_t size)
 {
     span->largest = max_u64(heap_rounded(size), HEAP_SMALL - HEAP_ALIGNMENT);
+    /*
+     * Rounding a span up to 2 MiB may leave a tail that is the best fit for a range of about 1 MiB. Beside a growing
+     * buffer, such ranges would each end up in a span of their own and keep all of it. So they may not lie there.
+     */
+    if (span->size > MAX_SPAN_WITH_OPEN_TAIL && size > HEAP_SMALL_SPAN && span->size % span->largest >= HEAP_SMALL)
+        span->smallest = max_u64(span->smallest, HEAP_SMALL_SPAN);
 }
 
 void span_deinit(struct span *span)
 {
-    for_each_block(block, span)
-        free(block->slab);
+    free(span->slab_records);
     free(&span->blocks[FIRST_BLOCK]);
 }
 

@@ -74,6 +74,7 @@ struct span {
     uint64_t largest;     /* range that heap_alloc() puts there; heap_alloc_in() raises it */
     uint64_t taken_bytes;
     uint64_t size;
+    struct slab *slab_records; /* by page, so that a free need not read the block first; NULL until it has a slab */
     unsigned page_bits;
 };
 

@@ -11,13 +11,14 @@ enum {
     MERGE_DIVISOR = 8,  /* one allocation keeps a whole lease, so traded ones merge into no more than this part */
     MERGE_FACTOR = HEAP_MAX_RATIO / MAX_COUNT, /* what a lease was made for may also lie in one this much larger */
 
+    HEADROOM_DIVISOR = 4, /* with more than this part of the whole, a small program would hold 1.5 times its peak */
     MAX_HEADROOM_COUNT = 16,
     SLOW_GROWTH_DIVISOR = 16, /* a request within this part of a traded lease's size is taken for a growing buffer */
 };
 
 #define MAX_STRETCH (64 * MIB)
 #define MIN_TRADE (8 * MIB)
-#define MAX_HEADROOM (56 * MIB) /* with more, a program that has 40 MiB live would hold over 1.5 times that */
+#define MAX_HEADROOM (56 * MIB)
 
 bool policy_may_trade(const struct shortage *shortage)
 {
@@ -75,10 +76,11 @@ static uint64_t merged_size(uint64_t each, uint64_t leased_bytes, const struct t
     return lease_for(min_u64(room, MERGE_FACTOR * trade->largest_outgrown) / each, each);
 }
 
-/* A buffer that keeps growing would otherwise need a lease at each step, and could leave a survivor in each one. */
-static uint64_t size_with_headroom(uint64_t each, const struct trade *trade)
+/* A buffer that keeps growing would otherwise need a new lease at each step. */
+static uint64_t size_with_headroom(uint64_t each, uint64_t leased_bytes, const struct trade *trade)
 {
-    uint64_t several = lease_for(min_u64(MAX_HEADROOM / each, MAX_HEADROOM_COUNT), each);
+    uint64_t room = min_u64(MAX_HEADROOM, leased_bytes / HEADROOM_DIVISOR);
+    uint64_t several = lease_for(min_u64(room / each, MAX_HEADROOM_COUNT), each);
     bool grows_slowly = trade->largest_outgrown >= each - each / SLOW_GROWTH_DIVISOR;
     /* A large buffer gets a tail that is too short for the heap to put anything there. */
     uint64_t with_tail = (each + each / HEAP_MAX_RATIO) / HEAP_SMALL_SPAN * HEAP_SMALL_SPAN;
@@ -95,5 +97,6 @@ uint64_t policy_lease_size(const struct shortage *shortage, const struct trade *
     uint64_t fresh = fresh_size(each, shortage->leased_bytes);
     if (trade->largest_outgrown == 0)
         return fresh;
-    return max_u64(fresh, max_u64(merged_size(each, shortage->leased_bytes, trade), size_with_headroom(each, trade)));
+    return max_u64(fresh, max_u64(merged_size(each, shortage->leased_bytes, trade),
+                                  size_with_headroom(each, shortage->leased_bytes, trade)));
 }
