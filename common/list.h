@@ -47,13 +47,19 @@ static inline struct list *list_shift(struct list *list)
 #define list_first(list, type, member) container_of((list)->next, type, member)
 #define list_pop(list, type, member) container_of(list_shift(list), type, member)
 
+/* The element after `link`, or NULL. The head lies in no element, so it must not be turned into a pointer to one. */
+static inline void *list_after(const struct list *list, const struct list *link, size_t member_offset)
+{
+    return link->next == list ? NULL : (char *)link->next - member_offset;
+}
+
 /* Declares `item` as a pointer to each element in turn. */
 #define list_for_each(type, item, list, member)                                                                        \
-    for (type *item = list_first(list, type, member); &(item)->member != (list);                                       \
-         (item) = list_first(&(item)->member, type, member))
+    for (type *item = list_after(list, list, offsetof(type, member)); item;                                            \
+         (item) = list_after(list, &(item)->member, offsetof(type, member)))
 
 /* The same, and the body may remove or free `item`, but no other element. */
 #define list_for_each_safe(type, item, list, member)                                                                   \
-    for (type *item = list_first(list, type, member), *item##_next;                                                    \
-         &(item)->member != (list) && (item##_next = list_first(&(item)->member, type, member), true);                 \
+    for (type *item = list_after(list, list, offsetof(type, member)), *item##_next;                                    \
+         (item) && (item##_next = list_after(list, &(item)->member, offsetof(type, member)), true);                    \
          (item) = item##_next)
