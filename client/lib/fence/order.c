@@ -134,5 +134,5 @@ int order_then(const struct order *order, void (*fn)(void *arg, bool failed), vo
     }
     join->fn = rc == 0 ? fn : NULL;
     arrive(join, false);
-    return rc;
+    return rc; // NOLINT(clang-analyzer-unix.Malloc): the last to arrive frees it
 }

@@ -92,7 +92,7 @@ int range_free(struct locked_range *locked, const struct order *order, struct er
     if (!pending)
         return error_no_heap(err);
     pending_free_start(pending, order);
-    return 0;
+    return 0; // NOLINT(clang-analyzer-unix.Malloc): a queue holds it, through its waiter
 }
 
 void pending_free_release(struct pending_free *pending)
