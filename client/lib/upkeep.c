@@ -53,6 +53,14 @@ static uint64_t deferred_bytes(struct allocator *allocator)
 
 /* ---- In a call of the program's ---- */
 
+/* Closing an IPC mapping waits for the GPU. A thread that is short of memory waits for that on the lock. */
+static void hand_back_in_call(struct allocator *allocator, unsigned flags)
+{
+    pthread_mutex_lock(&allocator->refill_lock);
+    hand_back(allocator, flags);
+    pthread_mutex_unlock(&allocator->refill_lock);
+}
+
 int upkeep_trim(struct allocator *allocator, struct error *err)
 {
     gpupool *pool = allocator->pool;
@@ -67,10 +75,7 @@ int upkeep_trim(struct allocator *allocator, struct error *err)
     if (rc == 0 && deferred_bytes(allocator) > 0)
         rc = barrier_check_capture(err);
 
-    /* Under the lock, or a thread that is short of memory might find a lease neither here nor with the daemon. */
-    pthread_mutex_lock(&allocator->refill_lock);
-    hand_back(allocator, rc == 0 ? RECLAIM_MAY_CLOSE : 0);
-    pthread_mutex_unlock(&allocator->refill_lock);
+    hand_back_in_call(allocator, rc == 0 ? RECLAIM_MAY_CLOSE : 0);
     if (allocator->gpu)
         session_ask_for(pool, &pool->wants_report);
     return rc;
@@ -97,7 +102,7 @@ int upkeep_synchronize(gpupool *pool, struct error *err)
     for_each_allocator(allocator, pool) {
         if (!allocator->has_idle_deferred || !atomic_exchange(&allocator->has_idle_deferred, false))
             continue;
-        hand_back(allocator, RECLAIM_IDLE_ONLY | RECLAIM_MAY_CLOSE);
+        hand_back_in_call(allocator, RECLAIM_IDLE_ONLY | RECLAIM_MAY_CLOSE);
         /* A lease that a deferred free has emptied may lack the fence for an earlier free on the default stream. */
         for_each_arena(arena, allocator)
             arena_fence_all(arena, false, &ignored);

@@ -31,6 +31,9 @@ struct allocator {
     pthread_mutex_t refill_lock; /* for adding and moving leases; the background thread never takes it */
     struct child_queue children; /* on the host */
 
+    /* Empty leases that have left the arenas, and how many of those the daemon has been told of. */
+    _Atomic uint64_t n_detached, n_handed_back;
+
     /* upkeep.c's */
     atomic_bool wanted;            /* the daemon has recalled memory that is deferred */
     atomic_bool has_idle_deferred; /* the last sweep found idle memory that is deferred */

@@ -72,6 +72,7 @@ void allocator_detach(struct allocator *allocator, unsigned flags, bool (*choose
                 continue;
             arena_remove(arena, lease);
             list_append(out, &lease->link);
+            allocator->n_detached++;
         }
         spin_unlock(&arena->lock);
     }
@@ -82,7 +83,7 @@ void allocator_hand_back(struct allocator *allocator, unsigned flags)
     struct list leases;
 
     allocator_detach(allocator, flags, NULL, NULL, &leases);
-    while (!list_is_empty(&leases))
+    for (; !list_is_empty(&leases); allocator->n_handed_back++)
         allocator_end_lease(allocator, list_pop(&leases, struct lease, link), 0);
 }
 

@@ -29,7 +29,9 @@ static inline bool reclaim_allows(unsigned flags, bool used, bool needs_closing)
     return !(used && (flags & RECLAIM_IDLE_ONLY)) && (!needs_closing || (flags & RECLAIM_MAY_CLOSE));
 }
 
-/* Moves the empty, settled leases that the flags allow onto `out`. `choose`, which may be NULL, runs under a spin lock.
+/*
+ * Moves the empty, settled leases that the flags allow onto `out`. The caller counts each in n_handed_back once it has
+ * given it up. `choose`, which may be NULL, runs under a spin lock.
  */
 void allocator_detach(struct allocator *allocator, unsigned flags, bool (*choose)(struct lease *lease, void *arg),
                       void *arg, struct list *out);

@@ -154,11 +154,9 @@ static int add_lease(struct refill *request, struct grant *grant, struct error *
     return carve_in(request, arena, lease, err);
 }
 
-/* Unmaps the leases, and lists them in the request, so that their nodes go before the pool grows. Returns their size.
- */
-static uint64_t trade_in(struct allocator *allocator, struct list *leases, struct lease_request *request)
+/* Unmaps the leases, and lists them in the request, so that their nodes go before the pool grows. */
+static void trade_in(struct allocator *allocator, struct list *leases, struct lease_request *request)
 {
-    uint64_t bytes = 0;
     size_t count = 0;
 
     list_for_each(struct lease, lease, leases, link)
@@ -169,7 +167,6 @@ static uint64_t trade_in(struct allocator *allocator, struct list *leases, struc
         struct lease *lease = list_pop(leases, struct lease, link);
         unsigned taint = lease->tainted ? RELEASE_TAINTED : 0;
 
-        bytes += lease_size(lease);
         struct grant grant = lease_free(&allocator->pool->allocators->directory, lease);
         taint |= mapping_put(grant.mapping);
         if (taint || !request->replaces)
@@ -178,7 +175,7 @@ static uint64_t trade_in(struct allocator *allocator, struct list *leases, struc
         if (request->replaces)
             request->replaces[request->n_replaces++] = grant.id;
     }
-    return bytes;
+    allocator->n_handed_back += count;
 }
 
 /* The largest idle node that the daemon may lend, in place of making one of the preferred size. */
@@ -192,6 +189,7 @@ static int lease_now(struct refill *request, struct lease_request *lease, struct
     struct allocator *allocator = request->allocator;
     struct grant grant;
 
+    request->n_handed_back = allocator->n_handed_back;
     lease->min_size = request->size;
     lease->max_size = largest_node(request, lease->size);
     int rc = grant_lease(allocator->pool, allocator->device, lease, &grant, err);
@@ -305,17 +303,45 @@ static int await_own_work(struct refill *request, bool may_make_barrier, struct 
     return 0;
 }
 
+/*
+ * Under the refill lock. Other threads hand back empty leases at any time, so one may have been in no arena when we
+ * looked, and not yet with the daemon when it refused. The refusal stands only if none has left since the request.
+ * That ends the loop too, as no lease can be added while we hold the lock.
+ */
+static int find_or_ask_again(struct refill *request, bool has_waited, struct error *err)
+{
+    struct allocator *allocator = request->allocator;
+    int refusal = (int)err->status;
+
+    for (; is_refusal(refusal); has_waited = false) {
+        struct lease_request lease = {.size = request->size};
+        struct error failure;
+        struct list traded;
+
+        int rc = find_room(request, false, &failure);
+        if (rc != 0)
+            *err = failure;
+        if (rc != 0 || request->address)
+            return rc;
+        bool needs_closing = allocator_measure(allocator).deferred_bytes > 0;
+        allocator_detach(allocator, needs_closing ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0, NULL, NULL,
+                         &traded);
+        if (!has_waited && allocator->n_detached == request->n_handed_back)
+            break;
+        trade_in(allocator, &traded, &lease);
+        refusal = lease_now(request, &lease, err);
+    }
+    return refusal;
+}
+
 /* The daemon has refused with *err, which stands unless there is something new to try. */
 static int try_harder(struct refill *request, struct error *err)
 {
     struct allocator *allocator = request->allocator;
-    struct lease_request lease = {.size = request->size};
-    struct error refusal = *err;
-    struct list traded;
-
-    struct allocator_usage before = allocator_measure(allocator);
     unsigned flags = has_deferred(allocator) ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0;
-    bool had_more_to_free = before.awaits_gpu || before.empty_bytes > 0 || flags;
+    /* The wait may also end references to tickets, which frees memory that only the daemon can see. */
+    bool has_waited = flags || allocator_measure(allocator).awaits_gpu;
+
     int rc = await_own_work(request, flags != 0, err);
     if (rc != 0)
         return rc;
@@ -323,22 +349,9 @@ static int try_harder(struct refill *request, struct error *err)
     if (was_wanted)
         allocator->pool->allocators->tickets->hand_back(allocator, flags);
     pthread_mutex_lock(&allocator->refill_lock);
-    rc = find_room(request, false, err);
+    rc = find_or_ask_again(request, has_waited, err);
     if (was_wanted && request->address)
         allocator_hand_back(allocator, flags);
-    if (rc == 0 && !request->address) {
-        /* The wait may have emptied leases that need closing. */
-        if (allocator_measure(allocator).deferred_bytes > 0)
-            flags = reclaim_flags(request, BARRIER_LAST_RESORT);
-        allocator_detach(allocator, flags, NULL, NULL, &traded);
-        /* The background thread may have been the one to hand back what the wait has freed. */
-        if (trade_in(allocator, &traded, &lease) > 0 || had_more_to_free) {
-            rc = lease_now(request, &lease, err);
-        } else {
-            *err = refusal;
-            rc = (int)refusal.status;
-        }
-    }
     pthread_mutex_unlock(&allocator->refill_lock);
     return rc;
 }

@@ -15,7 +15,8 @@ struct refill {
     uint64_t order; /* the id of the order whose arena gets the range */
     uint64_t size;
     enum barrier_use barrier;
-    uint64_t address; /* the result */
+    uint64_t address;       /* the result */
+    uint64_t n_handed_back; /* the allocator's count when the daemon was last asked */
 };
 
 int refill(struct refill *request, struct error *err);
