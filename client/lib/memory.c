@@ -34,17 +34,25 @@ static void retry_fences(struct allocator *allocator)
             arena_fence_all(arena, false, &ignored);
 }
 
-/* `request.order` is ORDER_NONE for memory that any stream may use at once. Otherwise it is set from the stream. */
-static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, struct refill request, void **out,
-                           struct error *err)
+struct alloc_spec {
+    int device;
+    size_t size;
+    gpupool_stream stream;
+    bool ready; /* any stream may use the memory at once, and not only that one */
+    enum barrier_use barrier;
+};
+
+static int alloc_any(gpupool *pool, struct alloc_spec spec, void **out, struct error *err)
 {
+    struct refill request = {.size = spec.size, .barrier = spec.barrier};
     struct order order;
 
     int rc = context_check(pool, err);
     if (rc == 0 && !out)
         rc = error_set(err, GPUPOOL_E_INVALID, "the allocation was given no place for its pointer");
     if (rc == 0)
-        rc = allocator_for_stream(pool, device, request.size > 0 ? stream : NULL, &request.allocator, &order, err);
+        rc = allocator_for_stream(pool, spec.device, spec.size > 0 ? spec.stream : NULL, &request.allocator, &order,
+                                  err);
     if (rc == 0)
         rc = check_size(request.allocator, request.size, err);
     if (rc != 0)
@@ -55,8 +63,7 @@ static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, str
         return GPUPOOL_E_INTERRUPTED;
 
     allocator_notice_reset(request.allocator, &order);
-    if (!request.allocator->gpu || request.order != ORDER_NONE)
-        request.order = order.is_one_stream ? order.id : ORDER_NONE;
+    request.order = request.allocator->gpu && (spec.ready || !order.is_one_stream) ? ORDER_NONE : order.id;
     if (request.order == ORDER_DEFAULT)
         retry_fences(request.allocator);
     if (request.size > 0 && !(request.address = allocator_carve(request.allocator, request.order, request.size)))
@@ -68,9 +75,9 @@ static int alloc_on_stream(gpupool *pool, int device, gpupool_stream stream, str
 
 int memory_alloc_ready(gpupool *pool, int device, size_t size, enum barrier_use barrier, void **out, struct error *err)
 {
-    struct refill request = {.order = ORDER_NONE, .size = size, .barrier = barrier};
+    struct alloc_spec spec = {.device = device, .size = size, .ready = true, .barrier = barrier};
 
-    return alloc_on_stream(pool, device, NULL, request, out, err);
+    return alloc_any(pool, spec, out, err);
 }
 
 /*
@@ -80,10 +87,12 @@ int memory_alloc_ready(gpupool *pool, int device, size_t size, enum barrier_use 
 __attribute__((noinline)) static int alloc_slowly(gpupool *pool, int device, size_t size, gpupool_stream stream,
                                                   void **out)
 {
-    struct refill request = {.size = size,
-                             .barrier = stream_is_default(stream) ? BARRIER_WHEN_DUE : BARRIER_LAST_RESORT};
+    struct alloc_spec spec = {.device = device,
+                              .size = size,
+                              .stream = stream,
+                              .barrier = stream_is_default(stream) ? BARRIER_WHEN_DUE : BARRIER_LAST_RESORT};
 
-    return alloc_on_stream(pool, device, stream, request, out, thread_error());
+    return alloc_any(pool, spec, out, thread_error());
 }
 
 static inline int alloc(gpupool *pool, int device, size_t size, gpupool_stream stream, void **out)
@@ -145,10 +154,10 @@ static int free_in_order(struct allocator *allocator, uint64_t address, const st
     return rc == GPUPOOL_E_INVALID ? refuse_pointer(pool, address, err) : rc;
 }
 
-/* `order_id` is ORDER_DEFAULT to follow the stream. */
-static int free_any(gpupool *pool, void *ptr, gpupool_stream stream, uint64_t order_id, struct error *err)
+/* The free comes after the stream's work, unless `given` names another order. */
+static int free_any(gpupool *pool, void *ptr, gpupool_stream stream, const struct order *given, struct error *err)
 {
-    struct order order = {.id = order_id};
+    struct order order;
 
     int rc = context_check(pool, err);
     if (rc != 0 || !ptr)
@@ -156,18 +165,18 @@ static int free_any(gpupool *pool, void *ptr, gpupool_stream stream, uint64_t or
     struct allocator *allocator = find_allocator(pool, (uintptr_t)ptr);
     if (!allocator)
         return refuse_pointer(pool, (uintptr_t)ptr, err);
-    rc = order_id == ORDER_DEFAULT ? order_of(allocator->gpu, stream, &order, err) : 0;
-    return rc != 0 ? rc : free_in_order(allocator, (uintptr_t)ptr, &order, err);
+    rc = given ? 0 : order_of(allocator->gpu, stream, &order, err);
+    return rc != 0 ? rc : free_in_order(allocator, (uintptr_t)ptr, given ? given : &order, err);
 }
 
 int memory_free_unordered(gpupool *pool, void *ptr, uint64_t order_id, struct error *err)
 {
-    return free_any(pool, ptr, NULL, order_id, err);
+    return free_any(pool, ptr, NULL, &(struct order){.id = order_id}, err);
 }
 
 __attribute__((noinline)) static int free_slowly(gpupool *pool, void *ptr, gpupool_stream stream)
 {
-    return free_any(pool, ptr, stream, ORDER_DEFAULT, thread_error());
+    return free_any(pool, ptr, stream, NULL, thread_error());
 }
 
 static inline int free_on_stream(gpupool *pool, void *ptr, gpupool_stream stream)

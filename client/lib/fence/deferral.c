@@ -5,6 +5,12 @@
 #include "client/lib/fence/barrier.h"
 #include "client/lib/session/device.h"
 
+/* The first bounds what they keep on the device, and the second their own records and the leases that tiny ones pin. */
+enum {
+    DEFERRED_BYTES_DUE = 32 << 20,
+    DEFERRED_COUNT_DUE = 1024,
+};
+
 int deferrals_new(gpupool *pool, struct error *err)
 {
     struct deferrals *deferrals = pool->deferrals = calloc(1, sizeof(*deferrals));

@@ -8,12 +8,6 @@
 #include "client/lib/fence/waiter.h"
 #include "client/lib/session/session.h"
 
-/* The first bounds what they keep on the device, and the second their own records and the leases that tiny ones pin. */
-enum {
-    DEFERRED_BYTES_DUE = 32 << 20,
-    DEFERRED_COUNT_DUE = 1024,
-};
-
 struct deferrals {
     atomic_bool due;
     _Atomic size_t count; /* each waiter counts until it has run */

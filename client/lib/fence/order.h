@@ -10,7 +10,7 @@
 
 enum {
     ORDER_DEFAULT, /* the default stream of the primary context of the memory's GPU; on the host, every call */
-    ORDER_NONE,    /* no stream has work left on the memory */
+    ORDER_NONE,    /* no stream has work left on the memory, so every stream may use the arena of this order */
     ORDER_ALL,     /* any stream may have, so only a barrier will do */
     FIRST_STREAM_ORDER,
 };
