@@ -308,36 +308,37 @@ static int await_own_work(struct refill *request, bool may_make_barrier, struct 
  * looked, and not yet with the daemon when it refused. The refusal stands only if none has left since the request.
  * That ends the loop too, as no lease can be added while we hold the lock.
  */
-static int find_or_ask_again(struct refill *request, bool has_waited, struct error *err)
+static int find_or_ask_again(struct refill *request, struct error *refusal, bool has_waited, struct error *err)
 {
     struct allocator *allocator = request->allocator;
-    int refusal = (int)err->status;
 
-    for (; is_refusal(refusal); has_waited = false) {
+    for (;; has_waited = false) {
         struct lease_request lease = {.size = request->size};
-        struct error failure;
         struct list traded;
 
-        int rc = find_room(request, false, &failure);
-        if (rc != 0)
-            *err = failure;
+        int rc = find_room(request, false, err);
         if (rc != 0 || request->address)
             return rc;
         bool needs_closing = allocator_measure(allocator).deferred_bytes > 0;
-        allocator_detach(allocator, needs_closing ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0, NULL, NULL,
-                         &traded);
-        if (!has_waited && allocator->n_detached == request->n_handed_back)
-            break;
+        unsigned flags = needs_closing ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0;
+        allocator_detach(allocator, flags, NULL, NULL, &traded);
+        if (!has_waited && allocator->n_detached == request->n_handed_back) {
+            *err = *refusal;
+            return (int)refusal->status;
+        }
         trade_in(allocator, &traded, &lease);
-        refusal = lease_now(request, &lease, err);
+        rc = lease_now(request, &lease, err);
+        if (!is_refusal(rc))
+            return rc;
+        *refusal = *err;
     }
-    return refusal;
 }
 
 /* The daemon has refused with *err, which stands unless there is something new to try. */
 static int try_harder(struct refill *request, struct error *err)
 {
     struct allocator *allocator = request->allocator;
+    struct error refusal = *err;
     unsigned flags = has_deferred(allocator) ? reclaim_flags(request, BARRIER_LAST_RESORT) : 0;
     /* The wait may also end references to tickets, which frees memory that only the daemon can see. */
     bool has_waited = flags || allocator_measure(allocator).awaits_gpu;
@@ -349,7 +350,7 @@ static int try_harder(struct refill *request, struct error *err)
     if (was_wanted)
         allocator->pool->allocators->tickets->hand_back(allocator, flags);
     pthread_mutex_lock(&allocator->refill_lock);
-    rc = find_or_ask_again(request, has_waited, err);
+    rc = find_or_ask_again(request, &refusal, has_waited, err);
     if (was_wanted && request->address)
         allocator_hand_back(allocator, flags);
     pthread_mutex_unlock(&allocator->refill_lock);
