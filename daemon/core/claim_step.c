@@ -51,25 +51,41 @@ static struct node *best_idle_node(const struct claim_spec *spec, uint64_t quota
     return best;
 }
 
-static void on_recalled(void *arg)
+static void on_recalled(void *arg, bool any_busy)
 {
     struct claim *claim = arg;
 
     claim->recall = NULL;
+    claim->efforts.recalled &= !any_busy;
+    /* What has come back is a reason to ask the driver again, however often it has refused. */
+    if (claim->efforts.driver_refusals > 1)
+        claim->efforts.driver_refusals = 1;
     claims_advance(claim->spec.device);
 }
 
 /* Returns true if any session was asked, and so the claim has answers to wait for. */
 static bool recall_for(struct claim *claim, const struct tenant *tenant, bool gentle)
 {
+    if (claim->efforts.busy_deadline == 0)
+        claim->efforts.busy_deadline = deadline_after(RECALL_BUSY_WAIT_MS);
     claim->recall = recall_start(&(struct recall_spec){.core = claim->spec.device->core,
                                                        .device = claim->spec.device,
                                                        .tenant = tenant,
                                                        .spared = gentle ? claim->asker : 0,
                                                        .gentle = gentle,
+                                                       .busy_deadline = claim->efforts.busy_deadline,
                                                        .done = on_recalled,
                                                        .arg = claim});
     return claim->recall != NULL;
+}
+
+/* Returns true if it has begun a recall, which it does once, and again after each that found a session busy. */
+static bool try_recall(struct claim *claim, const struct tenant *tenant)
+{
+    if (claim->efforts.recalled)
+        return false;
+    claim->efforts.recalled = true;
+    return recall_for(claim, tenant, false);
 }
 
 /*
@@ -81,11 +97,8 @@ static bool make_room(struct claim *claim, struct tenant *tenant, uint64_t bytes
     struct device *device = claim->spec.device;
     const struct core_hooks *hooks = &device->core->hooks;
 
-    if (!claim->efforts.recalled) {
-        claim->efforts.recalled = true;
-        if (recall_for(claim, tenant, false))
-            return true;
-    }
+    if (try_recall(claim, tenant))
+        return true;
     if (!claim->efforts.spilled && device->spills == 0) {
         claim->efforts.spilled = true;
         hooks->make_room(hooks->arg, device, tenant, bytes);
@@ -203,7 +216,7 @@ static void step_after_driver_refusal(struct claim *claim, struct line *line, ui
         grow(claim, room);
     } else if (may_ask && device->bytes[NODE_FREEING] > 0) {
         claim->frees_awaited = device->frees_started - 1;
-    } else if (!may_ask || !make_room(claim, NULL, claim->spec.min_size)) {
+    } else if (!(may_ask ? make_room(claim, NULL, claim->spec.min_size) : try_recall(claim, NULL))) {
         wait_or_refuse(claim, line, false);
     }
 }

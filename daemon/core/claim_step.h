@@ -10,6 +10,7 @@
 struct efforts {
     bool recalled, spilled;
     unsigned driver_refusals;
+    uint64_t busy_deadline; /* for its recalls; 0 before the first */
 };
 
 struct claim {

@@ -38,18 +38,23 @@ static void on_end(evutil_socket_t fd, short what, void *arg)
 {
     struct recall *recall = arg;
     struct recall_spec spec = recall->spec;
+    uint64_t now = now_ns();
+    bool any_busy = false;
 
     (void)fd, (void)what;
     for (size_t i = 0; i < recall->n_awaited; i++) {
         struct session *session = still_awaited(recall, i);
         if (!session)
             continue;
-        session->silent = true;
-        if (session->state == SESSION_CONNECTED)
-            log_info("%s did not answer a recall within %d ms", session_name(session).chars, RECALL_WAIT_MS);
+        bool busy = now < min_u64(session->busy_until, spec.busy_deadline);
+        any_busy |= busy;
+        session->silent = !busy;
+        if (session->silent && session->state == SESSION_CONNECTED)
+            log_info("%s did not answer a recall within %d ms", session_name(session).chars,
+                     now < session->busy_until ? RECALL_BUSY_WAIT_MS : RECALL_WAIT_MS);
     }
     recall_cancel(recall);
-    spec.done(spec.arg);
+    spec.done(spec.arg, any_busy);
 }
 
 static struct recall *recall_new(const struct recall_spec *spec, uint64_t sequence)
@@ -114,4 +119,10 @@ void recall_note_answer(struct session *session, uint64_t sequence)
     session->recall_answered = max_u64(session->recall_answered, min_u64(sequence, session->recall_sent));
     session->silent = false;
     recalls_check(session->core);
+}
+
+/* Afterwards it gets the usual time to answer, or to begin on more nodes. */
+void recall_note_handing_back(struct session *session, bool under_way)
+{
+    session->busy_until = under_way ? NEVER : deadline_after(RECALL_WAIT_MS);
 }

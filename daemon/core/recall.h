@@ -1,7 +1,16 @@
-/* A recall asks sessions for their empty leases and unused mappings, and waits a short while for their answers. */
+/*
+ * A recall asks sessions for their empty leases and unused mappings, and waits a short while for their answers.
+ * Unmapping many nodes, or one large one, takes longer than that. Such a session is *busy*, not silent, and whoever
+ * still needs memory then recalls again.
+ */
 #pragma once
 
 #include "daemon/core/session.h"
+
+/* How long to go on recalling from busy sessions. One may have been stopped in the middle. */
+enum {
+    RECALL_BUSY_WAIT_MS = 5000
+};
 
 struct recall_spec {
     struct core *core;
@@ -9,9 +18,10 @@ struct recall_spec {
     const struct tenant *tenant; /* NULL for all */
     uint64_t spared;             /* the id of a session that is not asked, or 0 */
     bool gentle;                 /* see Recall in gpupool.proto */
+    uint64_t busy_deadline;      /* from then on, a busy session counts as silent */
 
-    /* From the event loop, unless cancelled; may be NULL. Those who did not answer are now marked silent. */
-    void (*done)(void *arg);
+    /* From the event loop, unless cancelled; may be NULL. Those who did not answer are busy, or now marked silent. */
+    void (*done)(void *arg, bool any_busy);
     void *arg;
 };
 
@@ -22,6 +32,7 @@ struct recall *recall_start(const struct recall_spec *spec);
 void recall_cancel(struct recall *recall); /* accepts NULL */
 
 void recall_note_answer(struct session *session, uint64_t sequence);
+void recall_note_handing_back(struct session *session, bool under_way);
 
 /* A session has gone, or holds less. */
 void recalls_check(struct core *core);

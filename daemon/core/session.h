@@ -54,7 +54,8 @@ struct session {
     size_t n_unshared;
 
     uint64_t recall_sent, recall_answered;
-    bool silent; /* it let a recall time out, so nobody waits for it until it has answered */
+    uint64_t busy_until; /* with handing back nodes; NEVER while it is unmapping some */
+    bool silent;         /* it let a recall time out, so nobody waits for it until it has answered */
 
     struct session_device {
         uint64_t n_mapped;       /* leases and attachments */

@@ -28,7 +28,7 @@ static int handle_release(struct request *request)
 
     for (size_t i = 0; i < release->n_ids; i++) {
         struct hold *hold = hold_find(request->session, release->ids[i], NULL);
-        if (hold && !(release->draining && ticket_drain(hold)))
+        if (hold && !(release->draining && (ticket_drain(hold) || lease_drain(hold))))
             hold_end(hold, release->tainted ? HOLD_TAINTED : HOLD_RELEASED);
     }
     return 0;

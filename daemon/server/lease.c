@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/core/claim.h"
+#include "daemon/core/recall.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
 
@@ -10,7 +11,7 @@ struct lease {
     struct hold hold;    /* has a reference to its node */
     struct claim *claim; /* until it has one */
     struct charge charge;
-    bool inherited;
+    bool inherited, draining;
 };
 
 static void lease_end(struct hold *hold, enum hold_end how)
@@ -20,6 +21,8 @@ static void lease_end(struct hold *hold, enum hold_end how)
     (void)how;
     if (hold->node)
         hold->session->devices[hold->node->device->index].n_mapped--;
+    if (lease->draining)
+        recall_note_handing_back(hold->session, false);
     claim_cancel(lease->claim);
     node_unref(hold->node);
     charge_refund(&lease->charge);
@@ -151,6 +154,15 @@ int lease_attach(struct request *request, struct node *node, struct error *err)
     hold_begin(&attachment->hold, &attachment_type, request->session, request->message->id);
     grant(&attachment->hold, node_ref(node));
     return 0;
+}
+
+bool lease_drain(struct hold *hold)
+{
+    if (hold->type->end != lease_end || !hold->node)
+        return false;
+    container_of(hold, struct lease, hold)->draining = true;
+    recall_note_handing_back(hold->session, true);
+    return true;
 }
 
 struct node *lease_node(struct session *session, uint64_t id)

@@ -9,6 +9,9 @@ int lease_handle_deferred(struct request *request);
 /* Replies with the node. */
 int lease_attach(struct request *request, struct node *node, struct error *err);
 
+/* Notes that the client is handing back nodes, up to this one. False if the hold is no mapped lease or attachment. */
+bool lease_drain(struct hold *hold);
+
 /* The node of one of the session's leases that this run granted, or NULL. */
 struct node *lease_node(struct session *session, uint64_t id);
 

@@ -98,6 +98,7 @@ int room_handle_mem_info(struct request *request, struct error *err)
 struct reclaim {
     struct hold hold;
     const struct device *only; /* NULL for all */
+    uint64_t busy_deadline;
     struct recall *recall;
     struct event *timer;
     struct reclaimed {
@@ -172,12 +173,21 @@ static void await_frees(evutil_socket_t fd, short what, void *arg)
     report_reclaimed(reclaim);
 }
 
-static void on_recalled(void *arg)
+/* It goes on recalling while a session is busy handing back. */
+static void recall_then_free(void *arg, bool should_recall)
 {
     struct reclaim *reclaim = arg;
     const struct session *session = reclaim->hold.session;
+    struct recall_spec spec = {.core = session->core,
+                               .device = reclaim->only,
+                               .tenant = session->peer.admin ? NULL : session->tenant,
+                               .busy_deadline = reclaim->busy_deadline,
+                               .done = recall_then_free,
+                               .arg = reclaim};
 
-    reclaim->recall = NULL;
+    reclaim->recall = should_recall ? recall_start(&spec) : NULL;
+    if (reclaim->recall)
+        return;
     for (size_t i = 0; i < session->core->n_devices; i++) {
         struct device *device = session->core->devices[i];
         if (!covers(reclaim, device))
@@ -213,12 +223,7 @@ int room_handle_reclaim(struct request *request, struct error *err)
         reclaim->devices[i].nodes_before = core->devices[i]->nodes_given_back;
     }
     begin_waiting(&reclaim->hold, &reclaim_type, request);
-    reclaim->recall = recall_start(&(struct recall_spec){.core = core,
-                                                         .device = only,
-                                                         .tenant = session->peer.admin ? NULL : session->tenant,
-                                                         .done = on_recalled,
-                                                         .arg = reclaim});
-    if (!reclaim->recall)
-        on_recalled(reclaim);
+    reclaim->busy_deadline = deadline_after(RECALL_BUSY_WAIT_MS);
+    recall_then_free(reclaim, true);
     return 0;
 }

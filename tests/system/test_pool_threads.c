@@ -99,14 +99,14 @@ TEST(threads_share_one_node_when_the_cap_allows_no_more)
     run_crowd(&(struct crowd){.pools = {test_connect(NULL)}}, use_an_eighth);
 }
 
-/* The unmapping outlasts the daemon's wait for a recall, so the first answer to the allocation is a refusal. */
+/* The unmapping outlasts the 5 s that the daemon waits for it, so the first answer to the allocation is a refusal. */
 TEST_ON(ON_VMM | NEEDS_FAKE, a_lease_that_another_thread_is_handing_back_serves_an_allocation)
 {
     daemon_start(&(struct daemon_options){.max_size = "2M", .idle_timeout = "10ms"});
     gpupool *pool = test_connect(NULL);
     void *memory = alloc_on(pool, 2 * MIB, NULL);
 
-    fake_inject((struct fakecuda_fault){.pid = getpid(), .call = "cuMemUnmap", .nth = 1, .delay_ms = 500});
+    fake_inject((struct fakecuda_fault){.pid = getpid(), .call = "cuMemUnmap", .nth = 1, .delay_ms = 5500});
     assert_ok(gpupool_free(pool, memory));
     WAIT_UNTIL(fake_calls(getpid(), "cuMemUnmap") == 1);
     alloc_on(pool, 2 * MIB, NULL);

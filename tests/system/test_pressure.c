@@ -134,6 +134,86 @@ TEST_ON(ON_HOST | ON_VMM, a_stopped_client_is_named_and_loses_nothing)
     child_finish(child);
 }
 
+#define SLOW_BYTES (64 * MIB)
+
+ROLE(slow_to_unmap)
+{
+    gpupool *pool = test_connect(&(gpupool_options){.label = "slowpoke"});
+    void *pieces[SLOW_BYTES / (2 * MIB)];
+    size_t size;
+
+    RECEIVE(parent, size);
+    for (size_t i = 0; i < SLOW_BYTES / size; i++)
+        pieces[i] = test_alloc(pool, size, 0);
+    for (size_t i = 0; i < SLOW_BYTES / size; i++)
+        assert_ok(gpupool_free(pool, pieces[i]));
+    child_signal(parent);
+    child_linger();
+}
+
+/* A client that has freed SLOW_BYTES in pieces of this size, and takes a while to unmap each lease. */
+static struct child *start_slow_to_unmap(size_t size, unsigned delay_ms)
+{
+    struct child *child = child_start("slow_to_unmap", NULL);
+
+    SEND(child, size);
+    child_await(child);
+    fake_inject((struct fakecuda_fault){.pid = child->pid, .call = "cuMemUnmap", .delay_ms = delay_ms});
+    return child;
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_many_leases)
+{
+    start_capped("64M");
+    start_slow_to_unmap(2 * MIB, 20);
+    test_alloc(test_connect(NULL), SLOW_BYTES, 1);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_one_large_lease)
+{
+    start_capped("64M");
+    start_slow_to_unmap(SLOW_BYTES, 500);
+    test_alloc(test_connect(NULL), SLOW_BYTES, 1);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_it_also_when_the_driver_is_what_refuses)
+{
+    start_capped("100%");
+    start_slow_to_unmap(2 * MIB, 20);
+    fake_set(FAKECUDA_MEMORY_0, fake_bytes_in_use(0));
+    test_alloc(test_connect(NULL), SLOW_BYTES, 1);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, release_waits_for_a_client_that_is_handing_back)
+{
+    struct daemon *daemon = start_capped("64M");
+
+    start_slow_to_unmap(2 * MIB, 20);
+    daemon_release(daemon);
+    assert_int_equal(daemon_stats(daemon, test_device).reserved_bytes, 0);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_request_goes_on_once_enough_has_come_back)
+{
+    struct daemon *daemon = start_capped("64M");
+    struct child *child = start_slow_to_unmap(2 * MIB, 120);
+
+    test_alloc(test_connect(NULL), 4 * MIB, 1);
+    assert_true(daemon_client(daemon, child->pid).leased_bytes > 0);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_client_that_is_stuck_in_handing_back_is_named)
+{
+    struct daemon *daemon = start_capped("64M");
+    struct child *child = start_slow_to_unmap(SLOW_BYTES, PATIENCE_MS);
+    void *memory;
+
+    assert_status(gpupool_alloc(test_connect(NULL), test_device, SLOW_BYTES, &memory), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("slowpoke");
+    assert_error_mentions("did not answer");
+    assert_true(daemon_client(daemon, child->pid).silent);
+}
+
 TEST(waiting_requests_are_served_in_order_of_arrival)
 {
     struct daemon *daemon = start_capped("16M");

@@ -104,6 +104,11 @@ int grant_attach(gpupool *pool, uint64_t open_id, struct grant *out, struct erro
     return rc;
 }
 
+void grant_announce_end(gpupool *pool, const struct grant *last)
+{
+    rpc_release(pool, last->id, RELEASE_DRAINING);
+}
+
 void grant_end(gpupool *pool, struct grant *grant, unsigned flags)
 {
     rpc_release(pool, grant->id, flags | mapping_put(grant->mapping));

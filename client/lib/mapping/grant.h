@@ -26,5 +26,11 @@ int grant_lease(gpupool *pool, struct device *device, const struct lease_request
                 struct error *err);
 int grant_attach(gpupool *pool, uint64_t open_id, struct grant *out, struct error *err);
 
+/*
+ * Says that grants are about to end, and this one last. Unmapping can take longer than the daemon waits for the answer
+ * to a recall, and it would then refuse someone the memory that is on its way.
+ */
+void grant_announce_end(gpupool *pool, const struct grant *last);
+
 /* Unmaps and releases. The caller has waited for the GPU work that uses it. `flags` may add RELEASE_TAINTED. */
 void grant_end(gpupool *pool, struct grant *grant, unsigned flags);

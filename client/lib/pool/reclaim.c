@@ -83,6 +83,8 @@ void allocator_hand_back(struct allocator *allocator, unsigned flags)
     struct list leases;
 
     allocator_detach(allocator, flags, NULL, NULL, &leases);
+    if (!list_is_empty(&leases))
+        grant_announce_end(allocator->pool, &container_of(leases.prev, struct lease, link)->grant);
     for (; !list_is_empty(&leases); allocator->n_handed_back++)
         allocator_end_lease(allocator, list_pop(&leases, struct lease, link), 0);
 }

@@ -250,7 +250,8 @@ void rpc_release(gpupool *pool, uint64_t id, unsigned flags)
     if (gpu_process_is_exiting())
         return;
     pthread_mutex_lock(&pool->connection->lock);
-    forget(pool->connection, id);
+    if (!(flags & RELEASE_DRAINING))
+        forget(pool->connection, id);
     connection_send_release(pool, id, flags);
     pthread_mutex_unlock(&pool->connection->lock);
 }

@@ -131,6 +131,8 @@ void attachments_hand_back(struct allocator *allocator, unsigned flags)
         list_append(&ended, &attachment->link);
     }
     pthread_mutex_unlock(&attachments->lock);
+    if (!list_is_empty(&ended))
+        grant_announce_end(allocator->pool, &container_of(ended.prev, struct attachment, link)->grant);
     end_all(allocator->pool, &ended, 0);
 }
 
