@@ -30,9 +30,11 @@ ROLE(turn_taker)
     static struct turn turn;
     static void *held[MAX_SIZES];
     gpupool *pool;
+    gpupool_options options;
     bool trims;
 
-    BENCH_OK(gpupool_connect(NULL, &pool));
+    RECEIVE(parent, options);
+    BENCH_OK(gpupool_connect(&options, &pool));
     for (;;) {
         RECEIVE(parent, turn);
         for (size_t i = 0; i < turn.n_sizes; i++)
@@ -66,8 +68,12 @@ static double take_turns(const struct bench_args *args, bool shuffled)
     struct daemon *daemon =
         daemon_start(&(struct daemon_options){.idle_timeout = "1h", .max_size = args->quick ? "160MiB" : "1.25GiB"});
     struct child *takers[] = {child_start("turn_taker", NULL), child_start("turn_taker", NULL)};
+    /* A quick run shares the machine with other tests, which can keep a taker from answering a recall in time. */
+    gpupool_options options = {.struct_size = sizeof(options), .alloc_timeout_ms = args->quick ? PATIENCE_MS : 0};
     uint64_t seed = 1, after_first = 0;
 
+    SEND(takers[0], options);
+    SEND(takers[1], options);
     turn = (struct turn){.device = args->device};
     for (uint64_t left = total; left > 0; left -= turn.sizes[turn.n_sizes++])
         turn.sizes[turn.n_sizes] = min_u64(random_size(&seed, 512, total / 16), left);

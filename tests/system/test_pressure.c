@@ -151,67 +151,68 @@ ROLE(slow_to_unmap)
     child_linger();
 }
 
-/* A client that has freed SLOW_BYTES in pieces of this size, and takes a while to unmap each lease. */
-static struct child *start_slow_to_unmap(size_t size, unsigned delay_ms)
+struct slow_client {
+    struct daemon *daemon;
+    pid_t pid;
+};
+
+/* A client that has freed SLOW_BYTES in pieces of this size, and has begun to unmap them, each with a delay. */
+static struct slow_client start_slow_to_unmap(const char *max_size, size_t size, unsigned delay_ms)
 {
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.max_size = max_size, .idle_timeout = "100ms"});
     struct child *child = child_start("slow_to_unmap", NULL);
 
+    fake_inject((struct fakecuda_fault){.pid = child->pid, .call = "cuMemUnmap", .delay_ms = delay_ms});
     SEND(child, size);
     child_await(child);
-    fake_inject((struct fakecuda_fault){.pid = child->pid, .call = "cuMemUnmap", .delay_ms = delay_ms});
-    return child;
+    WAIT_UNTIL(fake_calls(child->pid, "cuMemUnmap") > 0);
+    return (struct slow_client){daemon, child->pid};
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_many_leases)
 {
-    start_capped("64M");
-    start_slow_to_unmap(2 * MIB, 20);
+    start_slow_to_unmap("64M", 2 * MIB, 20);
     test_alloc(test_connect(NULL), SLOW_BYTES, 1);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_one_large_lease)
 {
-    start_capped("64M");
-    start_slow_to_unmap(SLOW_BYTES, 500);
+    start_slow_to_unmap("64M", SLOW_BYTES, 500);
     test_alloc(test_connect(NULL), SLOW_BYTES, 1);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_it_also_when_the_driver_is_what_refuses)
 {
-    start_capped("100%");
-    start_slow_to_unmap(2 * MIB, 20);
-    fake_set(FAKECUDA_MEMORY_0, fake_bytes_in_use(0));
+    start_slow_to_unmap("100%", 2 * MIB, 20);
+    fake_set(FAKECUDA_MEMORY_0, SLOW_BYTES);
     test_alloc(test_connect(NULL), SLOW_BYTES, 1);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, release_waits_for_a_client_that_is_handing_back)
 {
-    struct daemon *daemon = start_capped("64M");
+    struct daemon *daemon = start_slow_to_unmap("64M", 2 * MIB, 20).daemon;
 
-    start_slow_to_unmap(2 * MIB, 20);
     daemon_release(daemon);
     assert_int_equal(daemon_stats(daemon, test_device).reserved_bytes, 0);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_goes_on_once_enough_has_come_back)
 {
-    struct daemon *daemon = start_capped("64M");
-    struct child *child = start_slow_to_unmap(2 * MIB, 120);
+    struct slow_client slow = start_slow_to_unmap("64M", 2 * MIB, 120);
 
     test_alloc(test_connect(NULL), 4 * MIB, 1);
-    assert_true(daemon_client(daemon, child->pid).leased_bytes > 0);
+    assert_true(daemon_client(slow.daemon, slow.pid).leased_bytes > 0);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_client_that_is_stuck_in_handing_back_is_named)
 {
-    struct daemon *daemon = start_capped("64M");
-    struct child *child = start_slow_to_unmap(SLOW_BYTES, PATIENCE_MS);
+    struct slow_client slow = start_slow_to_unmap("64M", SLOW_BYTES, PATIENCE_MS);
     void *memory;
 
     assert_status(gpupool_alloc(test_connect(NULL), test_device, SLOW_BYTES, &memory), GPUPOOL_E_NO_MEMORY);
     assert_error_mentions("slowpoke");
     assert_error_mentions("did not answer");
-    assert_true(daemon_client(daemon, child->pid).silent);
+    assert_true(daemon_client(slow.daemon, slow.pid).silent);
 }
 
 TEST(waiting_requests_are_served_in_order_of_arrival)
