@@ -1,4 +1,5 @@
 /* The heap never touches its memory, so these spans are only numbers. */
+#include "client/lib/heap/bins.h"
 #include "client/lib/heap/heap.h"
 #include "tests/support/harness.h"
 
@@ -229,6 +230,19 @@ TEST(a_range_lies_in_no_span_of_more_than_32_times_its_size)
     }
     span_deinit(&span);
     free(heap);
+}
+
+TEST(every_size_has_a_bin_that_is_a_32nd_of_its_power_of_two_wide)
+{
+    unsigned bin = FIRST_BIN;
+
+    for (uint64_t power = HEAP_SLOT_LIMIT; power <= HEAP_MAX_SIZE; power *= 2) {
+        for (uint64_t size = power; size < 2 * power; size += power / 32, bin++) {
+            assert_int_equal(bin_of(size), bin);
+            assert_int_equal(bin_of(size + power / 32 - 1), bin);
+        }
+    }
+    assert_true(bin < END_OF_BINS);
 }
 
 TEST(the_best_fit_is_taken)

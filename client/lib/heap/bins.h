@@ -1,6 +1,8 @@
 /* The lists in which a heap keeps its gaps, by size, and the search for a span's blocks. Only for this folder. */
 #pragma once
 
+#include <float.h>
+
 #include "client/lib/heap/layout.h"
 
 /* The fast paths are split into steps for the reader, not for the processor. */
@@ -10,6 +12,7 @@ enum {
     BIN_STEP_BITS = 5,
     /* For a gap that is too small to use. Its list is kept empty, and no search looks at its word of the bitmap. */
     NO_BIN = 0,
+    FIRST_BIN = 64,
     END_OF_BINS = HEAP_BIN_WORDS * 64,
     FIRST_BLOCK = -1,
 };
@@ -66,12 +69,18 @@ STEP struct block *block_below(const struct span *span, const struct block *bloc
     for (struct block *name = &(span)->blocks[last_page((span)->wholes | (span)->slabs)]; name;                        \
          name = block_below(span, name))
 
+/*
+ * Meaningful from HEAP_SLOT_LIMIT on. A double holds every size exactly, and its top bits are the power of two and the
+ * step within it. Converting to one is quicker than finding the highest bit and shifting by it.
+ */
 STEP unsigned bin_of(uint64_t size)
 {
-    uint64_t units = size / HEAP_ALIGNMENT;
-    unsigned shift = highest_bit(units | bit(BIN_STEP_BITS)) - BIN_STEP_BITS;
+    union {
+        double value;
+        uint64_t bits;
+    } number = {(double)(int64_t)size}, first = {HEAP_SLOT_LIMIT};
 
-    return (shift << BIN_STEP_BITS) + (unsigned)(units >> shift);
+    return FIRST_BIN + (unsigned)((number.bits - first.bits) >> (DBL_MANT_DIG - 1 - BIN_STEP_BITS));
 }
 
 /* A gap beyond the span's `largest` passes for one of that size, so larger ranges do not find it. */

@@ -74,7 +74,7 @@ static const char *check_span(const struct span *span, struct census *census)
 static const char *check_lists(const struct heap *heap, struct census *census)
 {
     REQUIRE(heap->bins[NO_BIN] == &heap->edge && heap->edge.gap == 0);
-    for (unsigned bin = bin_of(HEAP_SLOT_LIMIT); bin < END_OF_BINS; bin++) {
+    for (unsigned bin = FIRST_BIN; bin < END_OF_BINS; bin++) {
         REQUIRE((heap->bins[bin] == &heap->edge) == !(heap->bins_in_use[bin / 64] & bit(bin)));
         for (const struct block *block = heap->bins[bin]; block != &heap->edge; block = block->next)
             REQUIRE(block->bin == bin && census->n_gaps-- > 0);
