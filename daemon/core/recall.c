@@ -124,5 +124,6 @@ void recall_note_answer(struct session *session, uint64_t sequence)
 /* Afterwards it gets the usual time to answer, or to begin on more nodes. */
 void recall_note_handing_back(struct session *session, bool under_way)
 {
-    session->busy_until = under_way ? NEVER : deadline_after(RECALL_WAIT_MS);
+    session->n_hand_backs = under_way ? session->n_hand_backs + 1 : session->n_hand_backs - 1;
+    session->busy_until = session->n_hand_backs > 0 ? NEVER : deadline_after(RECALL_WAIT_MS);
 }

@@ -160,8 +160,10 @@ bool lease_drain(struct hold *hold)
 {
     if (hold->type->end != lease_end || !hold->node)
         return false;
-    container_of(hold, struct lease, hold)->draining = true;
-    recall_note_handing_back(hold->session, true);
+    struct lease *lease = container_of(hold, struct lease, hold);
+    if (!lease->draining)
+        recall_note_handing_back(hold->session, true);
+    lease->draining = true;
     return true;
 }
 

@@ -148,12 +148,19 @@ ROLE(slow_to_unmap)
     for (size_t i = 0; i < SLOW_BYTES / size; i++)
         assert_ok(gpupool_free(pool, pieces[i]));
     child_signal(parent);
+
+    /* If it is told to, it hands back a lease of host memory while the library's thread is unmapping the others. */
+    child_await(parent);
+    assert_ok(gpupool_alloc(pool, GPUPOOL_HOST, MIB, &pieces[0]));
+    assert_ok(gpupool_free(pool, pieces[0]));
+    assert_ok(gpupool_trim(pool));
+    child_signal(parent);
     child_linger();
 }
 
 struct slow_client {
     struct daemon *daemon;
-    pid_t pid;
+    struct child *child;
 };
 
 /* A client that has freed SLOW_BYTES in pieces of this size, and has begun to unmap them, each with a delay. */
@@ -166,7 +173,7 @@ static struct slow_client start_slow_to_unmap(const char *max_size, size_t size,
     SEND(child, size);
     child_await(child);
     WAIT_UNTIL(fake_calls(child->pid, "cuMemUnmap") > 0);
-    return (struct slow_client){daemon, child->pid};
+    return (struct slow_client){daemon, child};
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_many_leases)
@@ -178,6 +185,15 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_m
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_one_large_lease)
 {
     start_slow_to_unmap("64M", SLOW_BYTES, 500);
+    test_alloc(test_connect(NULL), SLOW_BYTES, 1);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_it_also_when_another_of_its_threads_has_finished_handing_back)
+{
+    struct child *child = start_slow_to_unmap("64M", SLOW_BYTES, 1000).child;
+
+    child_signal(child);
+    child_await(child);
     test_alloc(test_connect(NULL), SLOW_BYTES, 1);
 }
 
@@ -201,7 +217,7 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_request_goes_on_once_enough_has_come_back)
     struct slow_client slow = start_slow_to_unmap("64M", 2 * MIB, 120);
 
     test_alloc(test_connect(NULL), 4 * MIB, 1);
-    assert_true(daemon_client(slow.daemon, slow.pid).leased_bytes > 0);
+    assert_true(daemon_client(slow.daemon, slow.child->pid).leased_bytes > 0);
 }
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_client_that_is_stuck_in_handing_back_is_named)
@@ -212,7 +228,7 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_client_that_is_stuck_in_handing_back_is_named)
     assert_status(gpupool_alloc(test_connect(NULL), test_device, SLOW_BYTES, &memory), GPUPOOL_E_NO_MEMORY);
     assert_error_mentions("slowpoke");
     assert_error_mentions("did not answer");
-    assert_true(daemon_client(slow.daemon, slow.pid).silent);
+    assert_true(daemon_client(slow.daemon, slow.child->pid).silent);
 }
 
 TEST(waiting_requests_are_served_in_order_of_arrival)
