@@ -19,6 +19,7 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     struct bundle_settings *settings = &bundle->settings;
     uint64_t now = now_ns();
 
+    info.id = bundle_id(bundle);
     info.name = (char *)bundle->title->name;
     info.owner = settings->access.owner;
     info.group = settings->access.group;

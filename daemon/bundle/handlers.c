@@ -75,6 +75,7 @@ static int handle_open(struct registry *registry, struct request *request, const
 {
     struct intent intent = {
         .kind = open->or_create ? INTENT_OPEN_OR_CREATE : INTENT_OPEN,
+        .other_than = open->other_than,
         .no_load = open->no_load,
         .catalog_only = open->catalog_only,
         .timeout_ms = open->timeout_ms,

@@ -162,7 +162,9 @@ static int give_up(const struct holder *holder, bool may_create, struct error *e
         return error_set(err, GPUPOOL_E_TIMEOUT, "after %" PRId64 " ms, %s is still loading bundle '%s'; wait longer",
                          intent->timeout_ms, session_name(draft_author(title_draft(title))->hold.session).chars,
                          title->name);
-    if (title->current)
+    if (title->current && bundle_id(title->current) == intent->other_than)
+        error_format(err, "bundle '%s' has no newer version than %" PRIu64, title->name, title->current->version);
+    else if (title->current)
         error_format(err, "bundle '%s' is stale: its source key is '%s', not '%s'; load it again", title->name,
                      title->current->settings.source_key, intent->source_key);
     else
@@ -184,7 +186,8 @@ static int try_open(struct holder *holder, struct error *err)
         int rc = access_check(&bundle->settings.access, peer, ACCESS_READ, "open", "bundle", title->name, err);
         if (rc != 0)
             return rc;
-        if (!intent->source_key[0] || strcmp(intent->source_key, bundle->settings.source_key) == 0)
+        bool has_key = !intent->source_key[0] || strcmp(intent->source_key, bundle->settings.source_key) == 0;
+        if (has_key && bundle_id(bundle) != intent->other_than)
             return try_read(holder, bundle, err);
     }
 

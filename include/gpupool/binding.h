@@ -9,7 +9,9 @@
 #ifndef GPUPOOL_BINDING_H
 #define GPUPOOL_BINDING_H
 
+#include <gpupool/bundle.h>
 #include <gpupool/channel.h>
+#include <gpupool/memory.h>
 #include <gpupool/ticket.h>
 
 #ifdef __cplusplus
@@ -71,6 +73,14 @@ GPUPOOL_API void gpupool_count_deferred(gpupool *pool, int device, int64_t bytes
  * gpupool_consumer_close() would wait for a GPU, which a consumer that has received nothing cannot otherwise tell.
  */
 GPUPOOL_API int gpupool_consumer_abandon(gpupool_consumer *consumer);
+
+/*
+ * The memory that holds all the blocks of an open bundle. *fd is a descriptor of it, if it is in host memory and the
+ * handle was made with GPUPOOL_BUNDLE_KEEP_DESCRIPTOR; else -1. A MAP_PRIVATE mapping of that can be written to without
+ * changing the bundle, which suits a framework that has no read-only arrays. The descriptor stays the handle's. This
+ * call also works in a forked child, unless the child has closed the descriptor.
+ */
+GPUPOOL_API gpupool_status gpupool_bundle_memory(const gpupool_bundle *bundle, gpupool_range *out, int *fd);
 
 /* Copies to or from memory on `device`, after all the GPU work queued so far. Complete on return. */
 GPUPOOL_API gpupool_status gpupool_upload(int device, void *to, const void *from_host, size_t size);

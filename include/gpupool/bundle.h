@@ -112,6 +112,8 @@ enum {
      * or driver, loads nothing and does not count as a use. The handle holds no version, so it is never current.
      */
     GPUPOOL_BUNDLE_CATALOG_ONLY = 1 << 5,
+    /* Creating or opening: keep a descriptor of the host memory, for gpupool_bundle_memory() in <gpupool/binding.h>. */
+    GPUPOOL_BUNDLE_KEEP_DESCRIPTOR = 1 << 6,
 };
 
 /* A call ignores what does not concern it, and copies the strings. */
@@ -125,6 +127,8 @@ typedef struct gpupool_bundle_options {
     int64_t ttl_ms; /* it is removed once nobody has had it open for this long; default: never */
     int timeout_ms; /* how long gpupool_bundle_open() waits for the bundle to be committed */
     int device;     /* see GPUPOOL_BUNDLE_CHECK_DEVICE */
+    /* Opening passes over the version that has this id. With timeout_ms, that waits for a newer one. */
+    uint64_t other_than;
 } gpupool_bundle_options;
 
 /* ---- Creating ---- */
@@ -272,6 +276,7 @@ typedef struct gpupool_bundle_info {
     uint64_t idle_ms;                     /* since it was last open anywhere; 0 while it is */
     const gpupool_bundle_holder *holders; /* only in a listing */
     size_t n_holders;
+    uint64_t id; /* of this version. Unlike its number, it never comes again, even from another daemon */
 } gpupool_bundle_info;
 
 typedef struct gpupool_bundle_listing {

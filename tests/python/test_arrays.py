@@ -1,6 +1,5 @@
 import ctypes
 import pickle
-import signal
 import threading
 
 import gpupool
@@ -124,14 +123,8 @@ def test_read_only_memory_says_so_and_is_protected(pool):
     copy = np.from_dlpack(block, copy=True)
     copy += 1
     assert (copy.tolist(), block.numpy().tolist()) == ([2, 2, 2], [1, 1, 1])
-    code = """
-        import ctypes, resource, signal
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # in place of a sanitizer's handler
-        block = gpupool.connect().open_bundle("b")["x"]
-        ctypes.memset(block.address, 0, 1)
-        """
-    run_python(code, -signal.SIGSEGV)
+    ctypes.memset(block.address, 0, block.nbytes)
+    assert pool.open_bundle("b")["x"].numpy().tolist() == [1, 1, 1]
 
 
 def test_plain_pickle_is_refused(pool):

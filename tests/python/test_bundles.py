@@ -1,11 +1,14 @@
+import concurrent.futures
+import ctypes
 import multiprocessing
 import os
 import threading
+from pathlib import Path
 
 import gpupool
 import numpy as np
 import pytest
-from support import MIB, PATIENCE_S, ctl, start_python, wait_until
+from support import MIB, PATIENCE_S, ctl, run_python, start_python, wait_until
 
 
 def test_what_is_published_is_read_back(pool, device):
@@ -124,3 +127,86 @@ def test_a_changed_file_is_loaded_again(pool, tmp_path):
 def test_any_true_value_replaces(pool):
     pool.publish("b", {})
     assert pool.publish("b", {}, replace=2).version == 2
+
+
+def test_waiting_for_a_newer_version(pool, device):
+    old = pool.publish("b", {"x": [1]}, device=device)
+    assert not old.wait_newer(0) and not old.wait_newer(0.01) and old.is_current
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(old.wait_newer, PATIENCE_S)
+        pool.remove_bundle("b")
+        assert not old.wait_newer(0.01)
+        pool.publish("b", {"x": [2]}, device=device, ready=device != "host").close()
+        assert waiting.result() and not old.is_current
+    assert pool.bundles("b")[-1].state == ("loaded" if device == "host" else "ready")
+
+
+def test_a_forked_worker_follows_the_versions_of_an_inherited_bundle(daemon):
+    """The second version has the number of the first, as nothing was left of the name in between."""
+    printed = run_python("""
+        import multiprocessing
+        fork, pool = multiprocessing.get_context("fork"), gpupool.connect()
+        ours, theirs = fork.Pipe()
+
+        def work():
+            theirs.send((bundle.is_current, bundle.wait_newer(0)))
+            theirs.recv()
+            theirs.send((bundle.is_current, bundle.wait_newer(60), bytes(bundle["x"].read())))
+
+        bundle = pool.publish("b", {"x": b"old"})
+        fork.Process(target=work).start()
+        print(ours.recv())
+        del bundle
+        pool.remove_bundle("b")
+        print(pool.publish("b", {"x": b"new"}).version)
+        ours.send(None)
+        print(ours.recv())
+        """)
+    assert printed.splitlines() == ["(True, False)", "1", "(False, True, b'old')"]
+
+
+def test_a_write_to_a_host_bundle_stays_in_its_own_mapping(pool):
+    """ctypes stands for a framework that has no read-only arrays."""
+    bundle = pool.publish("b", {"before": bytes(100), "x": bytes(100), "large": bytes(MIB)})
+    earlier = bundle._map_again()
+    mapping = gpupool._mappings.locate(-1, bundle["x"].address)
+
+    def written():
+        return [tag for tag, block in bundle.items() if mapping.is_written(block.address, block.nbytes)]
+
+    assert not any(bundle["large"].read()) and written() == []
+    ctypes.memset(bundle["x"].address, 7, 1)
+    assert written() == ["x"]
+    ctypes.memset(bundle["large"].address + MIB // 2, 0, 1)
+    assert written() == ["x", "large"]
+    assert bundle["x"].read()[0] == 7
+    assert [each["x"].read()[0] for each in (earlier, bundle._map_again(), pool.open_bundle("b"))] == [0, 0, 0]
+
+
+def test_a_child_that_has_given_the_descriptor_away_maps_nothing_else(daemon):
+    printed = run_python("""
+        import os
+        bundle = gpupool.connect().publish("b", {"x": b"abc"})
+        if os.fork() == 0:
+            print(bytes(bundle._map_again()["x"].read()))
+            os.closerange(3, 100)
+            others = [os.open(os.devnull, os.O_RDONLY) for _ in range(97)]
+            try:
+                bundle._map_again()
+            except gpupool.ClosedError:
+                print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+        """)
+    assert printed == "b'abc'\nrefused"
+
+
+def test_closed_bundles_leave_no_descriptor_or_mapping(pool):
+    def count():
+        return len(os.listdir("/proc/self/fd")), Path("/proc/self/maps").read_text().count("memfd:gpupool")
+
+    before = count()
+    with pool.publish("b", {"x": b"abc"}) as made, pool.open_bundle("b") as opened:
+        made._map_again(), opened._map_again()
+        assert count() > before
+    assert count() == before

@@ -73,10 +73,10 @@ static bool write_to_node(int node, uint64_t offset, const struct extent *extent
 static int copy_on_host(gpupool_bundle *bundle, const struct extent *extent, struct error *err)
 {
     if (extent->size >= MIN_POPULATED) {
-        if (!atomic_exchange(&bundle->draft_fd_taken, true)) {
+        if (!atomic_exchange(&bundle->node_fd_taken, true)) {
             bool written =
-                write_to_node(bundle->draft_fd, (uint64_t)(extent->to - (char *)bundle->mapping->view.base), extent);
-            atomic_store(&bundle->draft_fd_taken, false);
+                write_to_node(bundle->node_fd, (uint64_t)(extent->to - (char *)bundle->mapping->view.base), extent);
+            atomic_store(&bundle->node_fd_taken, false);
             if (written)
                 return 0;
         }

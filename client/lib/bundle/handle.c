@@ -1,9 +1,12 @@
 /* A context's bundle handles, and the news of their names. */
 #include "client/lib/bundle/handle.h"
 
+#include <fcntl.h>
+#include <gpupool/binding.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "client/lib/bundle/request.h"
 #include "client/lib/fence/barrier.h"
@@ -36,7 +39,7 @@ int bundle_handle_new(gpupool *pool, uint64_t hold, gpupool_bundle **out, struct
         rpc_release(pool, hold, 0);
         return error_no_heap(err);
     }
-    *bundle = (gpupool_bundle){.pool = pool, .draft_fd = -1, .current = true};
+    *bundle = (gpupool_bundle){.pool = pool, .node_fd = -1, .current = true};
     pthread_mutex_lock(&bundles->lock);
     map_insert(&bundles->handles, &bundle->link, hold);
     pthread_mutex_unlock(&bundles->lock);
@@ -54,11 +57,23 @@ void bundle_handle_set_mapping(gpupool_bundle *bundle, struct mapping *mapping, 
     pthread_mutex_unlock(&bundles->lock);
 }
 
+/* 0 unless it is a sealed memfd. */
+static ino_t inode_of(int fd)
+{
+    struct stat file;
+
+    return fcntl(fd, F_GET_SEALS) > 0 && fstat(fd, &file) == 0 ? file.st_ino : 0;
+}
+
 void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
 {
     struct bundles *bundles = bundle->pool->bundles;
 
     bundle->stage = STAGE_OPEN;
+    if (bundle->node_fd >= 0) {
+        bundle->node_inode = inode_of(bundle->node_fd);
+        fd_untrack(bundle->node_fd);
+    }
     pthread_mutex_lock(&bundles->lock);
     snprintf(bundle->name, sizeof(bundle->name), "%s", bundle->info->name);
     bundle->version = bundle->newest = bundle->highest = bundle->info->version;
@@ -67,6 +82,21 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
     pthread_mutex_unlock(&bundles->lock);
     if (missed)
         session_wake(bundle->pool);
+}
+
+gpupool_status gpupool_bundle_memory(const gpupool_bundle *bundle, gpupool_range *out, int *fd)
+{
+    struct error *err = thread_error();
+
+    if (!bundle || !out || !fd || bundle->stage != STAGE_OPEN || !bundle->mapping)
+        return error_set(err, GPUPOOL_E_INVALID, "gpupool_bundle_memory() needs an open bundle, and both outputs");
+    if (bundle->node_fd >= 0 && inode_of(bundle->node_fd) != bundle->node_inode)
+        return error_set(err, GPUPOOL_E_CLOSED, "this process has closed the descriptor of bundle '%s'; open it again",
+                         bundle->info->name);
+    *out = (gpupool_range){
+        .base = bundle->mapping->view.base, .size = bundle->mapping->view.size, .device = bundle->device->ordinal};
+    *fd = bundle->node_fd;
+    return 0;
 }
 
 void gpupool_bundle_close(gpupool_bundle *bundle)
@@ -89,7 +119,7 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
             flags = RELEASE_TAINTED;
         flags |= mapping_put(bundle->mapping);
     }
-    fd_close(bundle->draft_fd);
+    fd_close(bundle->node_fd);
     catalog_free(&bundle->catalog);
     rpc_release(bundle->pool, bundle->link.key, flags);
     free(bundle->info);

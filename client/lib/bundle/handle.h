@@ -1,6 +1,8 @@
 /* A handle is one hold on one version of a bundle, with its mapping and its catalog. Its context lists it. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "client/lib/bundle/catalog.h"
 #include "client/lib/mapping/mapping.h"
 #include "client/lib/session/background.h"
@@ -15,10 +17,12 @@ enum stage {
 struct gpupool_bundle {
     gpupool *pool;
     enum stage stage;
-    struct device *home;        /* where it belongs; NULL if this process has had no need to know that GPU */
-    struct device *device;      /* where the mapping is */
-    int draft_fd;               /* a host draft's node, or -1 */
-    atomic_bool draft_fd_taken; /* by a thread that is writing to it */
+    struct device *home;       /* where it belongs; NULL if this process has had no need to know that GPU */
+    struct device *device;     /* where the mapping is */
+    int node_fd;               /* the host node of a draft, or of a reader that keeps it; else -1 */
+    atomic_bool node_fd_taken; /* by a thread that is writing to it */
+    bool keeps_node_fd;        /* GPUPOOL_BUNDLE_KEEP_DESCRIPTOR */
+    ino_t node_inode;          /* of a kept descriptor, to notice that a forked child has given its number away */
     struct catalog catalog;
     gpupool_bundle_info *info;
     atomic_bool current;

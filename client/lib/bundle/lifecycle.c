@@ -9,7 +9,8 @@
 
 enum {
     KNOWN_FLAGS = GPUPOOL_BUNDLE_REPLACE | GPUPOOL_BUNDLE_SPILLABLE | GPUPOOL_BUNDLE_COMMIT_READY |
-                  GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE | GPUPOOL_BUNDLE_CATALOG_ONLY
+                  GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE | GPUPOOL_BUNDLE_CATALOG_ONLY |
+                  GPUPOOL_BUNDLE_KEEP_DESCRIPTOR
 };
 
 /* What the caller asked for, checked. It borrows the caller's strings. */
@@ -71,7 +72,15 @@ static int map_catalog(gpupool_bundle *bundle, const struct call *call, uint64_t
     return catalog_map(&bundle->catalog, call->reply_fds[index], node_size, err);
 }
 
-static int attach(gpupool_bundle *bundle, const struct call *call, struct error *err)
+static void take_node_fd(gpupool_bundle *bundle, struct call *call)
+{
+    int *fd = &call->reply_fds[call->reply->bundle->grant->memory->fd_index];
+
+    bundle->node_fd = *fd;
+    *fd = -1;
+}
+
+static int attach(gpupool_bundle *bundle, struct call *call, struct error *err)
 {
     struct mapping *mapping;
     struct device *device;
@@ -81,6 +90,8 @@ static int attach(gpupool_bundle *bundle, const struct call *call, struct error 
     if (rc != 0)
         return rc;
     rc = map_catalog(bundle, call, mapping->view.size, err);
+    if (mapping->kind == NODE_HOST && bundle->keeps_node_fd)
+        take_node_fd(bundle, call);
     bundle_handle_set_mapping(bundle, mapping, device);
     if (call->reply->bundle->grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
         bundle->home = device;
@@ -95,7 +106,7 @@ static int take_catalog_only(gpupool_bundle *bundle, const struct call *call, st
 }
 
 /* Sends a create or an open. The handle is a reader's or a draft without blocks, as the daemon decides. */
-static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home, gpupool_bundle **out,
+static int begin(gpupool *pool, Wire__BundleRequest request, const struct arguments *asked, gpupool_bundle **out,
                  struct error *err)
 {
     bool opening = request.body_case == WIRE__BUNDLE_REQUEST__BODY_OPEN;
@@ -112,7 +123,8 @@ static int begin(gpupool *pool, Wire__BundleRequest request, struct device *home
     bool is_reader = opening && !catalog_only && (info->version != 0 || !request.open->or_create);
     rc = bundle_handle_new(pool, call.request.id, &bundle, err);
     if (rc == 0) {
-        bundle->home = home;
+        bundle->home = asked->home;
+        bundle->keeps_node_fd = (asked->options.flags & GPUPOOL_BUNDLE_KEEP_DESCRIPTOR) != 0;
         if (catalog_only)
             rc = take_catalog_only(bundle, &call, err);
         else if (is_reader)
@@ -138,6 +150,7 @@ static int open_bundle(gpupool *pool, struct arguments *asked, int timeout_ms, b
 
     open.name = &asked->name;
     open.source_key = (char *)asked->options.source_key;
+    open.other_than = asked->options.other_than;
     open.check_device = asked->home != NULL;
     if (asked->home)
         open.device = uuid_to_wire(&asked->home->uuid);
@@ -146,7 +159,7 @@ static int open_bundle(gpupool *pool, struct arguments *asked, int timeout_ms, b
     open.or_create = or_create ? &asked->settings : NULL;
     open.timeout_ms = timeout_ms;
     open.alloc_timeout_ms = pool->options.alloc_timeout_ms;
-    return begin(pool, BUNDLE_REQUEST(OPEN, .open = &open), asked->home, out, err);
+    return begin(pool, BUNDLE_REQUEST(OPEN, .open = &open), asked, out, err);
 }
 
 gpupool_status gpupool_bundle_open(gpupool *pool, const char *name, const gpupool_bundle_options *options,
@@ -197,10 +210,8 @@ static int map_draft(gpupool_bundle *bundle, struct call *call, struct error *er
         mapping_put(mapping);
         return rc;
     }
-    if (mapping->kind == NODE_HOST) {
-        bundle->draft_fd = call->reply_fds[grant->memory->fd_index];
-        call->reply_fds[grant->memory->fd_index] = -1;
-    }
+    if (mapping->kind == NODE_HOST)
+        take_node_fd(bundle, call);
     bundle_handle_set_mapping(bundle, mapping, device);
     bundle->stage = STAGE_FILLING;
     return 0;
@@ -250,7 +261,7 @@ gpupool_status gpupool_bundle_create(gpupool *pool, const char *name, int device
     if (rc == 0)
         rc = read_settings(pool, device, &asked, err);
     if (rc == 0)
-        rc = begin(pool, BUNDLE_REQUEST(CREATE, .create = &create), asked.home, &bundle, err);
+        rc = begin(pool, BUNDLE_REQUEST(CREATE, .create = &create), &asked, &bundle, err);
     if (rc == 0)
         rc = gpupool_bundle_define(bundle, specs, n);
     if (rc == 0)
@@ -277,15 +288,17 @@ gpupool_status gpupool_bundle_set_metadata(gpupool_bundle *bundle, const char *k
 static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct error *err)
 {
     struct mapping *mapping = bundle->mapping;
-    struct node_handle handle = {.fd = bundle->draft_fd};
+    struct node_handle handle = {.fd = bundle->node_fd};
 
     int rc = mapping_check(mapping, "bundle", bundle->info->name, err);
     if (rc == 0)
         rc = stream_finish(bundle->home->gpu, stream, err);
     if (rc == 0)
         rc = backend_of(mapping->kind)->set_access(&mapping->view, &handle, MAP_NODE_READ_ONLY | MAP_NODE_PEERS, err);
-    fd_close(bundle->draft_fd);
-    bundle->draft_fd = -1;
+    if (!bundle->keeps_node_fd) {
+        fd_close(bundle->node_fd);
+        bundle->node_fd = -1;
+    }
     return rc;
 }
 

@@ -90,6 +90,7 @@ int bundle_info_from_wire(const Wire__BundleInfo *wire, const struct device *hom
         .idle_ms = wire->idle_ms,
         .holders = holders,
         .n_holders = wire->n_holders,
+        .id = wire->id,
     };
     memcpy(made->device_uuid, uuid.bytes, sizeof(uuid.bytes));
     made->name = put_text(&text, wire->name);

@@ -129,15 +129,20 @@ int fd_track(int fd)
     return -1;
 }
 
+void fd_untrack(int fd)
+{
+    pthread_mutex_lock(&process.lock);
+    if ((size_t)fd < process.capacity)
+        process.tracked[fd] = false;
+    pthread_mutex_unlock(&process.lock);
+}
+
 void fd_close(int fd)
 {
     if (fd < 0)
         return;
     fork_defer();
-    pthread_mutex_lock(&process.lock);
-    if ((size_t)fd < process.capacity)
-        process.tracked[fd] = false;
-    pthread_mutex_unlock(&process.lock);
+    fd_untrack(fd);
     close(fd);
     fork_allow();
 }

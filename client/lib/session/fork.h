@@ -20,6 +20,9 @@ void fork_allow(void);
  */
 int fd_track(int fd);
 
+/* Lets forked children keep a tracked descriptor. That is only for sealed memory, which they have mapped anyway. */
+void fd_untrack(int fd);
+
 /* Closes a tracked descriptor, as those of a reply are. Accepts -1. Not between fork_defer() and fork_allow(). */
 void fd_close(int fd);
 

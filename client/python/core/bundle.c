@@ -30,6 +30,7 @@ static int as_options(PyObject *tuple, gpupool_bundle_options *out)
     *out = (gpupool_bundle_options){.struct_size = sizeof(*out)};
     int parsed = PyArg_ParseTuple(tuple, "IIzzL", &out->flags, &out->mode, &out->group, &out->source_key, &ttl_ms);
     out->ttl_ms = ttl_ms;
+    out->flags |= GPUPOOL_BUNDLE_KEEP_DESCRIPTOR; /* for mapping.c */
     return parsed;
 }
 
@@ -264,9 +265,9 @@ static PyObject *core_bundle_metadata(PyObject *module, PyObject *object)
 
 static PyObject *info_to_tuple(const gpupool_bundle_info *info)
 {
-    return Py_BuildValue("O&IKO&KO&ii", text_from, info->name, info->owner, (unsigned long long)info->version,
+    return Py_BuildValue("O&IKO&KO&iiK", text_from, info->name, info->owner, (unsigned long long)info->version,
                          text_from, info->device_name, (unsigned long long)info->size, text_from, info->source_key,
-                         (int)info->state, (int)info->standing);
+                         (int)info->state, (int)info->standing, (unsigned long long)info->id);
 }
 
 static PyObject *core_bundle_describe(PyObject *module, PyObject *object)
@@ -282,13 +283,36 @@ static PyObject *core_bundle_is_current(PyObject *module, PyObject *object)
     struct handle *bundle;
 
     (void)module;
-    if (!as_bundle(object, &bundle))
+    return as_bundle(object, &bundle) ? PyBool_FromLong(gpupool_bundle_is_current(bundle->object)) : NULL;
+}
+
+/* Only the catalog is asked for, so the wait loads nothing onto a GPU and does not count as a use. */
+static int wait_for_other(gpupool *pool, const char *name, uint64_t id, uint64_t deadline)
+{
+    gpupool_bundle_options options = {.struct_size = sizeof(options),
+                                      .flags = GPUPOOL_BUNDLE_CATALOG_ONLY,
+                                      .timeout_ms = remaining_ms(deadline),
+                                      .other_than = id};
+    gpupool_bundle *found = NULL;
+
+    int rc = gpupool_bundle_open(pool, name, &options, &found);
+    gpupool_bundle_close(found);
+    return rc;
+}
+
+static PyObject *core_bundle_wait_for_other(PyObject *module, PyObject *args)
+{
+    struct handle *context;
+    int timeout_ms, failed;
+    unsigned long long id;
+    const char *name;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "O&sKi", as_context, &context, &name, &id, &timeout_ms))
         return NULL;
-    if (gpupool_is_forked(bundle->pool)) {
-        gpupool_set_last_error("this bundle was opened by the parent process; open it again after a fork");
-        return raise_status(GPUPOOL_E_FORKED);
-    }
-    return PyBool_FromLong(gpupool_bundle_is_current(bundle->object));
+    uint64_t deadline = deadline_after(timeout_ms);
+    BLOCKING(failed, context->pool, wait_for_other(context->pool, name, id, deadline));
+    return none_unless(failed);
 }
 
 /* ---- Managing ---- */
@@ -373,6 +397,7 @@ PyMethodDef bundle_functions[] = {{"bundle_open", core_bundle_open, METH_VARARGS
                                   {"bundle_metadata", core_bundle_metadata, METH_O},
                                   {"bundle_describe", core_bundle_describe, METH_O},
                                   {"bundle_is_current", core_bundle_is_current, METH_O},
+                                  {"bundle_wait_for_other", core_bundle_wait_for_other, METH_VARARGS},
                                   {"bundle_list", core_bundle_list, METH_VARARGS},
                                   {"bundle_remove", core_bundle_remove, METH_VARARGS},
                                   {"bundle_spill", core_bundle_spill, METH_VARARGS},

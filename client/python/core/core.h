@@ -23,6 +23,7 @@ enum handle_kind {
     HANDLE_CONTEXT,
     HANDLE_ALLOCATION,
     HANDLE_BUNDLE,
+    HANDLE_MAPPING, /* a private one, of the host bundle that is its parent */
     HANDLE_PRODUCER,
     HANDLE_CONSUMER,
     HANDLE_CELL,
@@ -89,6 +90,7 @@ void handle_unlock(struct handle *handle);
 /* Converters for "O&". */
 int as_context(PyObject *object, struct handle **out);
 int as_bundle(PyObject *object, struct handle **out);
+int as_mapping(PyObject *object, struct handle **out);
 int as_producer(PyObject *object, struct handle **out);
 int as_consumer(PyObject *object, struct handle **out);
 int as_cell(PyObject *object, struct handle **out);
@@ -154,5 +156,5 @@ int device_finish(gpupool *pool, int device);
 /* ---- The module's parts ---- */
 
 extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
-    channel_functions[], export_functions[], hook_functions[], deferred_functions[];
+    mapping_functions[], channel_functions[], export_functions[], hook_functions[], deferred_functions[];
 extern PyType_Spec exporter_spec;

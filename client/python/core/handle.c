@@ -51,7 +51,8 @@ void handle_locate(struct handle *handle, int device, size_t bytes)
 /* Never waits for a GPU. Says whether the object is gone. */
 static bool try_to_end(struct handle *handle)
 {
-    if (!handle->object || gpupool_is_forked(handle->pool))
+    /* A forked child has its own copy of a private mapping. All else is the parent's to end. */
+    if (!handle->object || (gpupool_is_forked(handle->pool) && handle->kind != HANDLE_MAPPING))
         return true;
 
     PyThreadState *thread = PyEval_SaveThread();
@@ -114,6 +115,11 @@ int as_context(PyObject *object, struct handle **out)
 int as_bundle(PyObject *object, struct handle **out)
 {
     return as_handle(object, HANDLE_BUNDLE, out);
+}
+
+int as_mapping(PyObject *object, struct handle **out)
+{
+    return as_handle(object, HANDLE_MAPPING, out);
 }
 
 int as_producer(PyObject *object, struct handle **out)

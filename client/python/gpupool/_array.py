@@ -131,7 +131,10 @@ class Array(_handles.Holder, _core.Exporter):
         return numpy.ndarray(self._shape, dtype, raw)  # type: ignore[arg-type, unused-ignore]
 
     def torch(self) -> "Tensor":
-        """A PyTorch view. PyTorch has no read-only tensors: writing to read-only memory through one is fatal."""
+        """A PyTorch view. PyTorch has no read-only tensors, so it cannot refuse a write to read-only memory.
+
+        Writing to a host bundle changes only this process's copy. Writing to a GPU's, or to a received cell, is fatal.
+        """
         import torch
 
         if self._dtype is _dtypes.FLOAT4 and self._shape[-1] % 2 == 0:
@@ -214,10 +217,7 @@ class Array(_handles.Holder, _core.Exporter):
         )
 
     def _context(self) -> _core.Handle:
-        context = self._owner()
-        while context.parent is not None:
-            context = context.parent
-        return context
+        return _handles.context_of(self._owner())
 
     def _duplicate(self, device: int) -> "Array":
         owner = _core.alloc(self._context(), device, self.nbytes)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpupool import _core, _dtypes, _handles
+from gpupool import _core, _dtypes, _handles, _mappings
+from gpupool._arguments import HOST, milliseconds
 from gpupool._array import Array
+from gpupool._errors import NoDaemonError, NotFoundError, TimedOutError
 
 _STATES = {0: "empty", 1: "ready", 2: "loaded"}
 
@@ -29,13 +31,13 @@ def info_from(fields: "_core.BundleInfo") -> BundleInfo:
 class Block(Array):
     """One array of a bundle. Blocks of raw elements appear as uint8, with the element's bytes as a last dimension."""
 
-    def __init__(self, owner: _core.Handle, fields: "_core.Block", readonly: bool) -> None:
+    def __init__(self, owner: _core.Handle, fields: "_core.Block", readonly: bool, shift: int) -> None:
         tag, alias_of, address, size, device, code, shape = fields
         dtype = _dtypes.BY_CODE.get(code)
         if dtype is None:
             dtype, count = _dtypes.BYTE, _dtypes.BYTE.nbytes(shape)
             shape = shape if size == count else (*shape, size // count)
-        super().__init__(owner, address, device, dtype, shape, readonly)
+        super().__init__(owner, address and address + shift, device, dtype, shape, readonly)
         self._inheritable = readonly
         self.tag = tag
         #: The tag of the first block that has these bytes, or None if this is it.
@@ -47,12 +49,13 @@ class Blocks(_handles.Holder, Mapping[str, Block]):
 
     _readonly: bool
     _blocks: "dict[str, _core.Block]"
+    _shift = 0  # from the library's addresses to those of our mapping
 
-    def _list_blocks(self) -> None:
-        self._blocks = {fields[0]: fields for fields in _core.bundle_blocks(self._handle)}
+    def _list_blocks(self, bundle: _core.Handle) -> None:
+        self._blocks = {fields[0]: fields for fields in _core.bundle_blocks(bundle)}
 
     def __getitem__(self, tag: str) -> Block:
-        return Block(self._handle, self._blocks[tag], self._readonly)
+        return Block(self._handle, self._blocks[tag], self._readonly, self._shift)
 
     def __contains__(self, tag: object) -> bool:
         return tag in self._blocks
@@ -74,11 +77,15 @@ class Bundle(Blocks):
     """One version of a bundle. It stays mapped until it is closed and every view of it is gone."""
 
     _readonly = True
+    _has_newer = False  # the daemon's news of that can come a moment after its answer to wait_newer()
 
     def __init__(self, handle: _core.Handle, *, created: bool) -> None:
-        self._held = handle
-        self._list_blocks()
-        info = info_from(_core.bundle_describe(handle))
+        self._list_blocks(handle)
+        self._map(handle)
+        fields = _core.bundle_describe(handle)
+        info, self._id = info_from(fields), fields[8]
+        #: The uid of the user who made it.
+        self.owner = info.owner
         self.name = info.name
         self.version = info.version
         self.nbytes = info.nbytes
@@ -87,14 +94,49 @@ class Bundle(Blocks):
         #: Whether this call published it, rather than found it.
         self.created = created
 
-        if filled := [(address, device) for _, _, address, size, device, _, _ in self._blocks.values() if size]:
-            start, device = min(filled)
-            _handles.bundles.add(handle, (device, range(start, start + info.nbytes)))
+    def _map(self, handle: _core.Handle) -> None:
+        mapping = _mappings.map_bundle(handle)
+        self._held, self._device, self._shift = mapping.owner, mapping.device, mapping.base - mapping.original
+
+    @property
+    def _bundle_handle(self) -> _core.Handle:
+        return self._handle.parent if self._device == HOST else self._handle
+
+    def _map_again(self) -> "Bundle":
+        """The same version, without what has been written through this object's views. Writes to it stay its own."""
+        again = object.__new__(Bundle)
+        vars(again).update(vars(self))
+        again._map(self._bundle_handle)
+        return again
+
+    @property
+    def _full_name(self) -> str:
+        return f"~{self.owner}/{self.name}"
 
     @property
     def is_current(self) -> bool:
         """False once this version has been replaced or removed, or was lost with the daemon."""
-        return _core.bundle_is_current(self._handle)
+        handle = self._bundle_handle
+        if self._has_newer:
+            return False
+        if not handle.forked:
+            return _core.bundle_is_current(handle)
+        # The daemon's news goes to the parent, so a forked child asks.
+        try:
+            versions = _core.bundle_list(_handles.usable_context_of(handle), self._full_name)
+        except NoDaemonError:
+            return True  # as in the parent: only a daemon that has come back can say what it has lost
+        return any(fields[8] == self._id and info_from(fields).current for fields in versions)
+
+    def wait_newer(self, timeout: float | None = None) -> bool:
+        """Waits until another version has this bundle's name, and says whether one has. It opens and loads nothing."""
+        context = _handles.usable_context_of(self._handle)
+        try:
+            _core.bundle_wait_for_other(context, self._full_name, self._id, milliseconds(timeout))
+        except (NotFoundError, TimedOutError):
+            return False
+        self._has_newer = True
+        return True
 
     def __repr__(self) -> str:
         return f"<gpupool.Bundle {self.name!r} version {self.version}: {len(self)} blocks, {self.nbytes} bytes>"

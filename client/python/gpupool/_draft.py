@@ -93,7 +93,7 @@ class Draft(Blocks):
         self._device = device
         self._lock = threading.Lock()
         self._given: weakref.WeakSet[Block] = weakref.WeakSet()
-        self._list_blocks()
+        self._list_blocks(handle)
         #: Text to be stored with the bundle.
         self.metadata = dict(options.get("metadata") or {})
 
@@ -104,7 +104,7 @@ class Draft(Blocks):
 
     def _define(self, contents: Contents) -> None:
         _core.bundle_define(self._handle, contents.specs)
-        self._list_blocks()
+        self._list_blocks(self._handle)
 
     def _fill(self, contents: Contents) -> None:
         """What lies ready in host memory goes in one call, on several threads; the rest one by one, to bound copies."""

@@ -76,8 +76,6 @@ class Session(NamedTuple):
 
 
 sessions: Registry[Session] = Registry()
-# The device and the addresses of each open bundle.
-bundles: Registry[tuple[int, range]] = Registry()
 # The stream of each consumer that was given one.
 consumer_streams: Registry[int] = Registry()
 
@@ -89,6 +87,27 @@ def open_session(settings: Settings, *, for_hooks: bool = False) -> _core.Handle
     if for_hooks:
         _core.add_hooks_context(handle)
     return handle
+
+
+def context_of(handle: _core.Handle) -> _core.Handle:
+    while handle.parent is not None:
+        handle = handle.parent
+    return handle
+
+
+_heirs: Registry[_core.Handle] = Registry()
+
+
+def usable_context_of(handle: _core.Handle) -> _core.Handle:
+    """The handle's context. In a forked child it is a connection of the child's own to the same daemon."""
+    context = context_of(handle)
+    if not context.forked:
+        return context
+    heir = dict(_heirs.items()).get(context)
+    if heir is None or heir.forked:
+        heir = open_session(dict(sessions.items())[context].settings)
+        _heirs.add(context, heir)
+    return heir
 
 
 def finish_work(handle: _core.Handle, device: int, stream: object) -> int:

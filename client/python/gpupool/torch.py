@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack
 
 import torch
 
-from gpupool import _core, _handles, _queues
+from gpupool import _core, _mappings, _queues
 from gpupool._arguments import HOST
 from gpupool._bundle import Block, Bundle
 from gpupool._context import Context
@@ -41,6 +41,7 @@ def _some(names: list[str]) -> str:
 def _blocks(bundle: Bundle, prefix: str) -> dict[str, Block]:
     if not isinstance(bundle, Bundle):
         raise TypeError(f"give a Bundle, such as pool.open_bundle(name), not a {type(bundle).__name__}")
+    bundle = bundle._map_again()
     blocks = {tag.removeprefix(prefix): bundle[tag] for tag in bundle if tag.startswith(prefix)}
     if prefix and not blocks:
         raise InvalidError(f"no tag of bundle {bundle.name!r} starts with {prefix!r}; it has {_some(list(bundle))}")
@@ -180,13 +181,13 @@ def unshared(model: torch.nn.Module, *, private: Patterns = ()) -> list[str]:
 
     half(), to() and the like copy without a word.
     """
-    ranges = [place for _, place in _handles.bundles.items()]
     groups = _tied_groups(model)
     expected = _matching((slot.name for group in groups for slot in group), private)
 
     def is_in_a_bundle(tensor: torch.Tensor) -> bool:
         device = HOST if tensor.is_cpu else tensor.device.index
-        return not tensor.is_meta and any(device == its and tensor.data_ptr() in span for its, span in ranges)
+        mapping = None if tensor.is_meta else _mappings.locate(device, tensor.data_ptr())
+        return mapping is not None and not mapping.is_written(tensor.data_ptr(), tensor.nbytes)
 
     return [
         slot.name

@@ -51,7 +51,7 @@ def test_every_type_goes_there_and_back(pool):
     for name, tensor in gpupool.torch.state_dict(bundle).items():
         assert (tensor.dtype, tensor.shape) == (tensors[name].dtype, tensors[name].shape)
         assert tensor.view(torch.uint8).equal(tensors[name].view(torch.uint8))
-        assert tensor.data_ptr() == bundle[name].address
+        assert gpupool._mappings.locate(-1, tensor.data_ptr()).bundle is bundle._bundle_handle
     for name in TYPES[:-1]:
         assert torch.from_dlpack(bundle[name]).dtype == tensors[name].dtype
 

@@ -1,0 +1,45 @@
+"""Where this process has bundles mapped.
+
+A GPU's bundle has one read-only mapping. A host bundle has any number of private ones, which share its pages until
+they are written to. Each model gets its own, so that a write to one model changes no other.
+"""
+
+from typing import NamedTuple
+
+from gpupool import _core, _handles
+from gpupool._arguments import HOST
+
+
+class Mapping(NamedTuple):
+    owner: _core.Handle  # keeps the memory, and the bundle
+    device: int
+    base: int
+    size: int
+    original: int  # the base of the library's read-only mapping, which its blocks' addresses refer to
+
+    @property
+    def bundle(self) -> _core.Handle:
+        return self.owner.parent if self.device == HOST else self.owner
+
+    def is_written(self, address: int, size: int) -> bool:
+        """Whether this process has its own copy of any of these bytes."""
+        return self.device == HOST and _core.is_written(self.owner, self.original, address - self.base, size)
+
+
+# The rest of each Mapping, by its owner.
+_live: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
+
+
+def map_bundle(bundle: _core.Handle) -> Mapping:
+    original, size, device = _core.bundle_memory(bundle)
+    owner = _core.map_privately(bundle) if device == HOST else bundle
+    rest = (device, owner.pointer if device == HOST else original, size, original)
+    _live.add(owner, rest)
+    return Mapping(owner, *rest)
+
+
+def locate(device: int, address: int) -> Mapping | None:
+    for owner, (its_device, base, size, original) in _live.items():
+        if its_device == device and base <= address < base + size:
+            return Mapping(owner, device, base, size, original)
+    return None
