@@ -1,5 +1,6 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/figures.h"
+#include "client/ctl/senders.h"
 #include "client/ctl/snapshot.h"
 
 static void print_json(const Wire__Clients *clients)
@@ -9,6 +10,7 @@ static void print_json(const Wire__Clients *clients)
 
     for (size_t i = 0; i < clients->n_clients; i++)
         json_push(array, client_json(clients->clients[i]));
+    json_set(object, "senders", senders_json(clients));
     json_print(object);
 }
 
@@ -42,6 +44,7 @@ static int run_clients(struct invocation *ctl, struct error *err)
         print_json(snapshot.clients);
     } else {
         print_table(snapshot.clients, snapshot.stats);
+        senders_print(snapshot.clients);
         if (!rpc_session(ctl->pool).admin)
             puts("Other users' clients are shown only to root and the daemon's user.");
     }
@@ -54,7 +57,8 @@ const struct command clients_command = {
     .summary = "show who holds the memory",
     .details = "Lists the daemon's clients, the largest holder first. nvidia-smi blames the\n"
                "daemon for all pooled memory; this says whose it is. A node that several\n"
-               "clients share counts in full for each.\n",
+               "clients share counts in full for each. Below them are the tickets that the\n"
+               "daemon holds for a receiver, by sender.\n",
     .options = {OPTION_JSON},
     .run = run_clients,
 };

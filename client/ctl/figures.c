@@ -13,6 +13,7 @@ const struct figure device_figures[] = {
     FIGURE(leased_bytes, "", "Bytes in nodes that are lent to clients."),
     FIGURE(bundle_bytes, "", "Bytes in nodes of bundles."),
     FIGURE(channel_bytes, "", "Bytes in nodes of channels."),
+    FIGURE(ticket_bytes, "", "Bytes that held tickets keep, among those of leases and bundles."),
     FIGURE(idle_bytes, "", "Bytes in nodes on the free list."),
     FIGURE(freeing_bytes, "", "Bytes on their way back to the driver."),
     FIGURE(nodes, "", "Nodes of every use."),

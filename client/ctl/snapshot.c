@@ -1,6 +1,7 @@
 #include "client/ctl/snapshot.h"
 
 #include "client/ctl/figures.h"
+#include "client/ctl/senders.h"
 
 int snapshot_take(struct invocation *ctl, bool named, struct snapshot *out, struct error *err)
 {
@@ -13,6 +14,7 @@ int snapshot_take(struct invocation *ctl, bool named, struct snapshot *out, stru
     rc = ctl_fetch_clients(ctl, &out->clients_call, err);
     if (rc == 0) {
         clients_sort(out->clients_call.reply->clients);
+        senders_sort(out->clients_call.reply->clients);
         out->clients = out->clients_call.reply->clients;
     }
     if (rc == 0 && named)

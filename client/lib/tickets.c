@@ -7,6 +7,7 @@
 #include "client/lib/find.h"
 #include "client/lib/session/options.h"
 #include "client/lib/session/ticket_page.h"
+#include "client/lib/ticket/prolong.h"
 #include "client/lib/ticket/share.h"
 #include "client/lib/upkeep.h"
 #include "common/text.h"
@@ -26,19 +27,12 @@ static int find_holding(gpupool *pool, void *ptr, const void *out, struct holdin
     return holding_find(pool, (uintptr_t)ptr, holding, err);
 }
 
-static int prolong(gpupool *pool, gpupool_ticket ticket, int64_t hold_ms, struct error *err)
+static int check_hold_ms(int64_t hold_ms, struct error *err)
 {
-    struct call call = {CALL_INIT, .once = true};
-    Wire__Prolong body = WIRE__PROLONG__INIT;
-
-    body.ticket = (ProtobufCBinaryData){.len = sizeof(ticket.bytes), .data = ticket.bytes};
-    body.hold_ms = hold_ms;
-    call.request.body_case = WIRE__REQUEST__BODY_PROLONG;
-    call.request.prolong = &body;
-    int rc = rpc_call(pool, &call, err);
-    if (rc == 0)
-        call_end(&call);
-    return rc;
+    if (hold_ms < -1)
+        return error_set(err, GPUPOOL_E_INVALID, "hold_ms is %lld; give 0 for no hold, a time, or -1 for no deadline",
+                         (long long)hold_ms);
+    return 0;
 }
 
 gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_options *options, gpupool_ticket *out)
@@ -50,9 +44,8 @@ gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_optio
     int rc = find_holding(pool, ptr, out, &holding, err);
     if (rc == 0)
         rc = options_read(&chosen, sizeof(chosen), options, err);
-    if (rc == 0 && chosen.hold_ms < -1)
-        rc = error_set(err, GPUPOOL_E_INVALID, "hold_ms is %lld; give 0 for no hold, a time, or -1 for no deadline",
-                       (long long)chosen.hold_ms);
+    if (rc == 0)
+        rc = check_hold_ms(chosen.hold_ms, err);
     if (rc == 0)
         rc = stream_finish(holding.allocator->gpu, chosen.stream, err);
     if (rc == 0)
@@ -66,10 +59,34 @@ gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_optio
     else if ((rc = shares_ticket(pool, holding.address, &ticket, err)) == GPUPOOL_E_INVALID)
         rc = refuse_pointer(pool, holding.address, err);
     if (rc == 0 && chosen.hold_ms != 0)
-        rc = prolong(pool, ticket, chosen.hold_ms, err);
+        rc = prolong(pool, &(gpupool_hold_options){.ticket = &ticket, .hold_ms = chosen.hold_ms}, NULL, err);
     if (rc == 0)
         *out = ticket;
     return rc;
+}
+
+gpupool_status gpupool_hold(gpupool *pool, const gpupool_hold_options *options, uint64_t *out)
+{
+    struct error *err = thread_error();
+    gpupool_hold_options chosen;
+
+    int rc = context_check(pool, err);
+    if (rc == 0)
+        rc = options_read(&chosen, sizeof(chosen), options, err);
+    if (rc == 0)
+        rc = check_hold_ms(chosen.hold_ms, err);
+    if (rc != 0)
+        return rc;
+    if (!out || !chosen.ticket == !chosen.bundle || (chosen.flags & ~(GPUPOOL_HOLD_WATCH | GPUPOOL_HOLD_RENEW)))
+        return error_set(err, GPUPOOL_E_INVALID,
+                         "gpupool_hold() needs either a ticket or a bundle, known flags, and a place for the id");
+    return prolong(pool, &chosen, out, err);
+}
+
+void gpupool_end_hold(gpupool *pool, uint64_t id)
+{
+    if (pool && !pool->forked)
+        rpc_release(pool, id, 0);
 }
 
 static int open_ticket(gpupool *pool, const gpupool_ticket *ticket, bool catch_up, void **out, size_t *size)

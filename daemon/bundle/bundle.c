@@ -21,10 +21,20 @@ static void on_expiry(evutil_socket_t fd, short what, void *arg)
     struct title *title = bundle->title;
 
     (void)fd, (void)what;
+    if (bundle_is_held(bundle)) /* by a stay that began after the timer was set */
+        return;
     log_info("removing bundle '%s' of uid %u: it has been unused for its time to live of %" PRIu64 " ms", title->name,
              title->owner, bundle->settings.ttl_ms);
     bundle_retire(bundle, GPUPOOL_BUNDLE_REMOVED);
     title_announce(title);
+}
+
+static void on_stays_ended(struct stay_target *held)
+{
+    struct bundle *bundle = container_of(held, struct bundle, held);
+
+    if (!bundle_registry(bundle)->core->stopping)
+        bundle_let_go(bundle);
 }
 
 int bundle_new(struct title *title, uint64_t id, const struct bundle_settings *settings, struct bundle **out,
@@ -41,6 +51,7 @@ int bundle_new(struct title *title, uint64_t id, const struct bundle_settings *s
         return error_no_heap(err);
     *bundle = (struct bundle){.title = title, .tenant = tenant, .settings = *settings, .catalog = -1, .born = now_ns()};
     list_init(&bundle->holders);
+    stay_target_init(&bundle->held, on_stays_ended);
     list_append(&title->bundles, &bundle->title_link);
     map_insert(&title->registry->bundles, &bundle->link, id);
     if (settings->ttl_ms) {
@@ -117,13 +128,23 @@ gpupool_bundle_state bundle_state(const struct bundle *bundle)
     return bundle->node->device == bundle->settings.device ? GPUPOOL_BUNDLE_LOADED : GPUPOOL_BUNDLE_READY;
 }
 
+bool bundle_is_held(const struct bundle *bundle)
+{
+    return !list_is_empty(&bundle->holders) || bundle->held.n_stays > 0;
+}
+
+bool bundle_is_mappable(const struct bundle *bundle)
+{
+    return bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED && bundle->catalog >= 0 && !bundle->node->absent;
+}
+
 bool bundle_is_in_use(const struct bundle *bundle)
 {
     list_for_each(struct holder, holder, &bundle->holders, link) {
         if (holder->hold.node == bundle->node)
             return true;
     }
-    return false;
+    return bundle->held.n_stays > 0;
 }
 
 static int check_catalog(int fd, uint64_t *size, struct error *err)
@@ -177,7 +198,6 @@ void bundle_demote(struct bundle *bundle, gpupool_bundle_standing standing)
     bundle->standing = standing;
     move_cancel(bundle);
     bundle_resave(bundle);
-    drop_catalog(bundle); /* its readers have it mapped, and there will be no more */
     title_advance(bundle->title);
 }
 
@@ -189,7 +209,7 @@ void bundle_retire(struct bundle *bundle, gpupool_bundle_standing standing)
 
 static uint64_t expiry_time(const struct bundle *bundle)
 {
-    if (bundle != bundle->title->current || !list_is_empty(&bundle->holders) || bundle->move ||
+    if (bundle != bundle->title->current || bundle_is_held(bundle) || bundle->move ||
         bundle->settings.ttl_ms > INT64_MAX / NS_PER_MS)
         return NEVER;
     /* Nobody could open it while the daemon was away. */
@@ -198,8 +218,19 @@ static uint64_t expiry_time(const struct bundle *bundle)
 
 void bundle_settle(struct bundle *bundle)
 {
-    if (bundle != bundle->title->current && list_is_empty(&bundle->holders))
+    if (bundle != bundle->title->current && !bundle_is_held(bundle))
         bundle_free(bundle);
     else if (bundle->expiry)
         timer_set(bundle->expiry, expiry_time(bundle));
+}
+
+void bundle_let_go(struct bundle *bundle)
+{
+    bundle->last_used = now_ns();
+    if (bundle == bundle->title->current && !bundle_is_held(bundle)) {
+        bundle_resave(bundle);
+        if (bundle->settings.spillable)
+            claims_advance(bundle->settings.device);
+    }
+    bundle_settle(bundle);
 }

@@ -4,7 +4,7 @@
  *     EMPTY --commit--> LOADED <--load, spill--> READY
  *
  * While it is its title's current version the title keeps it. A draft, and a version that has been replaced or removed,
- * lasts only as long as it has holders.
+ * lasts only as long as it has holders or stays.
  */
 #pragma once
 
@@ -12,6 +12,7 @@
 
 #include "daemon/bundle/registry.h"
 #include "daemon/core/claim.h"
+#include "daemon/core/stay.h"
 #include "daemon/server/access.h"
 
 /* What its creator chose. */
@@ -38,9 +39,10 @@ struct bundle {
     bool lost; /* in a restart; only its readers' mappings are left */
     uint64_t size, n_blocks;
     struct node *node; /* NULL in a draft that has no memory yet */
-    int catalog;       /* -1 unless it is current, or being committed */
+    int catalog;       /* -1 before its commit has begun, and if a restart has lost it */
     uint64_t catalog_size;
     struct list holders;
+    struct stay_target held;
 
     /* A draft's request in progress. */
     uint64_t request;
@@ -72,7 +74,13 @@ void bundle_free(struct bundle *bundle);
 
 gpupool_bundle_state bundle_state(const struct bundle *bundle);
 
-/* Whether anyone has its present node mapped. */
+/* Whether it has a holder or a stay. */
+bool bundle_is_held(const struct bundle *bundle);
+
+/* Whether a new reader could map it now. */
+bool bundle_is_mappable(const struct bundle *bundle);
+
+/* Whether anyone has its present node mapped, or is being sent it. */
 bool bundle_is_in_use(const struct bundle *bundle);
 
 /* Checks and charges a catalog, and takes the descriptor on success. A `restored` one counts even beyond the quota. */
@@ -86,6 +94,9 @@ void bundle_demote(struct bundle *bundle, gpupool_bundle_standing standing);
 
 /* Its holders have changed: frees it if nothing keeps it, and else sees to its time to live. */
 void bundle_settle(struct bundle *bundle);
+
+/* A holder or a stay has ended. May free it. */
+void bundle_let_go(struct bundle *bundle);
 
 /* Writes its record again. A failure is logged, and leaves the old record. */
 void bundle_resave(struct bundle *bundle);

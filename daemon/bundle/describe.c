@@ -38,7 +38,7 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     info.source_key = settings->source_key;
     info.ttl_ms = settings->ttl_ms;
     info.age_ms = excess(now, bundle->born) / NS_PER_MS;
-    info.idle_ms = list_is_empty(&bundle->holders) ? excess(now, bundle->last_used) / NS_PER_MS : 0;
+    info.idle_ms = bundle_is_held(bundle) ? 0 : excess(now, bundle->last_used) / NS_PER_MS;
     return info;
 }
 

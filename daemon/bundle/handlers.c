@@ -75,6 +75,7 @@ static int handle_open(struct registry *registry, struct request *request, const
 {
     struct intent intent = {
         .kind = open->or_create ? INTENT_OPEN_OR_CREATE : INTENT_OPEN,
+        .id = open->id,
         .other_than = open->other_than,
         .no_load = open->no_load,
         .catalog_only = open->catalog_only,
@@ -227,6 +228,23 @@ static void bundles_make_room(void *state, struct device *device, struct tenant 
     registry_make_room(&((struct bundles *)state)->registry, device, tenant, bytes);
 }
 
+static int bundles_find_target(void *state, uint64_t id, const struct peer *asker, struct stay_target **out,
+                               struct error *err)
+{
+    struct bundle *bundle = map_get(&((struct bundles *)state)->registry.bundles, id, struct bundle, link);
+
+    /* Whoever may not read it does not learn its name from the error either. */
+    if (!bundle || !bundle_is_mappable(bundle) || bundle->move ||
+        (asker && access_check(&bundle->settings.access, asker, ACCESS_READ, "open", "bundle", "", err) != 0))
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "no bundle that is loaded, and that this user may read, has this id");
+    bundle->held.bundle = id;
+    bundle->held.device = bundle->node->device;
+    bundle->held.size = bundle->size;
+    *out = &bundle->held;
+    return 0;
+}
+
 const struct feature bundle_feature = {
     .start = bundles_start,
     .stop = bundles_stop,
@@ -235,4 +253,5 @@ const struct feature bundle_feature = {
     .restore = bundles_restore,
     .restored = bundles_restored,
     .make_room = bundles_make_room,
+    .find_target = bundles_find_target,
 };

@@ -46,18 +46,10 @@ static void holder_end(struct hold *hold, enum hold_end how)
     free(holder);
     if (!bundle)
         return;
-    if (how == HOLD_SHUTDOWN) {
+    if (how == HOLD_SHUTDOWN)
         draft_cancel(bundle); /* there is nobody left to answer */
-        return;
-    }
-
-    bundle->last_used = now_ns();
-    if (bundle == bundle->title->current && list_is_empty(&bundle->holders)) {
-        bundle_resave(bundle);
-        if (bundle->settings.spillable)
-            claims_advance(bundle->settings.device);
-    }
-    bundle_settle(bundle);
+    else
+        bundle_let_go(bundle);
 }
 
 const struct hold_type holder_type = {.end = holder_end};
@@ -175,6 +167,22 @@ static int give_up(const struct holder *holder, bool may_create, struct error *e
     return error_append(err, " (waited %" PRId64 " ms)", intent->timeout_ms);
 }
 
+/* Only the current version can be loaded onto its GPU. */
+static int try_open_exactly(struct holder *holder, struct error *err)
+{
+    struct title *title = holder->title;
+    struct bundle *bundle = map_get(&title->registry->bundles, holder->waiting->intent.id, struct bundle, link);
+
+    if (!bundle || bundle->title != title || (bundle != title->current && !bundle_is_mappable(bundle)))
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "that version of bundle '%s' is gone: it was replaced or removed and nobody held it, or it "
+                         "did not survive a restart of the daemon",
+                         title->name);
+    int rc = access_check(&bundle->settings.access, &holder->hold.session->peer, ACCESS_READ, "open", "bundle",
+                          title->name, err);
+    return rc != 0 ? rc : try_read(holder, bundle, err);
+}
+
 static int try_open(struct holder *holder, struct error *err)
 {
     const struct intent *intent = &holder->waiting->intent;
@@ -182,6 +190,8 @@ static int try_open(struct holder *holder, struct error *err)
     struct title *title = holder->title;
     struct bundle *bundle = title->current;
 
+    if (intent->id != 0)
+        return try_open_exactly(holder, err);
     if (bundle) {
         int rc = access_check(&bundle->settings.access, peer, ACCESS_READ, "open", "bundle", title->name, err);
         if (rc != 0)
@@ -218,6 +228,8 @@ static int refuse_open_spill(const struct bundle *bundle, const struct peer *ask
     }
     if (n > MOST_NAMED)
         error_append(err, " and %zu more", n - MOST_NAMED);
+    if (bundle->held.n_stays > 0)
+        error_append(err, "%s whoever receives its held tickets (see `gpupoolctl clients`)", n > 0 ? " and" : "");
     return GPUPOOL_E_DENIED;
 }
 

@@ -19,6 +19,7 @@ struct intent {
     enum intent_kind kind;
     char source_key[GPUPOOL_MAX_NAME + 1]; /* if not empty, a bundle with another counts as missing */
     uint64_t other_than;                   /* so does the bundle with this id */
+    uint64_t id;                           /* if not 0, only the version with this id will do */
     struct device *device;                 /* where the bundle must belong, or NULL */
     bool no_load, catalog_only;
     int64_t timeout_ms, alloc_timeout_ms;

@@ -190,6 +190,8 @@ static int restore_bundle(struct server *server, struct registry *registry, cons
         charge_force(&bundle->catalog_descriptor, bundle->tenant, RESOURCE_DESCRIPTORS, 1);
     else if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
         reclaim_name(bundle);
+    else
+        take_descriptors(bundle); /* without them it only cannot be sent to another process */
     title->last_version = max_u64(title->last_version, max_u64(bundle->version, saved->last_version));
     return 0;
 }

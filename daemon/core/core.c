@@ -6,7 +6,7 @@
 #include <sys/random.h>
 
 #include "daemon/core/session.h"
-#include "daemon/core/share.h"
+#include "daemon/core/stay.h"
 #include "daemon/log.h"
 
 /* One of the machine's GPUs, served or not. */
@@ -118,7 +118,7 @@ void core_stop(struct core *core)
     ledger_freeze(core->ledger);
     map_for_each(struct session, session, &core->sessions, link)
         session_free(session);
-    shares_stop(core);
+    stays_drop(core, NULL, NULL);
 }
 
 void core_drain(struct core *core)
@@ -143,6 +143,9 @@ void core_free(struct core *core)
     map_clear(&core->nodes);
     map_clear(&core->sessions);
     map_clear(&core->shares);
+    map_clear(&core->stays);
+    map_clear(&core->senders);
+    map_clear(&core->watches);
     ledger_free(core->ledger);
     free((void *)core->devices);
     free(core->gpus);

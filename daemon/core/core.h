@@ -46,6 +46,9 @@ struct core {
     struct map tenants;  /* by uid */
     struct map sessions; /* by id */
     struct map shares;   /* by id */
+    struct map stays;    /* by id */
+    struct map senders;  /* of stays, by session id */
+    struct map watches;
     struct list recalls;
     uint64_t last_id;
     uint64_t last_recall;

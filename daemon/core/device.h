@@ -36,6 +36,7 @@ struct device {
     uint64_t reserved; /* their sum */
     uint64_t growing;  /* bytes that the worker is allocating */
     uint64_t peak_reserved;
+    uint64_t ticket_bytes; /* of the shares and bundles that have stays */
     uint64_t n_nodes, n_idle;
     uint64_t driver_allocations, driver_frees, refusals;
     uint64_t bytes_given_back, nodes_given_back; /* absent nodes too */

@@ -54,6 +54,8 @@ static void name_holders(const struct refusal *refusal, struct error *err)
     name_largest_holder(refusal, largest_tenant(device), err);
     if (device->bytes[NODE_BUNDLE] > 0)
         error_append(err, "; bundles take %s (see `gpupoolctl ls`)", size_text(device->bytes[NODE_BUNDLE]).chars);
+    if (device->ticket_bytes > 0)
+        error_append(err, "; held tickets keep %s (see `gpupoolctl clients`)", size_text(device->ticket_bytes).chars);
     name_silent(refusal, err);
 }
 

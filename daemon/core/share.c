@@ -7,14 +7,6 @@ struct ownership {
     struct share_reference reference;
 };
 
-struct stay {
-    struct share *share;
-    struct list link;
-    struct event *timer;
-    uint64_t deadline;
-    struct charge charge;
-};
-
 static void share_free(struct share *share)
 {
     if (share->owner)
@@ -26,10 +18,10 @@ static void share_free(struct share *share)
 
 static bool ticket_works(const struct share *share)
 {
-    return !list_is_empty(&share->references) || !list_is_empty(&share->stays);
+    return !list_is_empty(&share->references) || share->held.n_stays > 0;
 }
 
-static void end_if_unused(struct share *share)
+void share_end_if_unused(struct share *share)
 {
     struct core *core = share->node->device->core;
     struct session *owner = share->owner;
@@ -66,7 +58,7 @@ void share_close(struct share_reference *reference)
 {
     share_drain(reference);
     reference->share->n_draining--;
-    end_if_unused(reference->share);
+    share_end_if_unused(reference->share);
 }
 
 static void end_ownership(struct hold *hold, enum hold_end how)
@@ -80,16 +72,57 @@ static void end_ownership(struct hold *hold, enum hold_end how)
 
 static const struct hold_type ownership_type = {.end = end_ownership};
 
-int share_new(struct session *owner, const struct share_spec *spec, struct error *err)
+static void on_stays_ended(struct stay_target *held)
+{
+    share_end_if_unused(container_of(held, struct share, held));
+}
+
+static int check_spec(const struct share_spec *spec, struct error *err)
 {
     if (spec->size == 0 || spec->offset > spec->node->size || spec->size > spec->node->size - spec->offset)
         return error_set(err, GPUPOOL_E_INVALID, "the range to share is empty, or not inside its lease");
-    if (map_find(&owner->core->shares, spec->id))
+    if (map_find(&spec->node->device->core->shares, spec->id))
         return error_set(err, GPUPOOL_E_EXISTS, "there is a share with this id already");
+    return 0;
+}
+
+static void enter(struct share *share, uint64_t owner_id, const struct share_spec *spec)
+{
+    share->node = spec->node;
+    share->offset = spec->offset;
+    share->size = spec->size;
+    share->owner_id = owner_id;
+    list_init(&share->session_link);
+    list_init(&share->references);
+    stay_target_init(&share->held, on_stays_ended);
+    share->held.device = spec->node->device;
+    share->held.size = spec->size;
+    map_insert(&spec->node->device->core->shares, &share->link, spec->id);
+}
+
+struct share *share_restore(uint64_t owner_id, const struct share_spec *spec)
+{
+    struct error ignored;
+    struct share *share = check_spec(spec, &ignored) == 0 ? calloc(1, sizeof(*share)) : NULL;
+
+    if (!share) {
+        node_unref(spec->node);
+        return NULL;
+    }
+    enter(share, owner_id, spec);
+    charge_force(&share->charge, spec->node->tenant, RESOURCE_OBJECTS, 1);
+    return share;
+}
+
+int share_new(struct session *owner, const struct share_spec *spec, struct error *err)
+{
+    int rc = check_spec(spec, err);
+    if (rc != 0)
+        return rc;
 
     struct share *share = calloc(1, sizeof(*share));
     struct ownership *ownership = calloc(1, sizeof(*ownership));
-    int rc = share && ownership ? 0 : error_no_heap(err);
+    rc = share && ownership ? 0 : error_no_heap(err);
     if (rc == 0 && spec->charged)
         rc = charge_take(&share->charge, owner->tenant, RESOURCE_OBJECTS, 1, err);
     if (rc != 0) {
@@ -98,16 +131,11 @@ int share_new(struct session *owner, const struct share_spec *spec, struct error
         return rc;
     }
 
-    share->node = ownership->hold.node = node_ref(spec->node);
-    share->offset = spec->offset;
-    share->size = spec->size;
+    ownership->hold.node = node_ref(spec->node);
+    enter(share, session_id(owner), spec);
     share->owner = owner;
-    share->owner_id = session_id(owner);
-    list_init(&share->references);
-    list_init(&share->stays);
     list_append(&owner->shares, &share->session_link);
     owner->n_shares++;
-    map_insert(&owner->core->shares, &share->link, spec->id);
     add_reference(&ownership->reference, share, owner);
     hold_begin(&ownership->hold, &ownership_type, owner, spec->id);
     return 0;
@@ -122,56 +150,13 @@ struct share *share_find(struct core *core, uint64_t owner_id, uint64_t id)
 
 struct session *share_witness(const struct share *share)
 {
-    return list_is_empty(&share->stays) ? list_first(&share->references, struct share_reference, link)->session : NULL;
-}
-
-static void stay_free(struct stay *stay)
-{
-    list_remove(&stay->link);
-    timer_free(stay->timer);
-    charge_refund(&stay->charge);
-    free(stay);
+    return share->held.n_stays == 0 ? list_first(&share->references, struct share_reference, link)->session : NULL;
 }
 
 void share_open(struct share_reference *reference, struct share *share, struct session *session)
 {
     add_reference(reference, share, session);
-    if (!list_is_empty(&share->stays))
-        stay_free(list_pop(&share->stays, struct stay, link));
-}
-
-static void on_stay_timer(evutil_socket_t fd, short what, void *arg)
-{
-    struct stay *stay = arg;
-    struct share *share = stay->share;
-
-    (void)fd, (void)what;
-    if (now_ns() < stay->deadline) {
-        timer_set(stay->timer, stay->deadline);
-        return;
-    }
-    stay_free(stay);
-    end_if_unused(share);
-}
-
-int share_prolong(struct share *share, int64_t hold_ms, struct error *err)
-{
-    struct tenant *tenant = share->node->tenant;
-    struct stay *stay = calloc(1, sizeof(*stay));
-
-    if (!stay)
-        return error_no_heap(err);
-    stay->share = share;
-    stay->deadline = deadline_after(hold_ms);
-    stay->timer = evtimer_new(tenant->core->loop, on_stay_timer, stay);
-    list_append(&share->stays, &stay->link);
-
-    int rc = stay->timer ? charge_take(&stay->charge, tenant, RESOURCE_OBJECTS, 1, err) : error_no_heap(err);
-    if (rc == 0)
-        timer_set(stay->timer, stay->deadline);
-    else
-        stay_free(stay);
-    return rc;
+    stay_note_open(&share->held);
 }
 
 size_t shares_collect(struct session *owner, uint64_t *ids, size_t capacity)
@@ -197,14 +182,5 @@ void shares_disown(struct session *owner)
         /* Or sessions could come and go, and leave their free shares behind without bound. */
         if (!share->charge.tenant)
             charge_force(&share->charge, owner->tenant, RESOURCE_OBJECTS, 1);
-    }
-}
-
-void shares_stop(struct core *core)
-{
-    map_for_each(struct share, share, &core->shares, link) {
-        while (!list_is_empty(&share->stays))
-            stay_free(list_pop(&share->stays, struct stay, link));
-        end_if_unused(share);
     }
 }

@@ -3,9 +3,11 @@
 #include <errno.h>
 
 #include "daemon/core/recall.h"
+#include "daemon/core/stay.h"
 #include "daemon/server/hello.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/notes.h"
+#include "daemon/server/prolong.h"
 #include "daemon/server/reply.h"
 #include "daemon/server/report.h"
 #include "daemon/server/room.h"
@@ -28,7 +30,9 @@ static int handle_release(struct request *request)
 
     for (size_t i = 0; i < release->n_ids; i++) {
         struct hold *hold = hold_find(request->session, release->ids[i], NULL);
-        if (hold && !(release->draining && (ticket_drain(hold) || lease_drain(hold))))
+        if (!hold)
+            stay_release(request->session->tenant, release->ids[i]);
+        else if (!(release->draining && (ticket_drain(hold) || lease_drain(hold))))
             hold_end(hold, release->tainted ? HOLD_TAINTED : HOLD_RELEASED);
     }
     return 0;
@@ -53,6 +57,8 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
         return handle_in_feature(request, FEATURE_BUNDLES, err);
     if (message->body_case == WIRE__REQUEST__BODY_CHANNEL)
         return handle_in_feature(request, FEATURE_CHANNELS, err);
+    if (message->body_case == WIRE__REQUEST__BODY_PROLONG)
+        return prolong_handle(request, err);
     if (request->n_fds > 0)
         return error_set(err, GPUPOOL_E_PROTOCOL, "this request takes no descriptors, and came with %u",
                          request->n_fds);
@@ -66,8 +72,6 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
         return lease_handle_deferred(request);
     case WIRE__REQUEST__BODY_SHARE:
         return ticket_handle_share(request, err);
-    case WIRE__REQUEST__BODY_PROLONG:
-        return ticket_handle_prolong(request, err);
     case WIRE__REQUEST__BODY_OPEN:
         return ticket_handle_open(request, err);
     case WIRE__REQUEST__BODY_ATTACH:

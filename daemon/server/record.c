@@ -6,6 +6,7 @@
 #include "daemon/log.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/peer.h"
+#include "daemon/server/prolong.h"
 
 int record_write(struct core *core, ledger_slot *slot, const Wire__Record *record, struct error *err)
 {
@@ -100,6 +101,8 @@ static bool restore(struct server *server, const Wire__Record *record, ledger_sl
 {
     if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO)
         return restore_session(server->core, record, slot);
+    if (record->body_case == WIRE__RECORD__BODY_STAY)
+        return prolong_restore(server, record->stay, slot);
 
     struct session *session = session_find(server->core, record->session);
     if (record->session != 0 && (!session || record->hold == 0 || hold_find(session, record->hold, NULL)))
@@ -127,7 +130,7 @@ static enum pass pass_of(const Wire__Record *record)
 {
     if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO)
         return PASS_SESSIONS;
-    return record->session == 0 ? PASS_OBJECTS : PASS_HOLDS;
+    return record->session == 0 && record->body_case != WIRE__RECORD__BODY_STAY ? PASS_OBJECTS : PASS_HOLDS;
 }
 
 /* All are read first: restoring one may write slots, and failing to read one must lose nothing. */

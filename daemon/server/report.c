@@ -25,6 +25,7 @@ static void describe_device(const struct device *device, Wire__DeviceStats *out)
     out->idle_bytes = device->bytes[NODE_IDLE];
     out->bundle_bytes = device->bytes[NODE_BUNDLE];
     out->channel_bytes = device->bytes[NODE_CHANNEL];
+    out->ticket_bytes = device->ticket_bytes;
     out->freeing_bytes = device->bytes[NODE_FREEING];
     out->nodes = device->n_nodes;
     out->idle_nodes = device->n_idle;
@@ -214,17 +215,55 @@ void report_free_clients(Wire__Client **clients, size_t count)
     free((void *)clients);
 }
 
+static bool describe_sender(const struct sender *sender, uint64_t now, Wire__Sender *out)
+{
+    struct core *core = sender->tenant->core;
+    const struct session *session = session_find(core, sender->link.key);
+
+    out->session = sender->link.key;
+    out->uid = sender->tenant->uid;
+    out->pid = (uint32_t)sender->pid;
+    out->label = (char *)sender->label;
+    out->command = (char *)sender->command;
+    out->connected = session && session->state == SESSION_CONNECTED;
+    list_for_each(struct stay, stay, &sender->stays, sender_link) {
+        out->tickets++;
+        out->age_ms = max_u64(out->age_ms, excess(now, stay->began) / NS_PER_MS);
+    }
+    out->usage = (Wire__Usage **)repeated_new(core->n_devices, &wire__usage__descriptor);
+    for (size_t i = 0; out->usage && i < core->n_devices; i++) {
+        Wire__Usage *usage = out->usage[out->n_usage];
+
+        usage->device = core->devices[i]->name;
+        usage->bytes = sender_bytes(sender, core->devices[i]);
+        out->n_usage += usage->bytes > 0;
+    }
+    return out->usage != NULL;
+}
+
 int report_handle_clients(struct request *request, struct error *err)
 {
+    const struct core *core = request->server->core;
     Wire__Clients clients = WIRE__CLIENTS__INIT;
     struct reply reply = {REPLY_INIT};
+    uint64_t now = now_ns();
 
     clients.clients = report_clients(request->session, false, &clients.n_clients);
-    if (!clients.clients)
-        return error_no_heap(err);
-    reply.message.body_case = WIRE__REPLY__BODY_CLIENTS;
-    reply.message.clients = &clients;
-    reply_send(request->session, request->message->id, &reply);
+    clients.senders = (Wire__Sender **)repeated_new(core->senders.count, &wire__sender__descriptor);
+    bool whole = clients.clients && clients.senders;
+
+    map_for_each(struct sender, sender, &core->senders, link)
+        if (whole && may_see(request->session, sender->tenant))
+            whole = describe_sender(sender, now, clients.senders[clients.n_senders++]);
+    if (whole) {
+        reply.message.body_case = WIRE__REPLY__BODY_CLIENTS;
+        reply.message.clients = &clients;
+        reply_send(request->session, request->message->id, &reply);
+    }
+
+    for (size_t i = 0; i < clients.n_senders; i++)
+        free((void *)clients.senders[i]->usage);
+    free((void *)clients.senders);
     report_free_clients(clients.clients, clients.n_clients);
-    return 0;
+    return whole ? 0 : error_no_heap(err);
 }

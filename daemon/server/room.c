@@ -99,6 +99,7 @@ struct reclaim {
     struct hold hold;
     const struct device *only; /* NULL for all */
     uint64_t busy_deadline;
+    uint64_t dropped_tickets;
     struct recall *recall;
     struct event *timer;
     struct reclaimed {
@@ -134,6 +135,7 @@ static void report_reclaimed(struct reclaim *reclaim)
     struct error err;
 
     reclaimed.results = (Wire__Reclaimed__Result **)repeated_new(core->n_devices, &wire__reclaimed__result__descriptor);
+    reclaimed.dropped_tickets = reclaim->dropped_tickets;
     reclaimed.silent = report_clients(session, true, &reclaimed.n_silent);
     for (size_t i = 0; reclaimed.results && i < core->n_devices; i++) {
         struct device *device = core->devices[i];
@@ -222,6 +224,8 @@ int room_handle_reclaim(struct request *request, struct error *err)
         reclaim->devices[i].bytes_before = core->devices[i]->bytes_given_back;
         reclaim->devices[i].nodes_before = core->devices[i]->nodes_given_back;
     }
+    if (message->tickets)
+        reclaim->dropped_tickets = stays_drop(core, session->peer.admin ? NULL : session->tenant, only);
     begin_waiting(&reclaim->hold, &reclaim_type, request);
     reclaim->busy_deadline = deadline_after(RECALL_BUSY_WAIT_MS);
     recall_then_free(reclaim, true);

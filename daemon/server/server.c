@@ -5,6 +5,7 @@
 
 #include "daemon/server/client.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/prolong.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
 #include "daemon/server/ticket.h"
@@ -100,6 +101,7 @@ int server_listen(struct server *server, int fd, struct error *err)
 
 static void stop(struct server *server)
 {
+    prolong_save_all(server);
     core_stop(server->core);
     list_for_each_safe(struct client, client, &server->clients, link)
         client_free(client);

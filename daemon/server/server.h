@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/core/hold.h"
+#include "daemon/core/stay.h"
 #include "proto/protocol.h"
 #include "proto/record.pb-c.h"
 
@@ -51,6 +52,9 @@ struct feature {
 
     /* See core_hooks; may be NULL. */
     void (*make_room)(void *state, struct device *device, struct tenant *tenant, uint64_t bytes);
+
+    /* The object with this id, for a stay of `asker`'s, or of an earlier run if that is NULL. May be NULL. */
+    int (*find_target)(void *state, uint64_t id, const struct peer *asker, struct stay_target **out, struct error *err);
 };
 
 extern const struct feature bundle_feature;

@@ -83,20 +83,12 @@ int ticket_handle_share(struct request *request, struct error *err)
     return rc;
 }
 
-int ticket_handle_prolong(struct request *request, struct error *err)
+int ticket_find(const struct session *session, ProtobufCBinaryData ticket, struct share **out, struct error *err)
 {
-    const Wire__Prolong *message = request->message->prolong;
     uint64_t owner_id, share_id;
-    struct share *share;
 
-    int rc = read_ticket(message->ticket, &owner_id, &share_id, err);
-    if (rc == 0)
-        rc = find_share(request->session, owner_id, share_id, &share, err);
-    if (rc == 0)
-        rc = share_prolong(share, message->hold_ms, err);
-    if (rc == 0)
-        reply_ok(request->session, request->message->id);
-    return rc;
+    int rc = read_ticket(ticket, &owner_id, &share_id, err);
+    return rc != 0 ? rc : find_share(session, owner_id, share_id, out, err);
 }
 
 /* ---- Opening ---- */

@@ -4,10 +4,14 @@
 #include "daemon/server/server.h"
 
 int ticket_handle_share(struct request *request, struct error *err);
-int ticket_handle_prolong(struct request *request, struct error *err);
 int ticket_handle_open(struct request *request, struct error *err);
 int ticket_handle_attach(struct request *request, struct error *err);
 int ticket_handle_collect(struct request *request);
+
+struct share;
+
+/* The share that the ticket opens, if the session may use it. */
+int ticket_find(const struct session *session, ProtobufCBinaryData ticket, struct share **out, struct error *err);
 
 /* If the hold is an opened ticket, it stops keeping the ticket alive, and still keeps the range. */
 bool ticket_drain(struct hold *hold);

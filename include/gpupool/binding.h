@@ -82,6 +82,33 @@ GPUPOOL_API int gpupool_consumer_abandon(gpupool_consumer *consumer);
  */
 GPUPOOL_API gpupool_status gpupool_bundle_memory(const gpupool_bundle *bundle, gpupool_range *out, int *fd);
 
+/*
+ * For a ticket or a bundle that is about to be sent in a message: the daemon holds it until the receiver has opened it
+ * and called gpupool_end_hold(). Unlike with hold_ms in gpupool_share(), no other open ends this hold.
+ */
+typedef struct gpupool_hold_options {
+    size_t struct_size;
+    const gpupool_ticket *ticket;
+    uint64_t bundle; /* in place of a ticket: the id of a LOADED bundle */
+    int64_t hold_ms; /* the longest that it lasts; -1: no deadline */
+    uint32_t flags;
+    int fd; /* see GPUPOOL_HOLD_WATCH; borrowed */
+} gpupool_hold_options;
+
+/*
+ * `fd` is where the message will be written: an unnamed pipe, or a Unix stream socket to a process of this user. The
+ * hold also ends once nobody can read from that any more. A pipe's open file gets a shared flock().
+ */
+#define GPUPOOL_HOLD_WATCH 1U
+/* With that, hold_ms starts anew whenever there are unread bytes. */
+#define GPUPOOL_HOLD_RENEW 2U
+
+/* *out is the hold's id, to be sent in the message too. */
+GPUPOOL_API gpupool_status gpupool_hold(gpupool *pool, const gpupool_hold_options *options, uint64_t *out);
+
+/* For any context of the same user. Never blocks, and ignores a hold that has ended already. */
+GPUPOOL_API void gpupool_end_hold(gpupool *pool, uint64_t id);
+
 /* Copies to or from memory on `device`, after all the GPU work queued so far. Complete on return. */
 GPUPOOL_API gpupool_status gpupool_upload(int device, void *to, const void *from_host, size_t size);
 GPUPOOL_API gpupool_status gpupool_download(int device, void *to_host, const void *from, size_t size);

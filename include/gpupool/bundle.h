@@ -129,6 +129,8 @@ typedef struct gpupool_bundle_options {
     int device;     /* see GPUPOOL_BUNDLE_CHECK_DEVICE */
     /* Opening passes over the version that has this id. With timeout_ms, that waits for a newer one. */
     uint64_t other_than;
+    /* Opens the version that has this id and no other, also a replaced or removed one that somebody still holds. */
+    uint64_t id;
 } gpupool_bundle_options;
 
 /* ---- Creating ---- */

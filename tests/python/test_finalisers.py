@@ -209,7 +209,6 @@ def test_calls_put_the_wait_off_during_a_frameworks_capture(pool, fake, monkeypa
     held, stream, capturing = [a_buffer(pool, None), a_producer(pool, None)], fake.stream(), True
     bundle, name = a_bundle(pool, None), framework.partition(",")[0]
     ticket = pool.empty(1, device=GPU).share(hold=None)
-    monkeypatch.setattr("gpupool._queues._FRAMEWORKS", ())
     monkeypatch.setitem(sys.modules, name, stand_in(framework, stream, lambda: capturing))
     with fake.capture(stream):
         held.clear()

@@ -77,7 +77,10 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
     pthread_mutex_lock(&bundles->lock);
     snprintf(bundle->name, sizeof(bundle->name), "%s", bundle->info->name);
     bundle->version = bundle->newest = bundle->highest = bundle->info->version;
-    bool missed = bundles->dropped_news != mark;
+    bool outdated = bundle->info->standing != GPUPOOL_BUNDLE_CURRENT; /* it was opened by its id */
+    bool missed = outdated || bundles->dropped_news != mark;
+    if (outdated)
+        atomic_store(&bundle->current, false);
     bundles->must_ask |= missed;
     pthread_mutex_unlock(&bundles->lock);
     if (missed)

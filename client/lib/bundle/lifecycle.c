@@ -150,6 +150,7 @@ static int open_bundle(gpupool *pool, struct arguments *asked, int timeout_ms, b
 
     open.name = &asked->name;
     open.source_key = (char *)asked->options.source_key;
+    open.id = or_create ? 0 : asked->options.id;
     open.other_than = asked->options.other_than;
     open.check_device = asked->home != NULL;
     if (asked->home)

@@ -47,11 +47,13 @@ static PyObject *core_bundle_open(PyObject *module, PyObject *args)
     gpupool_bundle_options options;
     struct handle *context;
     int timeout_ms, failed;
+    unsigned long long id = 0;
     const char *name;
 
     (void)module;
-    if (!PyArg_ParseTuple(args, "O&sO&i", as_context, &context, &name, as_options, &options, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&sO&i|K", as_context, &context, &name, as_options, &options, &timeout_ms, &id))
         return NULL;
+    options.id = id;
     struct handle *bundle = bundle_new(context, ANY_DEVICE);
     if (!bundle)
         return NULL;

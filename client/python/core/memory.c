@@ -1,6 +1,10 @@
 /* Allocations, tickets, and copying and ordering on any memory. */
 #include "client/python/core/core.h"
 
+enum {
+    POOL_ALIGNMENT = 256
+};
+
 int device_finish(gpupool *pool, int device)
 {
     return device == GPUPOOL_HOST ? GPUPOOL_OK : (int)gpupool_synchronize(pool);
@@ -41,6 +45,26 @@ static PyObject *core_alloc(PyObject *module, PyObject *args)
     return handle_result(allocation, failed);
 }
 
+static void free_private(struct handle *handle)
+{
+    free(handle->object);
+}
+
+/* Ordinary memory of this process, for an array that the pool cannot take. Its handle has no context. */
+static PyObject *core_alloc_private(PyObject *module, PyObject *object)
+{
+    size_t size;
+
+    (void)module;
+    struct handle *allocation = as_size(object, &size) ? handle_new(HANDLE_ALLOCATION, NULL, free_private) : NULL;
+    if (!allocation)
+        return NULL;
+    int failed = posix_memalign(&allocation->object, POOL_ALIGNMENT, size);
+    if (failed)
+        PyErr_NoMemory();
+    return handle_result(allocation, failed);
+}
+
 static PyObject *core_find(PyObject *module, PyObject *args)
 {
     struct handle *context;
@@ -77,6 +101,43 @@ static PyObject *core_share(PyObject *module, PyObject *args)
         return NULL;
     gpupool_ticket_format(&ticket, text);
     return text_from(text);
+}
+
+static PyObject *core_hold(PyObject *module, PyObject *args)
+{
+    gpupool_hold_options options = {.struct_size = sizeof(options)};
+    int hold_ms, renew, failed;
+    unsigned long long bundle;
+    struct handle *context;
+    gpupool_ticket ticket;
+    const char *text;
+    uint64_t id = 0;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "O&zKipi", as_context, &context, &text, &bundle, &hold_ms, &renew, &options.fd))
+        return NULL;
+    if (text && (failed = gpupool_ticket_parse(text, &ticket)))
+        return raise_status(failed);
+    options.ticket = text ? &ticket : NULL;
+    options.bundle = bundle;
+    options.hold_ms = hold_ms;
+    options.flags = (options.fd >= 0 ? GPUPOOL_HOLD_WATCH : 0) | (renew ? GPUPOOL_HOLD_RENEW : 0);
+    BLOCKING(failed, context->pool, gpupool_hold(context->pool, &options, &id));
+    return failed ? NULL : PyLong_FromUnsignedLongLong(id);
+}
+
+static PyObject *core_end_hold(PyObject *module, PyObject *args)
+{
+    struct handle *context;
+    unsigned long long id;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "O&K", as_context, &context, &id))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    gpupool_end_hold(context->pool, id);
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
 }
 
 static int open_ticket(struct handle *allocation, const gpupool_ticket *ticket)
@@ -185,8 +246,11 @@ static PyObject *core_is_capturing(PyObject *module, PyObject *args)
 }
 
 PyMethodDef memory_functions[] = {{"alloc", core_alloc, METH_VARARGS},
+                                  {"alloc_private", core_alloc_private, METH_O},
                                   {"find", core_find, METH_VARARGS},
                                   {"share", core_share, METH_VARARGS},
+                                  {"hold", core_hold, METH_VARARGS},
+                                  {"end_hold", core_end_hold, METH_VARARGS},
                                   {"open", core_open, METH_VARARGS},
                                   {"copy", core_copy, METH_VARARGS},
                                   {"finish_device", core_finish_device, METH_VARARGS},

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpupool import _core, _dtypes, _handles, _queues, _sources
+from gpupool import _core, _dtypes, _handles, _sources
 from gpupool._arguments import HOST, Shape, ShapeLike, device_name, shape_of
 from gpupool._errors import ForkedError, InvalidError
 
@@ -165,7 +165,6 @@ class Array(_handles.Holder, _core.Exporter):
             raise BufferError(f"{self!r} is not in host memory")
         if not self._dtype.format:
             raise BufferError(f"the buffer protocol has no {self.dtype}; use DLPack, or view('uint8')")
-        _queues.watch_frameworks()
         self._kept = owner
         itemsize = self._dtype.bits // 8
         return owner, self._address, self.nbytes, itemsize, self._dtype.format, self._shape, self._readonly
@@ -174,7 +173,6 @@ class Array(_handles.Holder, _core.Exporter):
     def __cuda_array_interface__(self) -> dict[str, object]:
         if self._device == HOST or not self._dtype.typestr:
             raise AttributeError(f"{self!r} has no __cuda_array_interface__; use DLPack")
-        _queues.watch_frameworks()
         self._kept = self._owner()
         return {
             "version": 3,
@@ -210,7 +208,6 @@ class Array(_handles.Holder, _core.Exporter):
         return self._capsule(versioned, _DLPACK_READ_ONLY if self._readonly else 0)
 
     def _capsule(self, versioned: bool, flags: int) -> object:
-        _queues.watch_frameworks()
         address, dtype = 0 if 0 in self._shape else self._address, self._dtype
         return _core.dlpack(
             self._owner(), address, self._device, dtype.dlpack, dtype.bits, self._shape, versioned, flags
@@ -220,7 +217,8 @@ class Array(_handles.Holder, _core.Exporter):
         return _handles.context_of(self._owner())
 
     def _duplicate(self, device: int) -> "Array":
-        owner = _core.alloc(self._context(), device, self.nbytes)
+        is_pooled = self._owner().parent is not None  # a queue falls back on private memory if the pool is full
+        owner = _core.alloc(self._context(), device, self.nbytes) if is_pooled else _core.alloc_private(self.nbytes)
         duplicate = Array(owner, owner.pointer, device, self._dtype, self._shape, False)
         duplicate.write(self)
         return duplicate

@@ -1,7 +1,7 @@
 """Allocations from the pool."""
 
 from gpupool import _core, _dtypes, _handles, _sources
-from gpupool._arguments import Shape, milliseconds
+from gpupool._arguments import HOST, Shape, milliseconds
 from gpupool._array import Array
 from gpupool._errors import InvalidError
 
@@ -24,6 +24,8 @@ class Buffer(Array):
 
 def allocate(context: _core.Handle, device: int, dtype: _dtypes.DType, shape: Shape) -> Buffer:
     owner = _core.alloc(context, device, dtype.nbytes(shape))
+    if device == HOST:
+        _handles.host_buffers.add(owner, dtype.nbytes(shape))
     return Buffer(owner, owner.pointer, device, dtype, shape, False)
 
 
@@ -39,6 +41,8 @@ def open_ticket(context: _core.Handle, ticket: str, dtype: _dtypes.DType, shape:
     found = _core.find(context, owner.pointer)
     assert found is not None
     address, size, device = found
+    if device == HOST:
+        _handles.host_buffers.add(owner, size)
     if shape is None:
         shape = (size * 8 // dtype.bits,)
     if dtype.nbytes(shape) > size:

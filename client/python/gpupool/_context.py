@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar, Unpack
+from typing import Literal, NamedTuple, TypeVar, Unpack
 
 from gpupool import _arguments, _buffer, _bundle, _core, _dtypes, _handles, _queues, _sources
 from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of, text, text_or_none
@@ -37,17 +37,19 @@ def connect(
     label: str | None = None,
     sharing: str = "auto",
     alloc_timeout: float | None = 0,
-    queue_hold: float | None = 3600,
+    queue_hold: float | Literal["auto"] | None = "auto",
 ) -> "Context":
     """Connects to the daemon at `socket`: by default $GPUPOOL_SOCKET, else the system's.
 
     `label` is what `gpupoolctl clients` shows, and `sharing` is "auto", "ipc" or "vmm". A request waits `alloc_timeout`
-    seconds for memory. An array put on a multiprocessing queue waits `queue_hold` seconds for its receiver.
+    seconds for memory. An array put on a multiprocessing queue waits at most `queue_hold` seconds for its receiver: by
+    default, for as long as any process could still get it from that queue.
     """
     path = os.path.abspath(socket or os.environ.get("GPUPOOL_SOCKET") or _DEFAULT_SOCKET)
     label = text_or_none("the label", label)
     kind = _arguments.choice("sharing", sharing, _SHARING)
-    return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), milliseconds(queue_hold)))
+    hold = None if queue_hold == "auto" else milliseconds(queue_hold)
+    return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), hold))
 
 
 class Context(_handles.Holder):
@@ -113,7 +115,7 @@ class Context(_handles.Holder):
     def trim(self) -> None:
         """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks."""
         # Received arrays come first: one of them may be the last holder of an allocation of ours.
-        for context in (_queues.receiving_context(self.socket), self._handle, self._hooks):
+        for context in (*_queues.connections_to(self.socket), self._handle, self._hooks):
             if context is not None and not context.forked:
                 _core.trim(context)
 

@@ -50,7 +50,7 @@ class Settings(NamedTuple):
     label: str | None
     sharing: int
     alloc_timeout_ms: int
-    queue_hold_ms: int
+    queue_hold_ms: int | None  # None for "auto"
 
     def connect(self) -> _core.Handle:
         return _core.connect(os.fsencode(self.socket), self.label, self.sharing, self.alloc_timeout_ms)
@@ -76,6 +76,8 @@ class Session(NamedTuple):
 
 
 sessions: Registry[Session] = Registry()
+# The size of each allocation and opened ticket on the host. A forked child has these, but cannot ask the library.
+host_buffers: Registry[int] = Registry()
 # The stream of each consumer that was given one.
 consumer_streams: Registry[int] = Registry()
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from gpupool import _capture, _core, _queues
+from gpupool import _capture, _core
 from gpupool._context import Context
 
 __all__ = ["memory_pool"]
@@ -26,7 +26,6 @@ def memory_pool(pool: Context) -> Any:
         return cupy.cuda.CFunctionAllocator(context.pointer, *hooks, context)
 
     usual, capturing = allocator_with(library.gpupool_cupy_alloc), allocator_with(library.gpupool_cupy_alloc_capturing)
-    _queues.watch_frameworks()
 
     def allocate_segment(size: int) -> Any:
         """CuPy does not check a C allocator's result, and drops its cache to try again only on this very error."""

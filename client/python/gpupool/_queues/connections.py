@@ -1,0 +1,28 @@
+"""The connections that queues use where the program has none to offer: to receive, and to send from a forked child."""
+
+from gpupool import _core, _handles
+
+# By socket and kind of sharing, since a context cannot open a ticket of the other kind.
+_connections: dict[tuple[str, int], _core.Handle] = {}
+
+
+def connection_for(settings: _handles.Settings) -> _core.Handle:
+    """One serves all that this process receives from a daemon, and keeps its mappings warm.
+
+    It never waits for memory, as the memory that it would wait for may be further down the same queue.
+    """
+    key = settings.socket, settings.sharing
+    context = _connections.get(key)
+    if context is None or context.forked:
+        context = _connections[key] = _handles.open_session(settings._replace(label=None, alloc_timeout_ms=0))
+    return context
+
+
+def connections_to(socket: str) -> list[_core.Handle]:
+    return [context for (its_socket, _), context in _connections.copy().items() if its_socket == socket]
+
+
+def forget_daemon(socket: str) -> None:
+    for key in _connections.copy():
+        if key[0] == socket:
+            _connections.pop(key, None)
