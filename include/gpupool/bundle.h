@@ -277,6 +277,12 @@ typedef struct gpupool_bundle_info {
     const gpupool_bundle_holder *holders; /* only in a listing */
     size_t n_holders;
     uint64_t id; /* of this version. Unlike its number, it never comes again, even from another daemon */
+    /*
+     * The uid that wrote the metadata, as this process numbers users. It is the kernel's word, where `owner` is the
+     * daemon's. Only for an open bundle; else UINT32_MAX.
+     */
+    uint32_t author;
+    uint32_t padding;
 } gpupool_bundle_info;
 
 typedef struct gpupool_bundle_listing {

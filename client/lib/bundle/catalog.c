@@ -252,7 +252,7 @@ int catalog_map(struct catalog *out, int fd, uint64_t node_size, struct error *e
     if ((seals & CATALOG_SEALS) != CATALOG_SEALS || (size_t)file.st_size < sizeof(struct catalog_header))
         return damaged(err);
 
-    struct catalog catalog = {.mapped_size = (size_t)file.st_size};
+    struct catalog catalog = {.mapped_size = (size_t)file.st_size, .author = file.st_uid};
     catalog.mapped = mmap(NULL, catalog.mapped_size, PROT_READ, MAP_PRIVATE, fd, 0);
     if (catalog.mapped == MAP_FAILED)
         return error_errno(err, "cannot map the bundle's catalog");

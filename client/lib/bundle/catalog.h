@@ -18,6 +18,7 @@ struct catalog {
 
     void *mapped; /* NULL unless it came from catalog_map() */
     size_t mapped_size;
+    uint32_t author; /* the owner of the memfd that was mapped */
 };
 
 /* Checks the specs and places the blocks, instead of any earlier ones. After a failure it has none. */

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "client/lib/bundle/request.h"
 #include "client/lib/fence/barrier.h"
@@ -70,6 +71,7 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
     struct bundles *bundles = bundle->pool->bundles;
 
     bundle->stage = STAGE_OPEN;
+    bundle->info->author = bundle->catalog.mapped ? bundle->catalog.author : geteuid();
     if (bundle->node_fd >= 0) {
         bundle->node_inode = inode_of(bundle->node_fd);
         fd_untrack(bundle->node_fd);

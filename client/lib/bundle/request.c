@@ -91,6 +91,7 @@ int bundle_info_from_wire(const Wire__BundleInfo *wire, const struct device *hom
         .holders = holders,
         .n_holders = wire->n_holders,
         .id = wire->id,
+        .author = UINT32_MAX,
     };
     memcpy(made->device_uuid, uuid.bytes, sizeof(uuid.bytes));
     made->name = put_text(&text, wire->name);

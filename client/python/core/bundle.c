@@ -64,13 +64,16 @@ static PyObject *core_bundle_open(PyObject *module, PyObject *args)
 static PyObject *core_bundle_open_or_create(PyObject *module, PyObject *args)
 {
     int device, timeout_ms, must_load = 0, failed;
+    unsigned long long other_than;
     gpupool_bundle_options options;
     struct handle *context;
     const char *name;
 
     (void)module;
-    if (!PyArg_ParseTuple(args, "O&siO&i", as_context, &context, &name, &device, as_options, &options, &timeout_ms))
+    if (!PyArg_ParseTuple(args, "O&siO&iK", as_context, &context, &name, &device, as_options, &options, &timeout_ms,
+                          &other_than))
         return NULL;
+    options.other_than = other_than;
     struct handle *bundle = bundle_new(context, device);
     if (!bundle)
         return NULL;
@@ -165,7 +168,8 @@ static int read_fill(PyObject *tuple, void *out)
 {
     gpupool_fill *fill = out;
 
-    return PyArg_ParseTuple(tuple, "O&O&O&", as_size, &fill->block, as_pointer, &fill->memory, as_size, &fill->size);
+    return PyArg_ParseTuple(tuple, "O&O&O&O&", as_size, &fill->block, as_size, &fill->offset, as_pointer, &fill->memory,
+                            as_size, &fill->size);
 }
 
 static PyObject *core_bundle_fill(PyObject *module, PyObject *args)
@@ -265,9 +269,9 @@ static PyObject *core_bundle_metadata(PyObject *module, PyObject *object)
 
 static PyObject *info_to_tuple(const gpupool_bundle_info *info)
 {
-    return Py_BuildValue("O&IKO&KO&iiK", text_from, info->name, info->owner, (unsigned long long)info->version,
+    return Py_BuildValue("O&IKO&KO&iiKI", text_from, info->name, info->owner, (unsigned long long)info->version,
                          text_from, info->device_name, (unsigned long long)info->size, text_from, info->source_key,
-                         (int)info->state, (int)info->standing, (unsigned long long)info->id);
+                         (int)info->state, (int)info->standing, (unsigned long long)info->id, info->author);
 }
 
 static PyObject *core_bundle_describe(PyObject *module, PyObject *object)

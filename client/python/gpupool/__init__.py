@@ -1,6 +1,6 @@
 """GPU memory pooled and shared between processes. Start with connect(), or with local_daemon() if no daemon runs.
 
-gpupool.torch and gpupool.cupy import their frameworks, and are themselves imported at first use.
+gpupool.torch, gpupool.transformers and gpupool.cupy import their libraries, and are themselves imported at first use.
 """
 
 import importlib
@@ -81,9 +81,10 @@ __all__ = [
 if TYPE_CHECKING:
     from gpupool import cupy as cupy
     from gpupool import torch as torch
+    from gpupool import transformers as transformers
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("cupy", "torch"):
+        if name in ("cupy", "torch", "transformers"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

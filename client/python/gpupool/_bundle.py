@@ -73,6 +73,10 @@ class Blocks(_handles.Holder, Mapping[str, Block]):
         return id(self)
 
 
+# The attributes of each handle's Bundle.
+_descriptions: _handles.Registry[dict[str, object]] = _handles.Registry()
+
+
 class Bundle(Blocks):
     """One version of a bundle. It stays mapped until it is closed and every view of it is gone."""
 
@@ -83,7 +87,7 @@ class Bundle(Blocks):
         self._list_blocks(handle)
         self._map(handle)
         fields = _core.bundle_describe(handle)
-        info, self._id = info_from(fields), fields[8]
+        info, self._id, self._author = info_from(fields), *fields[8:]
         #: The uid of the user who made it.
         self.owner = info.owner
         self.name = info.name
@@ -93,6 +97,15 @@ class Bundle(Blocks):
         self.metadata: Mapping[str, str] = MappingProxyType(dict(_core.bundle_metadata(handle)))
         #: Whether this call published it, rather than found it.
         self.created = created
+        _descriptions.add(handle, vars(self) | {"_held": None})
+
+    @staticmethod
+    def _of(handle: _core.Handle) -> "Bundle":
+        """It asks the library nothing, so it works in a forked child too."""
+        bundle = object.__new__(Bundle)
+        vars(bundle).update(dict(_descriptions.items())[handle])
+        bundle._map(handle)
+        return bundle
 
     def _map(self, handle: _core.Handle) -> None:
         mapping = _mappings.map_bundle(handle)
@@ -104,10 +117,7 @@ class Bundle(Blocks):
 
     def _map_again(self) -> "Bundle":
         """The same version, without what has been written through this object's views. Writes to it stay its own."""
-        again = object.__new__(Bundle)
-        vars(again).update(vars(self))
-        again._map(self._bundle_handle)
-        return again
+        return Bundle._of(self._bundle_handle)
 
     @property
     def _full_name(self) -> str:

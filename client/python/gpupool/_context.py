@@ -173,18 +173,24 @@ class Context(_handles.Holder):
 
         If the loader raises or dies, another caller takes over. A bundle with another source_key is replaced.
         """
-        if not callable(loader) or _sources.is_instance(loader, "torch.nn", "Module"):
-            raise TypeError(f"the loader must be a function that returns the arrays, not {type(loader).__name__}")
-        device, rest = read_options(options, replace=False)
-        handle, must_load = _core.bundle_open_or_create(self._handle, _name(name), device, rest, milliseconds(timeout))
-        if not must_load:
-            return Bundle(handle, created=False)
-        with Draft(handle, device, options) as draft:
-            del handle  # a traceback keeps this frame, and must not keep the others waiting
+        check_loader(loader)
+        found = self._open_or_draft(name, timeout, options)
+        if isinstance(found, Bundle):
+            return found
+        with found as draft:
             contents = Contents(loader())
-            draft._define(contents)
+            draft._define(contents.specs)
             draft._fill(contents)
             return draft.commit()
+
+    def _open_or_draft(
+        self, name: str, timeout: float | None, options: BundleOptions, *, other_than: int = 0
+    ) -> Bundle | Draft:
+        """A draft makes the caller the one who loads. The version whose id is `other_than` counts as stale."""
+        device, rest = read_options(options, replace=False)
+        wait = milliseconds(timeout)
+        handle, must_load = _core.bundle_open_or_create(self._handle, _name(name), device, rest, wait, other_than)
+        return Draft(handle, device, options) if must_load else Bundle(handle, created=False)
 
     def bundles(self, name: str | None = None) -> list[BundleInfo]:
         """Every version that this user may read, of all names or of one."""
@@ -254,6 +260,11 @@ class Context(_handles.Holder):
         if stream_handle:
             _handles.consumer_streams.add(handle, stream_handle)
         return self._adopt(Consumer(handle))
+
+
+def check_loader(loader: object) -> None:
+    if not callable(loader) or _sources.is_instance(loader, "torch.nn", "Module"):
+        raise TypeError(f"the loader must be a function that returns the weights, not {type(loader).__name__}")
 
 
 def _name(name: str) -> str:

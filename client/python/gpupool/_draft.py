@@ -1,6 +1,6 @@
 """Making bundles."""
 
-import json
+import sys
 import threading
 import weakref
 from collections.abc import Hashable, Mapping
@@ -9,9 +9,6 @@ from typing import Any, TypedDict
 from gpupool import _arguments, _core, _handles, _sources
 from gpupool._bundle import Block, Blocks, Bundle
 from gpupool._errors import InvalidError
-
-# A metadata key. Its value is a JSON list of the tags that are a model's buffers, but not in its state_dict.
-NON_PERSISTENT = "gpupool.non_persistent"
 
 _REPLACE, _SPILLABLE, _COMMIT_READY = 1, 2, 4
 
@@ -55,8 +52,10 @@ class Contents:
 
     def __init__(self, arrays: Any) -> None:
         self.metadata: dict[str, str] = {}
-        if _sources.is_instance(arrays, "torch.nn", "Module"):
-            arrays = self._of_module(arrays)
+        if _sources.is_instance(arrays, "torch.nn", "Module") or _is_state_dict(arrays):
+            from gpupool.torch import _state
+
+            arrays, self.metadata = _state.contents_of(arrays)
         if not isinstance(arrays, Mapping):
             raise TypeError(f"a bundle is made from a mapping of arrays or a module, not {type(arrays).__name__}")
 
@@ -75,12 +74,10 @@ class Contents:
                 self.sources[index] = (tag, source)
         self.specs = tuple(specs)
 
-    def _of_module(self, module: Any) -> dict[str, Any]:
-        state = module.state_dict()
-        others = {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name not in state}
-        if others:
-            self.metadata[NON_PERSISTENT] = json.dumps(list(others))
-        return {**state, **others}
+
+def _is_state_dict(arrays: object) -> bool:
+    """As PyTorch's state_dict() returns it."""
+    return isinstance(arrays, dict) and hasattr(arrays, "_metadata") and "torch" in sys.modules
 
 
 class Draft(Blocks):
@@ -102,8 +99,8 @@ class Draft(Blocks):
         self._given.add(block)
         return block
 
-    def _define(self, contents: Contents) -> None:
-        _core.bundle_define(self._handle, contents.specs)
+    def _define(self, specs: "tuple[_core.Spec, ...]") -> None:
+        _core.bundle_define(self._handle, specs)
         self._list_blocks(self._handle)
 
     def _fill(self, contents: Contents) -> None:
@@ -112,7 +109,7 @@ class Draft(Blocks):
         fills = []
         for index, (tag, source) in contents.sources.items():
             if address := source.host_address():
-                fills.append((index, address, source.dtype.nbytes(source.shape)))
+                fills.append((index, 0, address, source.dtype.nbytes(source.shape)))
             else:
                 with self[tag] as block:
                     block._write(source)

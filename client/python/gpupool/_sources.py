@@ -1,15 +1,21 @@
 """The arrays that users give us to copy: of NumPy, PyTorch, CuPy, JAX or gpupool, or anything that NumPy converts."""
 
+import copyreg
 import sys
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpupool import _core, _dtypes
-from gpupool._arguments import Shape, shape_of
+from gpupool._arguments import MAX_DIMS, Shape, shape_of
 from gpupool._errors import InvalidError
 
 if TYPE_CHECKING:
     from gpupool._array import Array
+
+_LARGEST_EXACT = 1 << 53  # of the integers, in a float64
+# pandas, xarray, Polars, Arrow and Pint have one of these.
+_MORE_THAN_ELEMENTS = ("isna", "coords", "null_count", "units")
 
 
 class Source:
@@ -53,13 +59,43 @@ class _NumPySource(Source):
         return _NumPySource(self.value.copy(order="C"))
 
 
+def _check_tensor(value: Any, torch: Any) -> None:
+    kind = type(value)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(value):
+        raise InvalidError(f"a {kind.__name__} has no plain elements of its own; gpupool.torch.shared() takes it whole")
+    if kind not in (torch.Tensor, torch.nn.Parameter):
+        _check_has_no_attributes(value, "as_subclass(torch.Tensor)")
+    if value.is_meta:
+        raise InvalidError("a tensor on the meta device has no data")
+    if value.layout is not torch.strided or value.is_nested:
+        remedy = "unbind()" if value.is_nested else "to_dense()"
+        raise InvalidError(
+            f"a nested tensor, or one with layout {value.layout}, has no plain data; call {remedy} first"
+        )
+    if value.is_quantized:
+        raise InvalidError("a quantised tensor would lose its scale; gpupool.torch.shared() takes it whole")
+    if value.numel() and (value.is_cpu or value.is_cuda):
+        from gpupool.torch import _memory
+
+        extent = _memory.extent_of(value)
+        if extent is None or extent.end > extent.storage.nbytes():
+            raise InvalidError("the tensor has no memory: its storage was freed, or it stands in for another tensor")
+
+
+def _check_has_no_attributes(value: object, remedy: str) -> None:
+    if names := [*getattr(value, "__dict__", ()), *copyreg._slotnames(type(value))]:  # type: ignore[attr-defined]
+        raise InvalidError(
+            f"a {type(value).__name__} would lose what it has besides its elements ({', '.join(names)}); "
+            f"if those are all that you need, give {remedy}"
+        )
+
+
 class _TorchSource(Source):
     def __init__(self, value: Any) -> None:
-        if value.is_meta:
-            raise InvalidError("a tensor on the meta device has no data")
-        if value.layout is not sys.modules["torch"].strided:
-            raise InvalidError(f"a tensor with layout {value.layout} has no plain data; call to_dense() first")
-        self.value = value.detach().resolve_conj().resolve_neg()
+        torch = sys.modules["torch"]
+        _check_tensor(value, torch)
+        with torch._C.DisableTorchFunctionSubclass():
+            value = self.value = torch.Tensor.detach(value).resolve_conj().resolve_neg()
         self.shape = shape_of(value.shape)
         if str(value.dtype).endswith(_dtypes.TORCH_FLOAT4):
             self.dtype, self.shape = _dtypes.FLOAT4, (*self.shape[:-1], 2 * (self.shape or (1,))[-1])
@@ -143,6 +179,54 @@ def describe(value: Any) -> Source:
         return _PooledSource(value)
     if isinstance(value, bytes | bytearray):
         return _BytesSource(value)
+    return _NumPySource(_as_numpy(value))
+
+
+def _as_numpy(value: Any) -> Any:
     import numpy
 
-    return _NumPySource(numpy.asarray(value))
+    if type(value) is numpy.ndarray:
+        return value
+    leaves = list(_leaves(value))
+    for leaf in leaves:
+        _check_is_only_elements(leaf, numpy)
+    try:
+        array = numpy.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidError(f"this {type(value).__name__} is not one array: {error}") from None
+    if array.dtype.kind in "fc" and any(_has_long_integers(leaf, numpy) for leaf in leaves):
+        raise InvalidError(
+            f"as one array of {array.dtype}, the integers in this {type(value).__name__} would be rounded"
+        )
+    return array
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    """What is in nested sequences, without the numbers that any float type of NumPy's choice holds exactly."""
+    if isinstance(value, list | tuple | deque) and depth <= MAX_DIMS:
+        for each in value:
+            if type(each) is not float and not (type(each) is int and abs(each) <= _LARGEST_EXACT):
+                yield from _leaves(each, depth + 1)
+    else:
+        yield value
+
+
+def _check_is_only_elements(value: Any, numpy: Any) -> None:
+    """NumPy converts a masked array, a quantity or a data frame without a word about its mask, unit or labels."""
+    if is_instance(value, "torch", "Tensor"):
+        _check_tensor(value, sys.modules["torch"])
+    elif is_instance(value, "numpy.ma", "MaskedArray"):
+        raise InvalidError("a masked array would lose its mask; give its filled() elements, and the mask separately")
+    elif isinstance(value, numpy.ndarray):
+        if not isinstance(value, numpy.memmap | numpy.matrix):
+            _check_has_no_attributes(value, "numpy.asarray() of it")
+    elif hasattr(value, "__array__") and any(hasattr(type(value), name) for name in _MORE_THAN_ELEMENTS):
+        raise InvalidError(
+            f"a {type(value).__name__} would lose its labels, unit or missing values; "
+            "if its elements are all that you need, give numpy.asarray() of it"
+        )
+
+
+def _has_long_integers(value: Any, numpy: Any) -> bool:
+    array = numpy.asarray(value)
+    return array.dtype.kind in "iu" and array.size > 0 and max(int(array.max()), -int(array.min())) > _LARGEST_EXACT

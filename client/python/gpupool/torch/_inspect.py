@@ -1,0 +1,60 @@
+"""Whether a model is on shared weights, and on which."""
+
+import torch
+
+from gpupool import _mappings
+from gpupool._bundle import Bundle
+from gpupool._errors import NotFoundError
+from gpupool.torch import _memory, _slots
+from gpupool.torch._slots import Patterns
+
+
+def _is_in_a_bundle(tensor: torch.Tensor) -> bool:
+    extent = _memory.extent_of(tensor)
+    if extent is None:
+        return not torch.nn.parameter.is_lazy(tensor) and tensor.numel() == 0
+    mapping = _mappings.locate(extent.device, extent.address)
+    return mapping is not None and not mapping.is_written(extent.address, extent.end - extent.start)
+
+
+def _packed_weights(model: object) -> list[str]:
+    """PyTorch's own quantised layers keep their weights in C++ objects, of which each process packs its own."""
+    return [
+        _slots.join(path, key)
+        for path, module in _slots.modules(model)
+        for key, value in vars(module).items()
+        if isinstance(value, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule)
+    ]
+
+
+def unshared(model: object, *, private: Patterns = ()) -> list[str]:
+    """The names of the weights that are not wholly in a bundle's memory, but for those meant to be `private`.
+
+    half(), to() and the like copy without a word, and so does a write on the host. Weights are what a state_dict has;
+    any other tensor counts only if it is on the meta device. `model` may be a pipeline, or whatever shared() returned.
+    """
+    slots = _slots.slots(model)
+    if not any(slot.is_state for slot in slots):  # tensors without a module are all weights
+        slots = [slot._replace(kind="buffer") for slot in slots]
+    expected = _slots.matching((slot.name for slot in slots), private)
+    excused = {id(slot.tensor) for slot in slots if slot.name in expected}
+    names: dict[int, list[str]] = {}  # tied weights stand together
+    for slot in slots:
+        counts = slot.is_state and id(slot.tensor) not in excused
+        if slot.tensor.is_meta or (counts and not all(map(_is_in_a_bundle, _memory.parts(slot.tensor)))):
+            names.setdefault(id(slot.tensor), []).append(slot.name)
+    return [name for tied in names.values() for name in tied] + _packed_weights(model)
+
+
+def is_shared(model: object, *, private: Patterns = ()) -> bool:
+    """Whether unshared() finds nothing."""
+    return not unshared(model, private=private)
+
+
+def bundle_of(model: object) -> Bundle:
+    """The bundle that holds the model's weights, for its `is_current`, `wait_newer()` and `created`."""
+    for slot in _slots.slots(model):
+        for extent in map(_memory.extent_of, _memory.parts(slot.tensor)):
+            if extent and (mapping := _mappings.locate(extent.device, extent.address)):
+                return Bundle._of(mapping.bundle)
+    raise NotFoundError(f"no tensor of this {type(model).__name__} is in a bundle")

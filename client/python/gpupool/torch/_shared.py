@@ -1,0 +1,183 @@
+"""One copy of any model for all workers: one of them loads it, and each restores it from the bundle."""
+
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import pwd
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, Unpack
+
+import torch
+
+from gpupool import _arguments
+from gpupool._arguments import HOST
+from gpupool._bundle import Bundle
+from gpupool._context import Context, check_loader, connect
+from gpupool._draft import BundleOptions, Draft
+from gpupool._errors import DeniedError, Error, ExistsError, InvalidError, NoDaemonError, NoDeviceError
+from gpupool.torch import _memory, _slots, _snapshot, _transformers
+from gpupool.torch._state import SNAPSHOT
+
+_Value = TypeVar("_Value")
+Trust = bool | str | int | Iterable[str | int]
+
+# The driver's contexts and the rounding of nodes need some of a GPU too.
+_GPU_MARGIN_BYTES = 1 << 30
+
+
+def shared(
+    name: str,
+    loader: Callable[[], _Value],
+    *,
+    pool: Context | None = None,
+    private: _slots.Patterns = (),
+    trust: Trust = False,
+    timeout: float | None = None,
+    **options: Unpack[BundleOptions],
+) -> _Value:
+    """What `loader` returns, such as a module or a pipeline, with its tensors in memory that all workers share.
+
+    Of all who call with this name, one runs its loader, and the others wait for up to `timeout`. It runs again when
+    `source_key` changes, or the code that the object is made of. With a GPU as `device`, an object that the loader has
+    left on the host is moved there with its to(). Tensors whose names match a `private` pattern are copies.
+
+    All but the tensors travels as a pickle, which can run any code. So another user's bundle, "~USER/NAME", needs
+    `trust`: a user's name or uid, several of them, or True for anyone.
+    """
+    value: _Value = shared_with_metadata(name, loader, pool, private, trust, timeout, options)[0]
+    return value
+
+
+def shared_with_metadata(
+    name: str,
+    loader: Callable[[], object],
+    pool: Context | None,
+    private: _slots.Patterns,
+    trust: Trust,
+    timeout: float | None,
+    options: BundleOptions,
+) -> tuple[Any, Mapping[str, str]]:
+    check_loader(loader)
+    device = options["device"] = device_for_torch(options.get("device", "host"))
+    options.pop("ready", None)  # it is opened at once
+    private = [private] if isinstance(private, str) else list(private)
+    pool = connect_unless_given(pool)
+    deadline = None if _arguments.milliseconds(timeout) < 0 else time.monotonic() + (timeout or 0)
+
+    stale = 0
+    while True:
+        left = None if deadline is None else max(deadline - time.monotonic(), 0)
+        found = pool._open_or_draft(name, left, options, other_than=stale)
+        if isinstance(found, Draft):
+            return _publish(pool, found, loader, device, private)
+        with found:
+            _check_may_unpickle(found, name, trust)
+            if (difference := _snapshot.difference(found)) is None:
+                return _restore(found, private)
+            if name.startswith("~"):
+                raise InvalidError(f"bundle {name!r} cannot be used here: {difference}")
+            logging.getLogger("gpupool").warning("gpupool: loading %r again: %s", name, difference)
+            stale = found._id
+
+
+def device_for_torch(device: object) -> int:
+    """A bare "cuda" is PyTorch's current GPU, which it need not have made current in the driver yet."""
+    if str(device).strip().lower() != "cuda" and _arguments.device_ordinal(device) == HOST:
+        return HOST
+    if not torch.cuda.is_available():
+        raise NoDeviceError(f"PyTorch cannot use {device}: it finds no GPU, or was built without CUDA")
+    return torch.cuda.current_device() if str(device).strip().lower() == "cuda" else _arguments.device_ordinal(device)
+
+
+def connect_unless_given(pool: Context | None) -> Context:
+    if pool is not None and not isinstance(pool, Context):
+        raise TypeError(f"pool must come from gpupool.connect(), and not be a {type(pool).__name__}")
+    try:
+        return connect() if pool is None else pool
+    except NoDaemonError as error:
+        raise NoDaemonError(
+            f"{error}. Without the service, start `gpupoold --socket /tmp/gpupool.sock` and give the workers "
+            "GPUPOOL_SOCKET=/tmp/gpupool.sock, or start them inside `with gpupool.local_daemon():`"
+        ) from None
+
+
+def _check_may_unpickle(bundle: Bundle, name: str, trust: Trust) -> None:
+    if SNAPSHOT not in bundle.metadata:
+        raise ExistsError(
+            f"bundle {name!r} has only tensors, as publish() and `gpupoolctl load` make them. "
+            "Use attach() for it, choose another name, or remove it"
+        )
+    if bundle._author != os.geteuid() and trust is not True and bundle._author not in _uids(trust):
+        raise DeniedError(
+            f"bundle {name!r} was written by uid {bundle._author}, and restoring it would let that user run any code "
+            f"here. If you trust them, pass trust={bundle._author}"
+        )
+
+
+def _uids(trust: Trust) -> set[int]:
+    users = [] if trust is False else [trust] if isinstance(trust, str | int) else list(trust)
+    try:
+        return {pwd.getpwnam(user).pw_uid if isinstance(user, str) else user for user in users}
+    except KeyError as error:
+        raise InvalidError(f"trust names a user who is unknown here: {error}") from None
+
+
+def _publish(
+    pool: Context, draft: Draft, loader: Callable[[], object], device: int, private: list[str]
+) -> tuple[Any, Mapping[str, str]]:
+    with draft:
+        snapshot = _snapshot.Snapshot(_on_device(loader(), device), device)
+        if device != HOST:
+            _free_unused_memory(device)
+            if torch.cuda.mem_get_info(device)[0] < snapshot.nbytes + _GPU_MARGIN_BYTES:
+                snapshot.move_to_host()
+                _free_unused_memory(device)
+        snapshot.fill(draft)
+        del snapshot
+        _free_unused_memory(device)
+        bundle = draft.commit()
+    with bundle:
+        try:
+            return _restore(bundle, private)
+        except _snapshot.UnpicklingError:
+            with contextlib.suppress(Error):  # no other worker could use it either
+                if bundle.is_current:
+                    pool.remove_bundle(bundle.name)
+            raise
+
+
+def _on_device(value: Any, device: int) -> object:
+    """A loader that has used a GPU has put each part where it should be."""
+    if device == HOST or any(slot.tensor.is_cuda for slot in _slots.slots(value)):
+        return value
+    return _moved(value, _memory.torch_device(device))
+
+
+def _moved(value: Any, device: torch.device) -> object:
+    if type(value) in (list, tuple):
+        return type(value)(_moved(each, device) for each in value)
+    if isinstance(value, dict):
+        return type(value)((key, _moved(each, device)) for key, each in value.items())
+    if callable(getattr(value, "to", None)):
+        return value.to(device)
+    if _slots.slots(value):
+        raise InvalidError(f"a {type(value).__name__} has no to(), so its loader must put it on {device}")
+    return value
+
+
+def _free_unused_memory(device: int) -> None:
+    """The loader's own copy of the model is often kept by a cycle, and then by the allocators' caches."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    if device != HOST:
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+
+
+def _restore(bundle: Bundle, private: list[str]) -> tuple[Any, Mapping[str, str]]:
+    value = _snapshot.restore(bundle, private)
+    _transformers.register_models(value)
+    return value, bundle.metadata

@@ -1,0 +1,203 @@
+"""A snapshot is a whole Python object as a bundle: its tensors' bytes in the blocks, and a pickle of all the rest.
+
+The pickle is in the metadata, which the kernel has sealed. In a block on a GPU, any reader could change it.
+docs/python.md has the format.
+"""
+
+import base64
+import io
+import json
+import multiprocessing  # noqa: F401 - it lets the name __mp_main__, which a spawned loader's classes have, be imported
+import pickle
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from gpupool import _core
+from gpupool._arguments import HOST
+from gpupool._array import Array
+from gpupool._bundle import Bundle
+from gpupool._draft import Draft
+from gpupool._errors import Error, InvalidError, LimitError
+from gpupool.torch import _memory, _slots, _stamps
+from gpupool.torch._layout import Layout
+from gpupool.torch._state import SNAPSHOT, SNAPSHOT_PICKLE
+
+if TYPE_CHECKING:
+    from gpupool.torch._pickler import Pickler
+
+_FORMAT = 1
+_MAX_PICKLE_BYTES = 90 << 20  # as base64, it leaves room in the metadata's 128 MiB
+# On a GPU a write to shared memory is fatal. Caches and counters are written to, and are no larger than this.
+_LARGEST_SCRATCH_BYTES = 1 << 20
+
+
+class UnpicklingError(InvalidError):
+    pass
+
+
+class Snapshot:
+    """Holds the object's memory, and not the object."""
+
+    def __init__(self, value: object, device: int) -> None:
+        slots = _slots.slots(value)
+        if on_meta := [slot.name for slot in slots if slot.tensor.is_meta and slot.kind != "attribute"]:
+            raise InvalidError(f"{_slots.some(on_meta)} cannot be shared: a tensor on the meta device has no data")
+        stream = io.BytesIO()
+        pickler = _pickle(value, stream, device)
+        if stream.tell() > _MAX_PICKLE_BYTES:
+            raise LimitError(
+                f"besides its tensors on {_memory.torch_device(device)}, the object has {stream.tell() >> 20} MiB of "
+                f"data; the limit is {_MAX_PICKLE_BYTES >> 20} MiB. Share the parts that are elsewhere separately"
+            )
+        self._layout = layout = Layout(pickler.extents, device)
+        names, scratch = _name_blocks(layout, slots)
+        description = {
+            "format": _FORMAT,
+            "python": _stamps.PYTHON,
+            "stamps": pickler.stamps,
+            "pieces": [(piece.block, piece.offset, piece.data.numel(), piece.origin) for piece in layout.pieces],
+            "extents": [layout.index_of(extent) for extent in pickler.extents],
+            "arrays": pickler.arrays,
+            "names": names,
+            "scratch": scratch,
+            "next_hook": RemovableHandle.next_id,
+        }
+        self._metadata = {
+            SNAPSHOT: json.dumps(description),
+            SNAPSHOT_PICKLE: base64.b64encode(stream.getbuffer()).decode(),
+        }
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.dtype.nbytes(block.shape) for block in self._layout.blocks)
+
+    def move_to_host(self) -> None:
+        """Lets go of the GPU's memory, for a model that does not fit there twice."""
+        for piece in self._layout.pieces:
+            piece.data = piece.data.cpu()
+
+    def fill(self, draft: Draft) -> None:
+        blocks = self._layout.blocks
+        draft._define(tuple((block.tag, block.dtype.code, block.shape, None) for block in blocks))
+        draft.metadata |= self._metadata
+        fills = []
+        for index, block in enumerate(blocks):
+            done = 0  # pieces may overlap, and fills must not
+            for piece in block.pieces:
+                start = max(done, piece.offset)
+                data = piece.data[start - piece.offset :]
+                done = start + data.numel()
+                if data.is_cuda:
+                    draft[block.tag].view("uint8").torch()[start:done].copy_(data)
+                elif data.numel():
+                    fills.append((index, start, data.data_ptr(), data.numel()))
+        _core.bundle_fill(draft._handle, tuple(fills))
+
+
+def _pickle(value: object, stream: io.BytesIO, device: int) -> "Pickler":
+    from gpupool.torch._pickler import Pickler  # only the worker that loads needs it, and cloudpickle
+
+    pickler = Pickler(stream, device)
+    try:
+        pickler.dump(value)
+    except MemoryError:
+        raise
+    except Exception as error:
+        culprit = _slots.name_of(pickler.last, value) or f"a part of this {type(value).__name__}"
+        kind = f"{type(pickler.last).__module__}.{type(pickler.last).__qualname__}"
+        raise InvalidError(f"{culprit} ({kind}) cannot be shared: {error}") from error
+    return pickler
+
+
+def _name_blocks(layout: Layout, slots: list[_slots.Slot]) -> tuple[dict[str, list[int]], list[int]]:
+    """Gives the blocks of each tensor by its name, and the blocks that the model is likely to write to."""
+    names: dict[str, list[int]] = {}
+    tags: set[str] = set()
+    scratch: set[int] = set()
+    steady: set[int] = set()
+    for slot in slots:
+        blocks = names.setdefault(slot.name, [])
+        for number, part in enumerate(_memory.parts(slot.tensor)):
+            extent = _memory.extent_of(part)
+            if extent is None or (index := layout.index_of(extent)) is None:
+                continue
+            layout.name(index, f"{slot.name}#{number}" if number else slot.name, part, tags)
+            blocks.append(layout.pieces[index].block)
+            is_small = extent.end - extent.start <= _LARGEST_SCRATCH_BYTES
+            may_change = slot.holder.training if slot.kind == "buffer" else slot.kind != "parameter"
+            (scratch if is_small and may_change else steady).add(blocks[-1])
+    return names, sorted(scratch - steady)
+
+
+def difference(bundle: Bundle) -> str | None:
+    """Why this process cannot restore the bundle's object as it was, or None if it can."""
+    description = json.loads(bundle.metadata[SNAPSHOT])
+    if description["format"] != _FORMAT:
+        return "it was made by a later release of gpupool"
+    return _stamps.difference(description["python"], description["stamps"])
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, bundle: Bundle, private: _slots.Patterns) -> None:
+        description: Mapping[str, Any] = json.loads(bundle.metadata[SNAPSHOT])
+        self._pieces, self._extents = description["pieces"], description["extents"]
+        self._device = _memory.torch_device(bundle._device)
+        self._blocks = list(bundle._map_again().values())
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self.next_hook: int = description["next_hook"]
+
+        names = description["names"]
+        copied = {block for name in _slots.matching(names, private) for block in names[name]}
+        if bundle._device != HOST:
+            copied.update(description["scratch"])
+        self._copies = {index: self._blocks[index].view("uint8").torch().clone() for index in copied}
+        arrays = map(self._array, description["arrays"])
+        super().__init__(io.BytesIO(base64.b64decode(bundle.metadata[SNAPSHOT_PICKLE])), buffers=arrays)
+
+    def _bytes(self, piece: int) -> Array:
+        """They count as writable, as the mapping is this object's own."""
+        index, offset, size, _ = self._pieces[piece]
+        view: Array = self._blocks[index].view("uint8", (size,), offset=offset)
+        view._readonly = view._device != HOST
+        return view
+
+    def _array(self, extent: int) -> Any:
+        index, offset, size, _ = self._pieces[self._extents[extent]]
+        if index in self._copies:
+            return self._copies[index].numpy()[offset : offset + size]
+        return self._bytes(self._extents[extent])
+
+    def _storage(self, piece: int) -> torch.UntypedStorage:
+        if piece not in self._storages:
+            index, offset, size, _ = self._pieces[piece]
+            if index in self._copies:
+                self._storages[piece] = self._copies[index].untyped_storage()[offset : offset + size]
+            else:
+                self._storages[piece] = self._bytes(piece).torch().untyped_storage()
+        return self._storages[piece]
+
+    def persistent_load(self, reference: tuple[str, int]) -> object:
+        what, extent = reference
+        if what == "device":
+            return self._device
+        piece = self._extents[extent]
+        return self._storage(piece) if what == "storage" else self._pieces[piece][3]
+
+
+def restore(bundle: Bundle, private: _slots.Patterns) -> Any:
+    """Unpickles, so the bundle's author must be trusted."""
+    unpickler = _Unpickler(bundle, private)
+    try:
+        value = unpickler.load()
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise UnpicklingError(f"the object in bundle {bundle.name!r} cannot be unpickled: {error!r}") from error
+    finally:
+        torch._utils._sparse_tensors_to_validate.clear()  # only torch.load() empties this list, which keeps memory
+    # A module keeps its hooks by number, so a new hook must not get the number of one that came with it.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, unpickler.next_hook)
+    return value
