@@ -304,7 +304,9 @@ GPUPOOL_API gpupool_status gpupool_bundle_spill(gpupool *pool, const char *name)
 /*
  * Derives a source key that changes when any of the files does: from each one's inode, size, times and first and last
  * bytes, so it is quick whatever their size. Follows symbolic links. A folder stands for all the files under it whose
- * names do not start with a dot. The order of the paths and the way they are spelt do not matter.
+ * names do not start with a dot; the index of a sharded model (*.index.json) for itself and its shards; and a
+ * repository in the Hugging Face cache for the snapshot that its refs/main names. So the key of a path is the one that
+ * `gpupoolctl load` gives it. The order of the paths and the way they are spelt do not matter.
  */
 GPUPOOL_API gpupool_status gpupool_source_key(const char *const *paths, size_t n, char out[GPUPOOL_SOURCE_KEY_SIZE]);
 

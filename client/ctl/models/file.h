@@ -12,6 +12,10 @@ int file_open(const char *path, int *fd, struct stat *status, struct error *err)
 /* Reads exactly the first `size` bytes. */
 int file_read_start(int fd, const char *path, void *to, size_t size, struct error *err);
 
+/* Whether two files have the same `size` bytes at these offsets. */
+int file_compare(const char *a, uint64_t a_offset, const char *b, uint64_t b_offset, uint64_t size, bool *equal,
+                 struct error *err);
+
 /* Reads a text file whole, without its byte order mark. The caller frees *out. */
 int file_read_text(const char *path, char **out, size_t *size, struct error *err);
 
@@ -23,6 +27,12 @@ int file_blame(const char *path, struct error *err);
 
 /* "folder/name", which the caller frees; NULL if the heap is full. */
 char *path_join(const char *folder, const char *name);
+
+/* Whether the folder has an entry of this name. A link to nothing counts, so that opening it says what is wrong. */
+bool path_has_entry(const char *folder, const char *name);
+
+/* Whether a path that should be relative to a folder is absolute, or has a "..". */
+bool path_leaves_folder(const char *path);
 
 /* Ignores letter case. */
 bool name_ends_with(const char *name, const char *suffix);

@@ -1,9 +1,10 @@
-/* A model's folder: as transformers saves it, as diffusers does, or as the Hugging Face cache keeps either. */
+/*
+ * A model's folder gives the files that its own library would load. It is a pipeline (pipeline.h), a list of modules
+ * (modules.h), a single model (component.h), or else a folder whose subfolders are such. In the Hugging Face cache, a
+ * repository stands for its current snapshot.
+ */
 #pragma once
 
 #include "client/ctl/models/model.h"
 
-#define FOLDER_PIPELINE_INDEX "model_index.json"
-
-/* A pipeline's tags are "SUBFOLDER/NAME". A component without the variant gives its plain weights, as in diffusers. */
 int folder_read(struct model *model, const char *path, const char *variant, struct error *err);

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "client/ctl/models/file.h"
-#include "client/ctl/models/json_reader.h"
 
 struct index {
     const char *path;
@@ -21,20 +20,13 @@ bool index_has_name(const char *path)
     return name_ends_with(name, ".json") && (strcasestr(name, ".index.") || strcasecmp(name, "index.json") == 0);
 }
 
-/* By its spelling alone: symbolic links are followed, since the Hugging Face cache is made of them. */
-static bool leaves_folder(const char *name)
-{
-    return name[0] == '/' || strcmp(name, "..") == 0 || strncmp(name, "../", 3) == 0 || strstr(name, "/../") ||
-           name_ends_with(name, "/..");
-}
-
 static int assign(struct index *index, const char *tensor, json_t *value, struct error *err)
 {
     const char *shard = json_string_value(value);
 
     if (!shard || !*shard)
         return error_set(err, GPUPOOL_E_INVALID, "gives no file name for tensor \"%.255s\"", tensor);
-    if (leaves_folder(shard))
+    if (path_leaves_folder(shard))
         return error_set(err, GPUPOOL_E_INVALID, "points outside its folder: tensor \"%.255s\" is said to be in %s",
                          tensor, shard);
     if (json_object_get(index->shard_of, tensor))
@@ -61,37 +53,22 @@ static int read_assignment(struct json_reader *reader, const char *tensor, void 
 
 static int read_member(struct json_reader *reader, const char *key, void *index, struct error *err)
 {
-    json_t *ignored = NULL;
-
-    if (strcmp(key, "weight_map") == 0)
-        return json_reader_object(reader, read_assignment, index, err);
-    int rc = json_reader_value(reader, &ignored, err);
-    json_decref(ignored);
-    return rc;
+    return strcmp(key, "weight_map") == 0 ? json_reader_object(reader, read_assignment, index, err)
+                                          : json_reader_skip(reader, err);
 }
 
-static int parse(struct index *index, struct error *err)
-{
-    size_t size;
-    char *text;
-
-    int rc = file_read_text(index->path, &text, &size, err);
-    if (rc != 0)
-        return rc;
-    rc = json_read_document(text, size, read_member, index, err);
-    free(text);
-    if (rc == 0 && json_object_size(index->expected) == 0)
-        rc = error_set(err, GPUPOOL_E_INVALID, "lists no shards: its weight_map is missing or empty");
-    return rc == 0 ? 0 : file_blame(index->path, err);
-}
-
-/* The index settles which copy of a tensor counts. One that it does not mention is kept, as transformers keeps it. */
-static bool claim(const char *tensor, void *arg)
+/*
+ * The libraries read every tensor of every shard, whatever the index says of it, and keep the last copy. So a copy
+ * before the one that the index names is harmless, but with a copy after it the index and the libraries may disagree.
+ */
+static enum model_claim claim(const char *tensor, void *arg)
 {
     struct index *index = arg;
+    const char *named = json_string_value(json_object_get(index->shard_of, tensor));
 
-    return json_object_del(json_object_get(index->expected, index->shard), tensor) == 0 ||
-           !json_object_get(index->shard_of, tensor);
+    if (json_object_del(json_object_get(index->expected, index->shard), tensor) == 0 || !named)
+        return MODEL_TAKE;
+    return strcmp(index->shard, named) < 0 ? MODEL_SKIP : MODEL_COMPARE;
 }
 
 static int add_shard(struct model *model, struct index *index, const char *prefix, struct error *err)
@@ -114,7 +91,7 @@ static int add_shard(struct model *model, struct index *index, const char *prefi
 
 static int by_name(const void *left, const void *right)
 {
-    return strverscmp(*(const char *const *)left, *(const char *const *)right);
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
 static int add_shards(struct model *model, struct index *index, const char *prefix, struct error *err)
@@ -140,9 +117,9 @@ int index_read(struct model *model, const char *path, const char *prefix, struct
 {
     struct index index = {.path = path, .shard_of = json_object(), .expected = json_object()};
 
-    int rc = model_add_source(model, path, err);
-    if (rc == 0)
-        rc = parse(&index, err);
+    int rc = model_read_json(model, path, read_member, &index, err);
+    if (rc == 0 && json_object_size(index.expected) == 0)
+        rc = error_set(err, GPUPOOL_E_INVALID, "%s: lists no shards: its weight_map is missing or empty", path);
     if (rc == 0)
         rc = add_shards(model, &index, prefix, err);
     json_decref(index.shard_of);

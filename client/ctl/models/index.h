@@ -3,7 +3,7 @@
 
 #include "client/ctl/models/model.h"
 
-/* Whether the file is named as an index is: NAME.index.json, or NAME.index.VARIANT.json. */
+/* Whether it is named as an index is: NAME.index.json, or NAME.index.VARIANT.json. gpupool_source_key() must agree. */
 bool index_has_name(const char *path);
 
 /* Adds the shards in the order of their names. The index's total_size is often wrong, and is ignored. */

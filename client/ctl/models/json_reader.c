@@ -1,5 +1,7 @@
 #include "client/ctl/models/json_reader.h"
 
+#include <string.h>
+
 #define MAX_TREE_TEXT MIB
 
 static int malformed(const struct json_reader *reader, const char *cause, struct error *err)
@@ -46,6 +48,35 @@ int json_reader_value(struct json_reader *reader, json_t **out, struct error *er
         return error_set(err, GPUPOOL_E_INVALID,
                          "the JSON string before byte %zu has a NUL character, which a bundle cannot hold", reader->at);
     return malformed(reader, outcome.text, err);
+}
+
+/* Stops at the closing quote, or at the end of the text. */
+static void skip_string(struct json_reader *reader)
+{
+    for (reader->at++; reader->at < reader->size && reader->text[reader->at] != '"'; reader->at++)
+        if (reader->text[reader->at] == '\\' && reader->at + 1 < reader->size)
+            reader->at++;
+}
+
+int json_reader_skip(struct json_reader *reader, struct error *err)
+{
+    size_t depth = 0;
+
+    json_reader_peek(reader);
+    for (size_t start = reader->at; reader->at < reader->size; reader->at++) {
+        char next = reader->text[reader->at];
+
+        if (depth == 0 && strchr(",}] \t\r\n", next))
+            return reader->at > start ? 0 : malformed(reader, "a value expected", err);
+        if (next == '"')
+            skip_string(reader);
+        if (next == '{' || next == '[')
+            depth++;
+        if (next == '}' || next == ']')
+            depth--;
+    }
+    reader->at = reader->size;
+    return malformed(reader, "the text ends too early", err);
 }
 
 static int read_member(struct json_reader *reader, json_member_fn member, void *arg, struct error *err)

@@ -24,6 +24,12 @@ int json_reader_peek(struct json_reader *reader);
 /* The caller owns the value. A string may have any length; anything else is at most 1 MiB. */
 int json_reader_value(struct json_reader *reader, json_t **out, struct error *err);
 
+/*
+ * Passes over a value of any size. It checks only that strings and brackets end, so it accepts the NaN, Infinity, huge
+ * integers and repeated keys that Python writes and reads, and that jansson refuses.
+ */
+int json_reader_skip(struct json_reader *reader, struct error *err);
+
 int json_reader_object(struct json_reader *reader, json_member_fn member, void *arg, struct error *err);
 
 /* The same, for an object that is all of the text. */

@@ -90,7 +90,7 @@ static int derive_source_key(struct load *load, struct error *err)
 
     int rc = model_source_key(&load->model, key, err);
     if (rc != 0)
-        return rc;
+        return error_append(err, "; to load it all the same, give --source-key");
     snprintf(load->source_key, sizeof(load->source_key), "%s%s%s", key, way ? ":" : "", way ? way : "");
     load->options.source_key = load->source_key;
     return 0;
@@ -234,9 +234,10 @@ const struct command load_command = {
     .min_args = 1,
     .max_args = 1,
     .summary = "load a model's files into a bundle",
-    .details = "Loads a .safetensors file, a sharded index, a Hugging Face model folder or a\n"
-               "diffusers folder, whose tags become SUBFOLDER/TENSOR. Any other file becomes\n"
-               "one block with the tag \"" MODEL_RAW_TAG "\". Nothing is published unless all of it loads.\n",
+    .details = "Loads a .safetensors file, a sharded index, or a model's folder. From a folder it\n"
+               "takes the files that Transformers, diffusers, sentence-transformers, PEFT or timm\n"
+               "would; tags from a subfolder become SUBFOLDER/TENSOR. Any other file becomes one\n"
+               "block with the tag \"" MODEL_RAW_TAG "\". Nothing is published unless all of it loads.\n",
     .options =
         {
             {"name", "NAME", "what to call the bundle (required)"},

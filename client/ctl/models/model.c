@@ -1,5 +1,6 @@
 #include "client/ctl/models/model.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,7 +10,9 @@
 #include "client/ctl/models/folder.h"
 #include "client/ctl/models/impostor.h"
 #include "client/ctl/models/index.h"
+#include "client/ctl/models/pipeline.h"
 #include "client/ctl/models/safetensors.h"
+#include "client/ctl/output.h"
 
 /* A file that has just joined the model, and is its last. */
 struct opened {
@@ -70,6 +73,15 @@ static bool make_room_for_block(struct model *model)
     return true;
 }
 
+static const struct model_file *file_of_block(const struct model *model, size_t block)
+{
+    const struct model_file *file = model->files;
+
+    while (block >= file->first_block + file->n_blocks)
+        file++;
+    return file;
+}
+
 static int add_block(struct model *model, const char *prefix, const struct tensor *tensor, struct error *err)
 {
     struct model_file *file = &model->files[model->n_files - 1];
@@ -84,9 +96,9 @@ static int add_block(struct model *model, const char *prefix, const struct tenso
     const json_t *other = json_object_get(model->tags, tag);
     if (other)
         return error_set(err, GPUPOOL_E_INVALID, "%s: tensor \"%s\" is also in %s", file->path, tensor->name,
-                         model->files[json_integer_value(other)].path);
+                         file_of_block(model, (size_t)json_integer_value(other))->path);
     if (!make_room_for_block(model) ||
-        json_object_set_new_nocheck(model->tags, tag, json_integer((json_int_t)model->n_files - 1)) != 0)
+        json_object_set_new_nocheck(model->tags, tag, json_integer((json_int_t)model->n_blocks)) != 0)
         return error_no_heap(err);
 
     gpupool_block_spec *spec = &model->specs[model->n_blocks];
@@ -100,6 +112,28 @@ static int add_block(struct model *model, const char *prefix, const struct tenso
     model->size += tensor->size;
     file->n_blocks++;
     return 0;
+}
+
+static int compare_copy(const struct model *model, const char *prefix, const struct opened *file,
+                        const struct tensor *copy, struct error *err)
+{
+    char tag[2 * GPUPOOL_MAX_NAME + 2];
+
+    snprintf(tag, sizeof(tag), "%s%s", prefix, copy->name);
+    size_t block = (size_t)json_integer_value(json_object_get(model->tags, tag));
+    const gpupool_block_spec *spec = &model->specs[block];
+    const char *first = file_of_block(model, block)->path;
+    bool equal = spec->dtype == copy->dtype && spec->ndim == copy->ndim &&
+                 memcmp(spec->shape, copy->shape, sizeof(spec->shape)) == 0;
+
+    int rc =
+        equal ? file_compare(first, model->ranges[block].offset, file->path, copy->offset, copy->size, &equal, err) : 0;
+    if (rc == 0 && !equal)
+        return error_set(err, GPUPOOL_E_INVALID,
+                         "%s: tensor \"%s\" differs from its copy in %s; the index names that copy, but Transformers "
+                         "and diffusers would load this one, so remove the one that is stale",
+                         file->path, copy->name, first);
+    return rc;
 }
 
 /* Where a file disagrees with an earlier one, both values are kept: the later under a key that names its file. */
@@ -151,9 +185,14 @@ static int add_tensors(struct model *model, const struct opened *file, const cha
     struct safetensors header = {0};
 
     int rc = read_header(file, &header, err);
-    for (size_t i = 0; rc == 0 && i < header.n_tensors; i++)
-        if (!filter || filter(header.tensors[i].name, arg))
+    for (size_t i = 0; rc == 0 && i < header.n_tensors; i++) {
+        enum model_claim claim = filter ? filter(header.tensors[i].name, arg) : MODEL_TAKE;
+
+        if (claim == MODEL_TAKE)
             rc = add_block(model, prefix, &header.tensors[i], err);
+        else if (claim == MODEL_COMPARE)
+            rc = compare_copy(model, prefix, file, &header.tensors[i], err);
+    }
     if (rc == 0)
         rc = merge_metadata(model, header.metadata, prefix, file->path, err);
     safetensors_clear(&header);
@@ -169,11 +208,36 @@ int model_add_safetensors(struct model *model, const char *path, const char *pre
     return close_file(&file, rc != 0 ? rc : add_tensors(model, &file, prefix, filter, arg, err));
 }
 
-int model_add_source(struct model *model, const char *path, struct error *err)
+int model_read_text(struct model *model, const char *path, char **out, size_t *size, struct error *err)
 {
     struct opened file;
 
-    return close_file(&file, add_file(model, path, &file, err));
+    int rc = close_file(&file, add_file(model, path, &file, err));
+    return rc != 0 ? rc : file_read_text(path, out, size, err);
+}
+
+int model_read_json(struct model *model, const char *path, json_member_fn member, void *arg, struct error *err)
+{
+    char *text = NULL;
+    size_t size;
+
+    int rc = model_read_text(model, path, &text, &size, err);
+    if (rc == 0 && json_read_document(text, size, member, arg, err) != 0)
+        rc = file_blame(path, err);
+    free(text);
+    return rc;
+}
+
+void model_note(struct model *model, const char *format, ...)
+{
+    va_list arguments;
+    char *note;
+
+    va_start(arguments, format);
+    note = must(vasprintf(&note, format, arguments) < 0 ? NULL : note);
+    va_end(arguments);
+    json_push(model->notes, json_text(note));
+    free(note);
 }
 
 static int add_by_contents(struct model *model, const struct opened *file, bool raw, struct error *err)
@@ -198,7 +262,7 @@ static int add_path(struct model *model, const char *path, const struct model_op
         return folder_read(model, path, options->variant, err);
     if (options->variant)
         return error_set(err, GPUPOOL_E_INVALID, "%s: is not a folder, so --variant has nothing to choose from", path);
-    if (!options->raw && strcasecmp(basename(path), FOLDER_PIPELINE_INDEX) == 0)
+    if (!options->raw && strcasecmp(basename(path), PIPELINE_INDEX) == 0)
         return error_set(err, GPUPOOL_E_INVALID, "%s: only lists a pipeline's components; give its folder", path);
     if (!options->raw && index_has_name(path))
         return index_read(model, path, "", err);
@@ -232,16 +296,23 @@ void model_clear(struct model *model)
     *model = (struct model){0};
 }
 
+/* Whether a part of the path, from its start or from a slash on, is hidden. A lone dot only names the folder. */
+static bool is_hidden(const char *path)
+{
+    for (const char *dot = path; (dot = strchr(dot, '.')); dot++)
+        if ((dot == path || dot[-1] == '/') && dot[1] != '/')
+            return true;
+    return false;
+}
+
 int model_source_key(const struct model *model, char out[GPUPOOL_SOURCE_KEY_SIZE], struct error *err)
 {
-    size_t n = model->folder ? 1 : model->n_files;
-    const char **paths = calloc(n, sizeof(*paths));
+    const char *path = model->folder ? model->folder : model->files[0].path;
 
-    if (!paths)
-        return error_no_heap(err);
-    for (size_t i = 0; i < n; i++)
-        paths[i] = model->folder ? model->folder : model->files[i].path;
-    gpupool_status status = gpupool_source_key(paths, n, out);
-    free(paths);
+    for (size_t i = 0; model->folder && i < model->n_files; i++)
+        if (is_hidden(model->files[i].path + strlen(model->folder)))
+            return error_set(err, GPUPOOL_E_INVALID, "%s: is hidden, so the folder's source key would miss its changes",
+                             model->files[i].path);
+    gpupool_status status = gpupool_source_key(&path, 1, out);
     return status == GPUPOOL_OK ? 0 : error_set(err, status, "%s", gpupool_last_error());
 }
