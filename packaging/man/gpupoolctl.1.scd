@@ -112,10 +112,19 @@ and in the container, that has the trouble.
 
 ## load PATH
 
-Load a .safetensors file, the index of a sharded model, a Hugging Face model
-folder, or a diffusers folder, whose tags become _SUBFOLDER_/_TENSOR_. Any other
-file becomes one block with the tag *data*. Nothing is published unless all of
-it loads. A terminal shows a progress bar.
+Load a .safetensors file, the index of a sharded model, a model's folder, or a
+repository in the Hugging Face cache. Any other file becomes one block with the
+tag *data*. Nothing is published unless all of it loads. A terminal shows a
+progress bar.
+
+A folder gives the files that its own library would load: Transformers,
+diffusers, sentence-transformers, PEFT or timm. Tags from a subfolder become
+_SUBFOLDER_/_TENSOR_. Notes on standard error name the other weights in the
+folder. If it does not say which weights are meant, the candidates are named and
+nothing is loaded: give the path of one of them.
+
+The bundle's source key is what gpupool\_source\_key() gives for _PATH_, followed
+by :_VARIANT_ or :raw if that option is given.
 
 *--name* _NAME_
 	What to call the bundle. Required.

@@ -234,10 +234,11 @@ const struct command load_command = {
     .min_args = 1,
     .max_args = 1,
     .summary = "load a model's files into a bundle",
-    .details = "Loads a .safetensors file, a sharded index, or a model's folder. From a folder it\n"
-               "takes the files that Transformers, diffusers, sentence-transformers, PEFT or timm\n"
-               "would; tags from a subfolder become SUBFOLDER/TENSOR. Any other file becomes one\n"
-               "block with the tag \"" MODEL_RAW_TAG "\". Nothing is published unless all of it loads.\n",
+    .details = "Loads a .safetensors file, a sharded index, or a model's folder. A folder gives\n"
+               "the files that Transformers, diffusers, sentence-transformers, PEFT or timm\n"
+               "would load, and tags from a subfolder become SUBFOLDER/TENSOR. Any other file\n"
+               "becomes one block with the tag \"" MODEL_RAW_TAG "\". Nothing is published unless all of it\n"
+               "loads.\n",
     .options =
         {
             {"name", "NAME", "what to call the bundle (required)"},
