@@ -238,6 +238,10 @@ REFUSED = {
         "has weights; give the path of one of these: all.safetensors unet/",
     ),
     "a component lacks its weights": ([pipeline(unet=UNET), within("unet", DIFFUSERS)], "unet: has a config.json"),
+    "a tokenizer that is a model lacks its weights": (
+        [pipeline(unet=UNET, audio=["diffusers", "AudioTokenizer"]), f"unet/{DIFFUSION}", within("audio", DIFFUSERS)],
+        "audio: has a config.json",
+    ),
     "a component is outside": ([pipeline(**{"../unet": UNET})], "outside the folder"),
     "a pipeline that is its own component": ([pipeline(**{".": ["diffusers", "Pipeline"]})], "limit of 16"),
     "a module is missing": ([modules(("", "Transformer"), ("2_Dense", "Dense")), MODEL], "2_Dense: the weights of"),

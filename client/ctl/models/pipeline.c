@@ -63,12 +63,15 @@ static bool ends_with_any(const char *name, const char *const *suffixes)
     return *suffixes != NULL;
 }
 
-static bool is_weightless(const char *class_name)
+static bool is_weightless(const struct entry *entry)
 {
     static const char *const suffixes[] = {"Scheduler", "Guidance",      "Tokenizer",    "TokenizerFast",    "Backend",
                                            "Processor", "ProcessorFast", "ProcessorPil", "FeatureExtractor", NULL};
 
-    return ends_with_any(class_name, suffixes);
+    /* The tokenizers of diffusers itself are neural networks, for audio. */
+    if (strcmp(entry->library, "diffusers") == 0 && name_ends_with(entry->class_name, "Tokenizer"))
+        return false;
+    return ends_with_any(entry->class_name, suffixes);
 }
 
 /* These keep their first model in the folder NAME, and the others in NAME_1, NAME_2 and so on. */
@@ -98,10 +101,10 @@ static int add_model(const struct component *component, const struct entry *entr
     bool found;
 
     /* A tokenizer's folder may be a copy of its model's, with weights that nothing loads. */
-    if (component->library == LIBRARY_TRANSFORMERS && is_weightless(entry->class_name))
+    if (component->library == LIBRARY_TRANSFORMERS && is_weightless(entry))
         return 0;
     int rc = component_add(component, &found, err);
-    if (rc != 0 || found || is_weightless(entry->class_name))
+    if (rc != 0 || found || is_weightless(entry))
         return rc;
     if (path_has_entry(component->folder, CONFIG_NAME))
         return error_set(err, GPUPOOL_E_NOT_FOUND, "%s: has a config.json, but its weights are missing; download them",
@@ -118,7 +121,7 @@ static int add_without_subfolder(const struct component *pipeline, const struct 
     struct component component;
     struct config config;
 
-    if (is_weightless(entry->class_name))
+    if (is_weightless(entry))
         return 0;
     int rc = config_read(model, pipeline->folder, &config, err);
     if (rc != 0)
