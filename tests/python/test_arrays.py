@@ -155,3 +155,38 @@ def test_a_small_buffer_does_not_keep_a_large_ones_memory_from_others(device, ke
         kept = ours.array(b"k" * kept_size, device=device)
         theirs.empty(48 * MIB, device=device).write(bytes(48 * MIB))
         assert kept.read() == b"k" * kept_size
+
+
+class WithUnit(np.ndarray):
+    def __array_finalize__(self, original):
+        self.unit = "m"
+
+
+class Labelled:
+    coords = ("x",)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (np.ma.masked_equal([1, 2], 2), "its mask"),
+        ([[1.0], [np.ma.masked]], "its mask"),
+        (np.ones(2).view(WithUnit), "unit"),
+        (Labelled(), "its labels"),
+        ([2**53 + 1, 0.5], "rounded"),
+        ([np.array([2**64 - 1], "u8"), np.array([-1])], "rounded"),
+        ([[1], [2, 3]], "not one array"),
+    ],
+)
+def test_what_would_lose_part_of_its_meaning_is_refused(pool, value, cause):
+    with pytest.raises(gpupool.InvalidError, match=cause):
+        pool.array(value)
+
+
+def test_arrays_that_are_only_their_elements_are_taken(pool, tmp_path):
+    mapped = np.memmap(tmp_path / "file", "i8", "w+", shape=2)
+    for value in mapped, [2**53 + 1, 1], [2**53, 0.5], memoryview(b"ab"), range(2):
+        assert pool.array(value).numpy().tolist() == list(value)

@@ -49,22 +49,21 @@ def auto_class(architecture):
 
 
 def shrunk(settings):
-    small = {}
-    for name, value in settings.items():
-        if isinstance(value, dict) and name.endswith("_config"):
-            value = shrunk(value)
-        elif type(value) is int and name in SIZE_OF:
-            value = min(value, SIZE_OF[name])
-        elif type(value) is int and name.endswith(("_token_id", "_token_index")) and value >= SIZE_OF["vocab_size"]:
-            value = 200 + len(name)
-        elif isinstance(value, list) and name.endswith(("layer_types", "layers_block_type", "no_rope_layers")):
-            value = [value[0], value[-1]]
-        elif isinstance(value, list) and name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
-            value = [2]
-        elif isinstance(value, list) and name == "depths":
-            value = [1] * len(value)
-        small[name] = value
-    return small
+    return {name: shrunk_value(name, value) for name, value in settings.items()}
+
+
+def shrunk_value(name, value):
+    if isinstance(value, dict) and name.endswith("_config"):
+        return shrunk(value)
+    if type(value) is int and name in SIZE_OF:
+        return min(value, SIZE_OF[name])
+    if type(value) is int and name.endswith(("_token_id", "_token_index")) and value >= SIZE_OF["vocab_size"]:
+        return 200 + len(name)
+    if isinstance(value, list) and name.endswith(("layer_types", "layers_block_type", "no_rope_layers")):
+        return [value[0], value[-1]]
+    if isinstance(value, list) and name in ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"):
+        return [2]
+    return [1] * len(value) if isinstance(value, list) and name == "depths" else value
 
 
 def build(architecture):
