@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import init_hf_modules
 from transformers.utils import cached_file, is_accelerate_available
 
 from gpupool._arguments import HOST
@@ -59,8 +58,6 @@ def from_pretrained(
     ordinal = _device(device, kwargs.pop("device_map", None))
     pool = _shared.connect_unless_given(pool)  # before anything is downloaded
     name, key = _name(model_class, source, model_args, ordinal, kwargs), _key(source, kwargs)
-    if kwargs.get("trust_remote_code"):
-        init_hf_modules()  # type: ignore[no-untyped-call, unused-ignore]
     # Quantisers put a model on a GPU unless they are told otherwise. A model that loads without a map is moved later.
     if (ordinal != HOST or kwargs.get("quantization_config") is not None) and is_accelerate_available():
         kwargs["device_map"] = {"": str(_memory.torch_device(ordinal))}

@@ -103,8 +103,9 @@ def test_tensors_that_are_plain_attributes_are_restored_or_refused(pool):
 
     only_state = pool.publish("state", original.state_dict())
     assert_refused(on_meta(Loose), only_state, "lacks shift, tables.a.0;")
+    model = on_meta(Loose)
     with pytest.warns(UserWarning, match="leaves shift, tables.a.0 on the meta device"):
-        assert attach(model := on_meta(Loose), only_state, strict=False) == ["shift", "tables.a.0"]
+        assert attach(model, only_state, strict=False) == ["shift", "tables.a.0"]
     assert unshared(model) == ["shift", "tables.a.0"]
 
 

@@ -135,6 +135,32 @@ def test_a_model_with_code_of_its_own(daemon, folder, tmp_path):
         assert in_a_new_worker(with_own_code, *arguments) == ("Own", 2, True, created)
 
 
+def with_a_kernel(socket, folder, kernel):
+    import kernels
+
+    def load():
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        with kernels.use_kernel_mapping({"RMSNorm": {"cpu": kernels.LocalLayerRepository(kernel, layer_name="Norm")}}):
+            return kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")
+
+    model = gpupool.torch.shared("m", load, pool=gpupool.connect(socket))
+    return model.model.norm(torch.ones(1)).item(), bundle_of(model).created
+
+
+def test_layers_from_a_kernel_repository(daemon, folder, tmp_path):
+    """On a GPU, Transformers puts such layers into its models by default."""
+    build = tmp_path / "kernel/build/torch-cpu"
+    build.mkdir(parents=True)
+    about = {"name": "norm", "id": "_norm_cpu_1", "version": 1, "license": "MIT", "python-depends": []}
+    (build / "metadata.json").write_text(json.dumps(about | {"backend": {"type": "cpu"}}))
+    (build / "__init__.py").write_text("from . import layers\n")
+    (build / "layers.py").write_text(
+        "import torch\nclass Norm(torch.nn.Module):\n  def forward(self, x): return x * 7\n"
+    )
+    results = [in_a_new_worker(with_a_kernel, daemon.socket, folder, tmp_path / "kernel") for _ in range(2)]
+    assert results == [(7, True), (7, False)]
+
+
 def test_loading_info_comes_too(folder):
     _, info = from_pretrained(AutoModel, folder, output_loading_info=True)
     assert list(info["unexpected_keys"]) == ["lm_head.weight"]
@@ -143,7 +169,7 @@ def test_loading_info_comes_too(folder):
 def test_mistakes_are_named(folder, pool):
     with pytest.raises(TypeError, match="the first argument is a class"):
         from_pretrained(str(folder), AutoModel)
-    with pytest.raises(OSError, match="org/absent|cached files"):
+    with pytest.raises(OSError, match=r"org/absent|cached files"):
         from_pretrained(AutoModel, "org/absent", local_files_only=True)
     for options, cause in [
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "on one device"),

@@ -1,4 +1,4 @@
-"""Models of other people's making give the same bits from shared weights, in a second worker, as when loaded plainly."""
+"""Other people's models give the same bits from shared weights, in a second worker, as when loaded plainly."""
 
 import gpupool
 import pytest

@@ -262,6 +262,20 @@ def test_a_changed_constructor_loads_again_and_a_changed_method_does_not():
     assert shared("m", lambda: "this process has no such class") == "this process has no such class"
 
 
+def from_the_hub(socket, folder):
+    model = shared("m", lambda: torch.hub.load(folder, "small", source="local"), pool=gpupool.connect(socket))
+    return model(torch.ones(1)).item(), bundle_of(model).created
+
+
+def test_code_that_only_the_loader_puts_on_the_path(daemon, tmp_path):
+    (tmp_path / "hubconf.py").write_text("from hub_layers import Small as small\n")
+    (tmp_path / "hub_layers.py").write_text(
+        "import torch\nclass Small(torch.nn.PReLU):\n    def forward(self, x): return x * self.weight\n"
+    )
+    results = [in_a_new_worker(from_the_hub, daemon.socket, str(tmp_path)) for _ in range(2)]
+    assert results == [(0.25, True), (0.25, False)]
+
+
 def test_another_version_of_a_library_loads_again(monkeypatch, caplog):
     shared("m", lambda: nn.Linear(1, 1))
     monkeypatch.setattr(torch, "__version__", "99.0")

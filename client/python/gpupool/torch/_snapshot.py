@@ -21,7 +21,7 @@ from gpupool._array import Array
 from gpupool._bundle import Bundle
 from gpupool._draft import Draft
 from gpupool._errors import Error, InvalidError, LimitError
-from gpupool.torch import _memory, _slots, _stamps
+from gpupool.torch import _memory, _slots, _stamps, _transformers
 from gpupool.torch._layout import Layout
 from gpupool.torch._state import SNAPSHOT, SNAPSHOT_PICKLE
 
@@ -58,6 +58,8 @@ class Snapshot:
             "format": _FORMAT,
             "python": _stamps.PYTHON,
             "stamps": pickler.stamps,
+            "folders": _stamps.folders_of(pickler.stamps),
+            "kernels": base64.b64encode(pickle.dumps(_transformers.kernels_of(value))).decode(),
             "pieces": [(piece.block, piece.offset, piece.data.numel(), piece.origin) for piece in layout.pieces],
             "extents": [layout.index_of(extent) for extent in pickler.extents],
             "arrays": pickler.arrays,
@@ -137,7 +139,12 @@ def difference(bundle: Bundle) -> str | None:
     description = json.loads(bundle.metadata[SNAPSHOT])
     if description["format"] != _FORMAT:
         return "it was made by a later release of gpupool"
-    return _stamps.difference(description["python"], description["stamps"])
+    try:
+        for kernel in pickle.loads(base64.b64decode(description["kernels"])):
+            kernel.load()
+    except Exception as error:
+        return f"one of its kernels cannot be loaded: {error}"
+    return _stamps.difference(description["python"], description["stamps"], description["folders"])
 
 
 class _Unpickler(pickle.Unpickler):

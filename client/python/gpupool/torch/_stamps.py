@@ -9,6 +9,8 @@ import importlib.util
 import inspect
 import sys
 import types
+from collections.abc import Iterable
+from pathlib import Path
 
 from gpupool.torch import _rebuild
 
@@ -41,16 +43,39 @@ def _text_of(constant: object) -> str:
     return repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
 
 
-def difference(python: str, stamps: dict[str, str]) -> str | None:
+def folders_of(paths: Iterable[str]) -> dict[str, str]:
+    """The entry of sys.path that each package came from, unless it is installed or the program itself."""
+    folders = {}
+    for package in {path.partition(":")[0].partition(".")[0] for path in paths} - {"__main__"}:
+        module = sys.modules.get(package)
+        place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
+        if place and not _is_installed(package):
+            folders[package] = str(Path(place).absolute().parent)
+    return folders
+
+
+def difference(python: str, stamps: dict[str, str], folders: dict[str, str]) -> str | None:
     """How this process's code differs. It imports the modules that the stamps name, so they must be trusted."""
     if python != PYTHON:
         return "it was made by another version of Python"
-    for path, expected in stamps.items():
-        module, _, name = path.partition(":")
-        try:
-            found = _rebuild.find(module, name)
-        except (ImportError, AttributeError):
-            return f"it needs {module}.{name}, which this process does not have"
-        if (ours := stamp(module, found)) != expected:
-            return f"it was made with another version of {module}.{name} ({expected}, and not {ours})"
+    # torch.hub and Transformers' remote code add to sys.path in the loader, which this process does not run.
+    added = {
+        folder for name, folder in folders.items() if name not in sys.modules and not importlib.util.find_spec(name)
+    }
+    added -= set(sys.path)
+    sys.path[:0] = added
+    try:
+        return next(filter(None, (_difference_of(path, expected) for path, expected in stamps.items())), None)
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in added] + sorted(added)
+
+
+def _difference_of(path: str, expected: str) -> str | None:
+    module, _, name = path.partition(":")
+    try:
+        found = _rebuild.find(module, name)
+    except (ImportError, AttributeError):
+        return f"it needs {module}.{name}, which this process does not have"
+    if (ours := stamp(module, found)) != expected:
+        return f"it was made with another version of {module}.{name} ({expected}, and not {ours})"
     return None

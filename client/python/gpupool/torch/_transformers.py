@@ -28,6 +28,12 @@ def register_models(value: object) -> None:
         _base_class().__init__(object.__new__(type(model)), copy.deepcopy(model.config))
 
 
+def kernels_of(value: object) -> list[Any]:
+    """Where layers got their forward() from. Such code cannot be imported by name until its load() has been called."""
+    sources = (vars(module).get("_kernel_repo") for _, module in _slots.modules(value))
+    return list({id(source): source for source in sources if source is not None}.values())
+
+
 def generation_configs(model: torch.nn.Module) -> dict[str, str]:
     """They come from a file of their own, so a model that was built from its config does not have them."""
     return {
