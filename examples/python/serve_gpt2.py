@@ -23,7 +23,7 @@ from typing import Any
 import gpupool
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import AutoTokenizer, GPT2LMHeadModel
 
 SIGNALS = {signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 MAX_TOKENS = 200
@@ -40,21 +40,13 @@ class Release:
         self.folder = folder
         self.device = device
         self.key = gpupool.source_key(folder)
-        self.config = GPT2Config.from_pretrained(folder)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
 
-    def attach(self) -> tuple[GPT2LMHeadModel, gpupool.Bundle]:
-        with torch.device("meta"):
-            model = GPT2LMHeadModel(self.config)
-        bundle = gpupool.torch.attach_or_load(
-            gpupool.connect(label="gpt2 worker"),
-            "gpt2",
-            model,
-            lambda: GPT2LMHeadModel.from_pretrained(self.folder),
-            device=self.device,
-            source_key=self.key,
+    def model(self) -> GPT2LMHeadModel:
+        """gpupool.transformers.from_pretrained() would take the files as they are now, and not wait for SIGHUP."""
+        return gpupool.torch.shared(
+            "gpt2", lambda: GPT2LMHeadModel.from_pretrained(self.folder), device=self.device, source_key=self.key
         )
-        return model, bundle
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -78,7 +70,8 @@ class Handler(BaseHTTPRequestHandler):
 class Worker:
     def __init__(self, release: Release) -> None:
         self.tokenizer = release.tokenizer
-        self.model, self.bundle = release.attach()
+        self.model = release.model()
+        self.bundle = gpupool.torch.bundle_of(self.model)
 
     def complete(self, prompt: str, tokens: int = 20, logits: bool = False) -> dict[str, object]:
         inputs = self.tokenizer(prompt, return_tensors="pt").to(self.model.device)

@@ -13,7 +13,7 @@ import gpupool
 import safetensors.torch
 import torch
 import torch.multiprocessing
-from model_files import gpt2_file
+from pretrained import gpt2_file
 
 SHAPE = (1024, 1024)
 TARGET = 10

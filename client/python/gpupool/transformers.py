@@ -89,7 +89,8 @@ def _device(device: object, device_map: object) -> int:
         mapped = [device] if device is not None else list(range(torch.cuda.device_count())) or ["host"]
     else:
         mapped = [device_map]
-    ordinals = {"disk" if each == "disk" else _shared.device_for_torch(each) for each in [*mapped, device or mapped[0]]}
+    mapped += [] if device is None else [device]
+    ordinals = {"disk" if each == "disk" else _shared.device_for_torch(each) for each in mapped}
     if len(ordinals) != 1 or not isinstance(ordinal := ordinals.pop(), int):
         raise InvalidError(
             f"device_map={device_map!r} may spread the model, but a shared model is on one device; give only device="

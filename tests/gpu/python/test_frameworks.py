@@ -6,7 +6,9 @@ Neither runs on the fake driver. With GPUPOOL_REHEARSAL=1, the tests that can do
 import importlib.util
 import multiprocessing
 import os
+import tempfile
 import unittest
+import unittest.mock
 from multiprocessing.reduction import ForkingPickler
 
 import gpupool
@@ -25,6 +27,14 @@ def make_model():
     model = torch.nn.Sequential(torch.nn.Embedding(64, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 64))
     model[2].weight = model[0].weight
     return model.to(torch.bfloat16)
+
+
+def make_trainee():
+    """In training mode, its batch norm writes to its buffers."""
+    torch.manual_seed(1)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.LSTM(8, 8))
+    model.scale = torch.ones(1)
+    return model
 
 
 def be_slow(stream):
@@ -93,6 +103,38 @@ class PyTorch(WithPool):
         self.assertEqual(model[1].weight[0].item(), 2)
         self.assertTrue(gpupool.torch.is_shared(model, private="1.*"))
         self.assertFalse(gpupool.torch.is_shared(model.half(), private="1.*"))
+
+    def test_a_whole_object_is_shared_from_the_host_or_the_device(self):
+        for name, its_device in ("moved", "cpu"), ("placed", DEVICE):
+            for _ in range(2):
+                model = gpupool.torch.shared(name, lambda on=its_device: make_trainee().to(on), device=DEVICE)
+                plain, inputs = make_trainee().to(DEVICE), torch.rand(4, 8, device=DEVICE)
+                self.assertEqual((model.scale.device.type, model[0].weight.device), ("cpu", torch.device(DEVICE)))
+                self.assertTrue(model(inputs)[0].equal(plain(inputs)[0]))
+                self.assertTrue(model[1].running_mean.equal(plain[1].running_mean))
+                self.assertTrue(gpupool.torch.is_shared(model, private=["1.running_*", "1.num_*"]))
+
+    @needs_gpu
+    def test_the_loader_keeps_no_gpu_memory_even_if_the_model_does_not_fit_twice(self):
+        before = torch.cuda.memory_allocated()
+        with unittest.mock.patch("torch.cuda.mem_get_info", return_value=(0, 0)):
+            ones = gpupool.torch.shared("tight", lambda: torch.ones(16 * MIB, device=DEVICE), device=DEVICE)
+        self.assertEqual(torch.cuda.memory_allocated(), before)
+        self.assertEqual(ones.sum().item(), 16 * MIB)
+        with self.assertRaisesRegex(gpupool.InvalidError, "give that as device="):
+            gpupool.torch.shared("on the host", lambda: torch.ones(1, device=DEVICE))
+
+    @unittest.skipUnless(importlib.util.find_spec("transformers"), "needs Transformers")
+    def test_from_pretrained(self):
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        folder, tokens = self.enterContext(tempfile.TemporaryDirectory()), torch.arange(8, device=DEVICE)[None]
+        GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=48)).save_pretrained(folder)
+        plain = GPT2LMHeadModel.from_pretrained(folder, dtype=torch.bfloat16).to(DEVICE)
+        for created in True, False:
+            model = gpupool.transformers.from_pretrained(GPT2LMHeadModel, folder, dtype=torch.bfloat16, device=DEVICE)
+            self.assertEqual(gpupool.torch.bundle_of(model).created, created)
+            self.assertTrue(model(tokens).logits.equal(plain(tokens).logits) and gpupool.torch.is_shared(model))
 
     @needs_gpu
     def test_both_interfaces_give_views_behind_the_default_stream(self):

@@ -181,5 +181,10 @@ def test_mistakes_are_named(folder, pool):
     assert pool.bundles() == []
 
 
+def test_the_benchmark_runs():
+    command = [sys.executable, ROOT / "tests/python/bench_models.py", "--quick"]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.count("times faster") == 2
+
+
 def test_a_sample_of_the_census():
     subprocess.run([sys.executable, ROOT / "tests/python/census.py", "--sample", "10"], check=True)

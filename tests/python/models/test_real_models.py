@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from gpupool.torch import attach, attach_or_load, bundle_of, is_shared, shared, unshared
-from model_files import FLAN_T5, GPT2, MINI_LM, RESNET, SMOL_LM, WHISPER, gpt2_file
+from pretrained import FLAN_T5, GPT2, MINI_LM, RESNET, SMOL_LM, WHISPER, gpt2_file
 from support import ctl
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 from workers import in_a_new_worker, must_not_load

@@ -14,7 +14,7 @@ from pathlib import Path
 import gpupool
 import pytest
 import torch
-from model_files import FILES, gpt2_file
+from pretrained import FILES, gpt2_file
 from support import MIB, ROOT, wait_until
 from transformers import AutoTokenizer, GPT2LMHeadModel
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import json
 import multiprocessing
 import os
 import threading
@@ -198,6 +199,20 @@ def test_weights_that_each_process_packs_are_exact_and_reported():
     for model in twice(load):
         assert model(torch.ones(1, 8)).equal(load()(torch.ones(1, 8)))
         assert unshared(model) == ["0._packed_params._packed_params"]
+
+
+def test_what_goes_to_a_gpu(fake, pool):
+    """PyTorch cannot run on the fake driver. The bytes take the way that they do when a model does not fit twice."""
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4).eval())
+    model.cache, model.view = torch.rand(4), model[0].weight.detach()[1:]
+    snapshot = gpupool.torch._snapshot.Snapshot(model, -1)
+    snapshot.move_to_host()
+    with pool._open_or_draft("m", 0, {"device": "cuda:0"}) as draft:
+        snapshot.fill(draft)
+        bundle = draft.commit()
+    assert all(bundle[name].read() == tensor.numpy().tobytes() for name, tensor in model.state_dict().items())
+    copied = [list(bundle)[index] for index in json.loads(bundle.metadata["gpupool.snapshot"])["scratch"]]
+    assert sorted(copied) == ["1.num_batches_tracked", "1.running_mean", "1.running_var", "cache"]
 
 
 def with_part(part):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from gpupool._arguments import HOST
+from gpupool._array import Array
 from gpupool.torch import _slots
 
 
@@ -53,6 +54,10 @@ def extent_of(tensor: torch.Tensor) -> Extent | None:
 def bytes_of(storage: torch.UntypedStorage) -> bytes:
     """Of a storage on the host. bytes() would ask for them one by one."""
     return bytes((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+
+
+def flat_bytes(array: Array) -> torch.Tensor:
+    return array.view("uint8", array.nbytes).torch()
 
 
 def parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -131,6 +131,7 @@ def _publish(
     with draft:
         snapshot = _snapshot.Snapshot(_on_device(loader(), device), device)
         if device != HOST:
+            torch.cuda.synchronize(device)  # the loader may have used any stream
             _free_unused_memory(device)
             if torch.cuda.mem_get_info(device)[0] < snapshot.nbytes + _GPU_MARGIN_BYTES:
                 snapshot.move_to_host()
@@ -162,7 +163,8 @@ def _moved(value: Any, device: torch.device) -> object:
     if isinstance(value, dict):
         return type(value)((key, _moved(each, device)) for key, each in value.items())
     if callable(getattr(value, "to", None)):
-        return value.to(device)
+        moved = value.to(device)
+        return value if moved is None else moved
     if _slots.slots(value):
         raise InvalidError(f"a {type(value).__name__} has no to(), so its loader must put it on {device}")
     return value

@@ -1,7 +1,7 @@
 """A snapshot is a whole Python object as a bundle: its tensors' bytes in the blocks, and a pickle of all the rest.
 
 The pickle is in the metadata, which the kernel has sealed. In a block on a GPU, any reader could change it.
-docs/python.md has the format.
+docs/models.md has the format.
 """
 
 import base64
@@ -93,7 +93,7 @@ class Snapshot:
                 data = piece.data[start - piece.offset :]
                 done = start + data.numel()
                 if data.is_cuda:
-                    draft[block.tag].view("uint8").torch()[start:done].copy_(data)
+                    _memory.flat_bytes(draft[block.tag])[start:done].copy_(data)
                 elif data.numel():
                     fills.append((index, start, data.data_ptr(), data.numel()))
         _core.bundle_fill(draft._handle, tuple(fills))
@@ -160,7 +160,7 @@ class _Unpickler(pickle.Unpickler):
         copied = {block for name in _slots.matching(names, private) for block in names[name]}
         if bundle._device != HOST:
             copied.update(description["scratch"])
-        self._copies = {index: self._blocks[index].view("uint8").torch().clone() for index in copied}
+        self._copies = {index: _memory.flat_bytes(self._blocks[index]).clone() for index in copied}
         arrays = map(self._array, description["arrays"])
         super().__init__(io.BytesIO(base64.b64decode(bundle.metadata[SNAPSHOT_PICKLE])), buffers=arrays)
 

@@ -17,7 +17,7 @@ from gpupool._errors import InvalidError
 from gpupool.torch import _memory, _modes, _slots, _transformers
 from gpupool.torch._slots import Patterns, Slot
 
-# Metadata keys. docs/python.md has their formats.
+# Metadata keys. docs/models.md has their formats.
 NON_PERSISTENT = "gpupool.non_persistent"
 MODULE = "gpupool.module"
 SNAPSHOT, SNAPSHOT_PICKLE = "gpupool.snapshot", "gpupool.snapshot.pickle"
@@ -146,7 +146,7 @@ class Tensors:
         """And with it all that is tied to it. Before any of them is asked for."""
         original = self.original(name)
         if original not in self._copies:
-            self._copies[original] = self.bundle[original].view("uint8").torch().clone()
+            self._copies[original] = _memory.flat_bytes(self.bundle[original]).clone()
 
     def is_private(self, name: str) -> bool:
         return self.original(name) in self._copies

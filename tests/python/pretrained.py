@@ -10,6 +10,7 @@ SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "timm/resnet18.a1_in1k"
+FILES = ("config.json", "model.safetensors", "tokenizer.json")  # that GPT-2 needs
 
 
 def gpt2_file(name):

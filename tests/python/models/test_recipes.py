@@ -1,0 +1,87 @@
+"""The recipes of docs/python.md, as they stand there."""
+
+import concurrent.futures
+import ctypes
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+import transformers
+from pretrained import GPT2
+from support import PATIENCE_S, ROOT, ctl, wait_until
+
+
+def recipe(heading):
+    return re.search(rf"### {heading}\n+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+
+
+def ask(listener, text):
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(PATIENCE_S)
+        client.connect(listener.getsockname())
+        client.sendall(f"POST / HTTP/1.0\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+        return client.makefile("rb").read().partition(b"\r\n\r\n")[2].decode()
+
+
+def test_gunicorn(daemon, tmp_path):
+    def bundles():
+        return json.loads(ctl("ls", "--json"))["bundles"]
+
+    def workers():
+        return {holder["pid"] for bundle in bundles() if bundle["version"] for holder in bundle["holders"]}
+
+    torch.manual_seed(1)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=48, initializer_range=1.0)).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "model")
+    expected = tokenizer.decode(model.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=8)[0])
+    (tmp_path / "app.py").write_text(recipe("gunicorn"))
+
+    with socket.create_server(str(tmp_path / "http"), family=socket.AF_UNIX) as listener:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "gunicorn", "--workers=2", f"--bind=fd://{listener.fileno()}", "app:app"],
+            cwd=tmp_path,
+            env=os.environ | {"MODEL": "model", "HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)},
+            pass_fds=[listener.fileno()],
+        )
+        try:
+            wait_until(lambda: len(workers()) == 2)
+            victim = min(workers())
+            os.kill(victim, signal.SIGKILL)
+            wait_until(lambda: len(workers() - {victim}) == 2)
+            with concurrent.futures.ThreadPoolExecutor(4) as clients:
+                assert set(clients.map(ask, [listener] * 8, ["Hello"] * 8)) == {expected}
+            assert [bundle["version"] for bundle in bundles()] == [1]
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def test_onnx_runtime(daemon, tmp_path):
+    matrix, row = np.random.default_rng(1).random((2, 64, 64), "f4")
+    ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (64, 64))] for name in "xy"]
+    product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    graph = onnx.helper.make_graph([product], "g", *ends, [onnx.numpy_helper.from_array(matrix, "w")])
+    path = str(tmp_path / "model.onnx")
+    onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
+
+    names = {}
+    exec(recipe("ONNX Runtime"), names)
+    (first, weights), (second, _kept) = (names["shared_session"](path, "m") for _ in range(2))
+    expected = onnxruntime.InferenceSession(path).run(None, {"x": row})
+    assert np.array_equal(first.run(None, {"x": row}), expected)
+
+    # The session reads the mapping itself, and no copy of it.
+    assert names["gpupool"]._mappings.locate(-1, weights["w"].data_ptr())
+    ctypes.memset(weights["w"].data_ptr(), 0, matrix.nbytes)
+    assert not np.any(first.run(None, {"x": row}))
+    assert np.array_equal(second.run(None, {"x": row}), expected)
