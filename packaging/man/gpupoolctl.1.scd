@@ -53,7 +53,9 @@ each user holds.
 List the clients, the largest holder first, with their user, pid, age, command,
 cgroup and bytes on each device. *nvidia-smi*(1) blames the daemon for all
 pooled memory; this says whose it is. Shared memory counts in full for each.
-Freed memory that waits for a client's next call is listed under the table.
+Freed memory that waits for a client's next call is listed under the table. So are
+the held tickets, by sender: memory that has been sent and not yet received,
+such as arrays on a Python queue.
 
 *--json*
 	Print JSON.
@@ -76,6 +78,11 @@ is still reserved, and who did not answer. Memory in use is never touched.
 
 *--device* _DEVICE_
 	Only this device.
+
+*--tickets*
+	First drop the held tickets that *clients* lists. A receiver that comes for
+	one later gets an error. Root and the daemon's user drop everyone's, and
+	others only their own.
 
 *--json*
 	Print JSON.

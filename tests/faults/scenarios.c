@@ -1,5 +1,8 @@
 #include "tests/faults/scenarios.h"
 
+#include <fcntl.h>
+#include <gpupool/binding.h>
+
 enum {
     SIZE = 3000,
     CELLS = 2,
@@ -90,6 +93,28 @@ static bool tickets(struct contexts *contexts)
     ok &= OK(gpupool_free(contexts->second, opened));
     ok &= OK(gpupool_free(contexts->first, next));
     return ok && OK(gpupool_trim(contexts->second)) && OK(gpupool_trim(contexts->first));
+}
+
+static bool holds_with_a_pipe(struct contexts *contexts)
+{
+    gpupool_hold_options options = {.struct_size = sizeof(options), .hold_ms = -1, .flags = GPUPOOL_HOLD_WATCH};
+    void *memory = NULL, *opened = NULL;
+    gpupool_ticket ticket;
+    uint64_t hold;
+    int ends[2];
+
+    MUST(pipe2(ends, O_CLOEXEC) == 0 && write(ends[1], "m", 1) == 1);
+    options.ticket = &ticket;
+    options.fd = ends[1];
+    bool ok = OK(gpupool_alloc(contexts->first, test_device, SIZE, &memory)) && fill(memory, 4) &&
+              OK(gpupool_share(contexts->first, memory, NULL, &ticket)) &&
+              OK(gpupool_hold(contexts->first, &options, &hold));
+    ok &= OK(gpupool_free(contexts->first, memory));
+    ok = ok && OK(gpupool_open(contexts->second, &ticket, &opened, NULL)) && holds(opened, 4);
+    ok &= OK(gpupool_free(contexts->second, opened));
+    close(ends[0]);
+    close(ends[1]);
+    return ok;
 }
 
 /* Enough of them for the library to leave its shares and releases in shared memory. */
@@ -192,11 +217,8 @@ static bool channels(struct contexts *contexts)
     return ok;
 }
 
-const struct scenario scenarios[] = {{"allocation", allocation},
-                                     {"tickets", tickets},
-                                     {"notes", many_tickets},
-                                     {"bundles", bundles},
-                                     {"channels", channels}};
+const struct scenario scenarios[] = {{"allocation", allocation}, {"tickets", tickets}, {"holds", holds_with_a_pipe},
+                                     {"notes", many_tickets},    {"bundles", bundles}, {"channels", channels}};
 
 bool scenario_run(const struct scenario *scenario, struct contexts *contexts)
 {

@@ -19,7 +19,7 @@ struct scenario {
 };
 
 enum {
-    SCENARIOS = 5
+    SCENARIOS = 6
 };
 
 extern const struct scenario scenarios[SCENARIOS];

@@ -65,6 +65,14 @@ def own_clients():
     return [client for client in json.loads(ctl("clients", "--json"))["clients"] if client["pid"] == os.getpid()]
 
 
+def senders():
+    return json.loads(ctl("clients", "--json"))["senders"]
+
+
+def held_tickets():
+    return sum(sender["tickets"] for sender in senders())
+
+
 def deferred_bytes():
     """What `gpupoolctl clients` shows as waiting for this process's next call."""
     return sum(each["deferred_bytes"] for client in own_clients() for each in client["devices"])

@@ -1,10 +1,17 @@
+"""What arrives, and in which way. test_queue_holds.py has the time between sending and receiving."""
+
+import dataclasses
 import multiprocessing
+import multiprocessing.connection
+import socket
+import subprocess
+import threading
 from multiprocessing.reduction import ForkingPickler
 
 import gpupool
 import numpy as np
 import pytest
-from support import MIB, PATIENCE_S, is_all_returned, wait_until
+from support import MIB, PATIENCE_S, PROGRAMS, held_tickets, is_all_returned, leased_bytes, run_python, wait_until
 
 
 def cross(value):
@@ -48,10 +55,8 @@ def test_other_arrays_travel_as_before(pool):
         assert (type(cross(array)), cross(array).tolist()) == (type(array), array.tolist())
 
 
-def test_what_has_no_ticket_arrives_as_a_copy(pool):
+def test_empty_arrays_arrive(pool):
     block = pool.publish("b", {"x": np.arange(6).reshape(2, 3)})["x"]
-    assert cross(block).numpy().tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert cross(block.numpy().T).tolist() == [[0, 3], [1, 4], [2, 5]]
     assert cross(block.numpy()[:0]).shape == (0, 3)
     with gpupool.local_daemon():
         later = gpupool.connect()  # whose daemon has nothing to do with it, and is gone
@@ -59,15 +64,215 @@ def test_what_has_no_ticket_arrives_as_a_copy(pool):
     later.close()
 
 
-def test_an_array_that_nobody_receives_is_let_go(daemon):
-    pool = gpupool.connect(queue_hold=0.05)
-    message = ForkingPickler.dumps(pool.empty(MIB))
-    wait_until(lambda: is_all_returned(pool))
-    with pytest.raises(gpupool.NotFoundError):
-        ForkingPickler.loads(message)
-
-
 def test_trimming_returns_the_memory_of_received_arrays(pool, device):
     pickled = ForkingPickler.dumps(pool.array(b"abc", device=device))
     assert ForkingPickler.loads(pickled).read() == b"abc"
+    assert is_all_returned(pool)
+
+
+def test_an_item_holds_and_opens_a_buffer_once(pool):
+    buffer = pool.array(np.arange(100))
+    pickled = ForkingPickler.dumps([buffer, *buffer.numpy().reshape(50, 2)])
+    assert held_tickets() == 1
+    whole, *rows = ForkingPickler.loads(pickled)
+    rows[49][1] = -1
+    assert whole.numpy()[99] == buffer.numpy()[99] == -1
+
+
+def test_a_cell_arrives_as_a_copy_and_goes_back_to_its_producer(pool, device):
+    with pool.consumer("c") as consumer, pool.producer("c", 3, device=device, cells=1) as producer:
+        producer.send(b"abc")
+        with consumer.receive() as cell:
+            pickled = ForkingPickler.dumps(cell)
+        producer.send(b"xyz", timeout=PATIENCE_S)
+        consumer.receive().close()
+    arrived = ForkingPickler.loads(pickled)
+    assert (arrived.read(), arrived.device, arrived.readonly) == (b"abc", device, False)
+
+
+def test_contexts_with_either_kind_of_sharing_send_to_one_process(daemon, fake):
+    for sharing in "ipc", "vmm":
+        with gpupool.connect(sharing=sharing) as pool:
+            assert cross(pool.array(sharing.encode(), device="cuda:0")).read() == sharing.encode()
+
+
+# ---- Bundles ----
+
+
+def test_a_block_arrives_as_its_own_version_without_a_copy(pool, device):
+    first = pool.publish("b", {"pad": b"..", "x": np.arange(MIB)}, device=device)
+    while_current = ForkingPickler.dumps([first["x"], first["x"].view(shape=2, offset=8)])
+    pool.publish("b", {"x": np.zeros(3)}, device=device, replace=True).close()
+    once_replaced = ForkingPickler.dumps(first["x"])
+    assert (held_tickets(), leased_bytes()) == (2, 0)
+    first.close()
+    pool.remove_bundle("b")
+    pool.trim()
+
+    block, part = ForkingPickler.loads(while_current)
+    assert (type(block), block.tag, block.device, block.readonly) == (gpupool.Block, "x", device, True)
+    assert (part.address - block.address, part.read(), part.readonly) == (8, np.arange(1, 3).tobytes(), True)
+    del block, part
+    assert ForkingPickler.loads(once_replaced).read() == np.arange(MIB).tobytes()
+    pool.trim()
+    wait_until(lambda: not pool.bundles())
+
+
+def test_writing_to_one_item_of_a_bundle_changes_nothing_else(pool):
+    view = pool.publish("b", {"x": np.arange(4)})["x"].numpy()
+    first, second = cross(view), cross(view)
+    first[0] = 9
+    assert (first[0], second[0], view[0], leased_bytes()) == (9, 0, 0, 0)
+    assert cross(first).tolist() == [9, 1, 2, 3]
+
+
+def test_a_receiver_may_keep_more_items_than_it_may_have_mappings(pool, monkeypatch):
+    def mappings():
+        with open("/proc/self/maps") as maps:
+            return sum("memfd" in line for line in maps)
+
+    monkeypatch.setattr("gpupool._queues.receiving._MAX_MAPPINGS", 5)
+    rows = pool.publish("b", {"x": np.arange(100).reshape(50, 2)})["x"].numpy()
+    before = mappings()
+    kept = [cross(row) for row in rows]
+    assert np.array_equal(kept, rows) and mappings() - before < 20
+
+
+def test_the_hosts_copy_of_a_gpus_bundle_arrives_on_the_host(pool, fake):
+    block = pool.publish("b", {"x": b"abc"}, device="cuda:0", ready=True)["x"]
+    with pool.open_bundle("b"):
+        assert (cross(block).device, cross(block).read()) == (block.device, b"abc")
+
+
+# ---- When a reference or a copy is not to be had ----
+
+
+def kinds_of_arrays(pool, consumer, producer):
+    producer.send(np.arange(4))
+    arrays = [pool.array(np.arange(4)), pool.publish("b", {"x": np.arange(4)})["x"], consumer.receive()]
+    return arrays + [array.numpy() for array in arrays]
+
+
+def assert_all_cross_a_queue(arrays):
+    queue = multiprocessing.Queue()
+    for array in arrays:
+        queue.put(array)
+    arrived = [queue.get(timeout=PATIENCE_S) for _ in arrays]
+    assert [isinstance(each, gpupool.Array) for each in arrived] == [isinstance(each, gpupool.Array) for each in arrays]
+    assert all(np.array(each).tolist() == [0, 1, 2, 3] for each in arrived)
+    return arrived
+
+
+def test_no_item_is_lost_to_a_full_pool():
+    with gpupool.local_daemon(max_size="8MiB"), gpupool.connect(alloc_timeout=None) as pool:
+        consumer, producer = pool.consumer("c"), pool.producer("c", 4, "int64")
+        arrays, filler = kinds_of_arrays(pool, consumer, producer), pool.empty(2 * MIB)
+        with pytest.raises(gpupool.NoMemoryError):
+            gpupool.connect().empty(1)
+        cell = assert_all_cross_a_queue(arrays)[2]
+        assert np.from_dlpack(cross(cell), copy=True).tolist() == [0, 1, 2, 3]
+        cell.close()
+        assert cell.closed and not filler.closed
+
+
+def test_no_item_is_lost_to_a_daemon_that_has_gone_or_is_new(tmp_path, monkeypatch):
+    def start():
+        started = subprocess.Popen([PROGRAMS / "gpupoold", "--config=/dev/null"], stderr=subprocess.DEVNULL)
+        daemons.append(started)
+        wait_until(lambda: subprocess.run([PROGRAMS / "gpupoolctl", "stats"], capture_output=True).returncode == 0)
+
+    monkeypatch.setenv("GPUPOOL_SOCKET", str(tmp_path / "socket"))
+    daemons = []
+    try:
+        start()
+        pool = gpupool.connect()
+        consumer, producer = pool.consumer("c"), pool.producer("c", 4, "int64")
+        arrays = kinds_of_arrays(pool, consumer, producer)
+        on_its_way = ForkingPickler.dumps(arrays[0])
+        daemons[0].kill()
+        daemons[0].wait()
+        assert_all_cross_a_queue(arrays)
+        start()
+        assert type(assert_all_cross_a_queue(arrays)[0]) is gpupool.Buffer
+        with pytest.raises(gpupool.NotFoundError, match="has crashed"):
+            ForkingPickler.loads(on_its_way)
+        pool.close()
+    finally:
+        for each in daemons:
+            each.terminate()
+            each.wait()
+
+
+def test_a_forked_child_sends_what_it_inherited(daemon):
+    printed = run_python("""
+        import multiprocessing, numpy
+        pool, fork = gpupool.connect(), multiprocessing.get_context("fork")
+        buffer, block = pool.array(numpy.arange(1 << 17)), pool.publish("b", {"x": numpy.arange(1 << 17)})["x"]
+        queue = fork.Queue()
+        child = fork.Process(target=queue.put, args=([buffer, buffer.numpy()[1:], block, block.numpy()[2:]],))
+        child.start()
+        child.join()  # by value they would fill the pipe, and it could not exit
+        print([(type(each).__name__, int(numpy.asarray(each)[0])) for each in queue.get()])
+        """)
+    assert printed == "[('Buffer', 0), ('ndarray', 1), ('Block', 0), ('ndarray', 2)]"
+
+
+def test_an_array_for_another_machine_goes_by_value(pool):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        sender = multiprocessing.connection.Client(server.getsockname())
+        receiver = multiprocessing.connection.Connection(server.accept()[0].detach())
+    with sender, receiver:
+        sender.send(pool.array(np.arange(3)).numpy())
+        pickled = receiver.recv_bytes()
+    assert b"gpupool" not in pickled and ForkingPickler.loads(pickled).tolist() == [0, 1, 2]
+
+
+# ---- Closing an array that is on a Queue ----
+
+
+class Gate:
+    """Keeps a queue's feeder thread from pickling the items behind it."""
+
+    def __init__(self):
+        self.opened = threading.Event()
+
+    def __reduce__(self):
+        assert self.opened.wait(PATIENCE_S)
+        return int, ()
+
+
+@dataclasses.dataclass
+class Batch:
+    data: object
+
+
+class Opaque:
+    def __init__(self, data):
+        self.data = data
+
+
+@pytest.mark.parametrize("kind", [multiprocessing.Queue, multiprocessing.JoinableQueue])
+def test_an_array_may_be_closed_as_soon_as_it_has_been_put(pool, kind):
+    queue, gate = kind(), Gate()
+    queue.put(gate)
+    with pool.array(b"abc") as buffer, pool.array(b"xyz") as hidden:
+        queue.put(buffer)
+        queue.put({"batches": [Batch(buffer)]})
+        queue.put(Opaque(hidden))
+    with pytest.raises(gpupool.ClosedError):
+        queue.put([buffer])
+    gate.opened.set()
+
+    queue.get()
+    assert queue.get().read() == queue.get()["batches"][0].data.read() == b"abc"
+    with pytest.raises(gpupool.ClosedError, match="the sender of this item"):
+        queue.get(timeout=PATIENCE_S)
+    wait_until(lambda: is_all_returned(pool))
+
+
+def test_a_full_queue_does_not_keep_the_array_that_it_refused(pool):
+    queue = multiprocessing.Queue(1)
+    queue.put(0)
+    with pool.empty(1) as buffer, pytest.raises(multiprocessing.queues.Full):
+        queue.put(buffer, block=False)
     assert is_all_returned(pool)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpupool import _buffer, _bundle, _core, _dtypes, _handles
 from gpupool._arguments import HOST
-from gpupool._errors import Error, InvalidError, NoMemoryError, QuotaError
+from gpupool._errors import Error, InvalidError, NoMemoryError
 from gpupool._queues import receiving, route
 from gpupool._queues.connections import connection_for
 from gpupool._queues.places import Place
@@ -74,7 +74,7 @@ class Message:
             self.finish_work(place)
             fill(buffer)
             return Reference(self._hold_ticket(context, settings, buffer.address), 0, size)
-        except (NoMemoryError, QuotaError):
+        except NoMemoryError:
             self._refused[place.device] = size  # a refusal takes a recall, and a model has hundreds of tensors
         except Error:
             pass

@@ -11,7 +11,7 @@ from gpupool import _buffer, _dtypes
 from gpupool._arguments import Shape
 from gpupool._array import Array
 from gpupool._bundle import Block
-from gpupool._errors import ClosedError
+from gpupool._errors import Error
 from gpupool._queues import places, receiving, route
 from gpupool._queues.message import Message
 
@@ -25,12 +25,14 @@ _queued: weakref.WeakKeyDictionary[Array, list[Array]] = weakref.WeakKeyDictiona
 def reduce_array(message: Message, array: Array) -> Any:
     in_feeder = route.is_feeder()
     try:
-        view = _queued[array].pop() if in_feeder and _queued.get(array) else array.view()
-    except ClosedError:
+        return _reduce(message, array, _queued[array].pop() if in_feeder and _queued.get(array) else array.view())
+    except Error as error:  # it has been closed, or its memory cannot be read
         if not in_feeder:
             raise
-        return _raise_closed, (repr(array),)
+        return _raise, (type(error), f"the sender of this item could not pickle {array!r}: {error}")
 
+
+def _reduce(message: Message, array: Array, view: Array) -> Any:
     size, device = view.nbytes, view._device
     place = places.locate(device, view.address) if size else None
     if place and (same := message.refer(place, view.address, size)):
@@ -55,8 +57,8 @@ def _rebuild_by_value(settings: Any, device: int, data: bytearray, dtype: str, s
     return _rebuild(receiving.by_value(settings, device, data), dtype, shape, None)
 
 
-def _raise_closed(array: str) -> None:
-    raise ClosedError(f"{array} was closed by its sender before the queue had pickled it")
+def _raise(kind: type[Error], text: str) -> None:
+    raise kind(text)
 
 
 def keep_while_queued() -> None:

@@ -5,6 +5,7 @@ registers its own before or after us. So we use reducer_override(), which sees e
 """
 
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,8 @@ def watch_frameworks() -> None:
 
 def _reducer_for(kind: type) -> Callable[[Message, Any], Any] | None:
     """A subclass of a framework's array pickles itself. A tensor's does so by way of its storage, which comes here."""
+    if kind is types.MethodType:
+        return tensors.reduce_method
     if kind.__name__ in _NAMES:
         for (module, name), reduce in _REDUCERS.items():
             if getattr(sys.modules.get(module), name, None) is kind:

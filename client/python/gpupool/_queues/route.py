@@ -4,11 +4,9 @@ multiprocessing tells a reducer nothing of that, so this looks at who has called
 know has no route, and what it sends is held until its deadline.
 """
 
-import contextlib
 import os
 import sys
 import threading
-import weakref
 from types import FrameType
 from typing import Any
 
@@ -62,19 +60,14 @@ def _pipe_to_new_process() -> int:
     The child inherits the reading end, which the parent keeps for as long as its Process object. The byte in it is
     never read, so to the daemon the message is on its way until both have closed that end.
     """
+    from multiprocessing import util
     from multiprocessing.context import get_spawning_popen
 
     popen: Any = get_spawning_popen()
     if "_gpupool_pipe" not in vars(popen):
         ends = os.pipe()
-        weakref.finalize(popen, _close, ends).atexit = False
+        util.Finalize(popen, util.close_fds, ends)
         os.write(ends[1], b"\0")
         popen.duplicate_for_child(ends[0])
         popen._gpupool_pipe = ends[1]
     return int(popen._gpupool_pipe)
-
-
-def _close(descriptors: tuple[int, ...]) -> None:
-    for descriptor in descriptors:
-        with contextlib.suppress(OSError):
-            os.close(descriptor)

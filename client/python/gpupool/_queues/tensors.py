@@ -4,9 +4,10 @@ Every kind of tensor is pickled by way of its storage, so it is the storage that
 way would move a host storage into shared memory of its own, which takes all the sender's views of it out of the pool.
 """
 
+import types
 from typing import Any
 
-from gpupool import _core
+from gpupool import _core, _sources
 from gpupool._arguments import HOST
 from gpupool._array import Array
 from gpupool._queues import places
@@ -125,3 +126,14 @@ def _rebuild_sparse(layout: Any, parts: tuple[Any, ...], shape: Any, is_coalesce
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=is_coalesced)
     return torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], shape, layout=layout)
+
+
+def reduce_method(message: Message, method: Any) -> Any:
+    """torchao binds a partial function to each module that it quantises. multiprocessing would ask for its name."""
+    if hasattr(method.__func__, "__name__") or not _sources.is_instance(method.__self__, "torch.nn", "Module"):
+        return NotImplemented
+    return _bind, (method.__func__, method.__self__)
+
+
+def _bind(function: Any, module: object) -> object:
+    return types.MethodType(function, module)
