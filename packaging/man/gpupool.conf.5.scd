@@ -67,8 +67,8 @@ The quota of each user, or of one, by uid or by a login name that exists. With
 	Contexts. By default 2048.
 
 *max_descriptors* = _COUNT_
-	The daemon's descriptors: up to four for a context, and one for a node. By
-	default 65536.
+	The daemon's descriptors: up to four for a context, one for a node, and one
+	for each queue that has arrays on it. By default 65536.
 
 *max_objects* = _COUNT_
 	Bundles, channel parties, tickets and references to them. The first 64

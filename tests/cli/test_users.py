@@ -40,7 +40,7 @@ def test_doctor_names_the_group_to_join(shared, outsider, member):
 
 def test_another_users_clients_are_hidden_and_safe(shared, member):
     holder = shared.hold("alloc", MIB, label="secret")
-    assert shared.json("clients", **member) == {"clients": []}
+    assert shared.json("clients", **member) == {"clients": [], "senders": []}
     assert "shown only to root" in shared.text("clients", **member)
     assert "secret" not in shared.text("stats", "--prometheus", **member)
     assert "only root" in shared.error("evict", "--pid", str(holder.pid), **member)

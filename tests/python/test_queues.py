@@ -179,7 +179,7 @@ def test_no_item_is_lost_to_a_daemon_that_has_gone_or_is_new(tmp_path, monkeypat
     def start():
         started = subprocess.Popen([PROGRAMS / "gpupoold", "--config=/dev/null"], stderr=subprocess.DEVNULL)
         daemons.append(started)
-        wait_until(lambda: subprocess.run([PROGRAMS / "gpupoolctl", "stats"], capture_output=True).returncode == 0)
+        wait_until(lambda: subprocess.call([PROGRAMS / "gpupoolctl", "release"], stderr=subprocess.DEVNULL) == 0)
 
     monkeypatch.setenv("GPUPOOL_SOCKET", str(tmp_path / "socket"))
     daemons = []

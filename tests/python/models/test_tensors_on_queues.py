@@ -117,7 +117,7 @@ def test_random_tensors_arrive_as_those_of_plain_memory_do(pool, source):
             assert signs(arrived[0]) == signs(sent), seed
 
             for _, whole in arrived, expected:
-                whole ^= 1
+                whole.bitwise_xor_(1)
             assert facts(arrived[0]) == facts(expected[0]), seed
             assert (memory.read() != data) == (source in ("buffer", "opened ticket")), seed
             if memory.read() != data:

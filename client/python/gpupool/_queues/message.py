@@ -61,7 +61,7 @@ class Message:
             except Error:  # it is a cell or a draft, or the daemon has gone or has restarted since
                 self._wholes[key] = None
         whole = self._wholes[key]
-        return whole and Reference(whole, address - place.base, size)
+        return None if whole is None else Reference(whole, address - place.base, size)
 
     def copy(self, place: Place, size: int, fill: Callable[[_buffer.Buffer], object]) -> Reference | None:
         """A reference to a new buffer on the same device, which `fill` has written."""

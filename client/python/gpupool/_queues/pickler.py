@@ -22,18 +22,13 @@ _REDUCERS: dict[tuple[str, str], Callable[[Message, Any], Any]] = {
 }
 _NAMES = frozenset(name for _, name in _REDUCERS)
 
-_installed = False
-
 
 def watch_frameworks() -> None:
     """From now on, multiprocessing asks us about every array that it sends."""
-    global _installed
-    if _installed:
-        return
-    _installed = True
-
     from multiprocessing.reduction import ForkingPickler
 
+    if hasattr(ForkingPickler, "_gpupool_message"):
+        return
     plain_dump, earlier = ForkingPickler.dump, getattr(ForkingPickler, "reducer_override", None)
 
     def dump(pickler: Any, value: object, /) -> None:

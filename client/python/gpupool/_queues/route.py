@@ -66,7 +66,7 @@ def _pipe_to_new_process() -> int:
     popen: Any = get_spawning_popen()
     if "_gpupool_pipe" not in vars(popen):
         ends = os.pipe()
-        util.Finalize(popen, util.close_fds, ends)
+        util.Finalize(popen, util.close_fds, ends)  # type: ignore[attr-defined]
         os.write(ends[1], b"\0")
         popen.duplicate_for_child(ends[0])
         popen._gpupool_pipe = ends[1]

@@ -95,6 +95,7 @@ def _reduce_composite(tensor: Any) -> Any:
     """A sparse or nested tensor consists of strided ones, which are pickled one by one."""
     import torch
 
+    parts: tuple[Any, ...]
     if tensor.is_nested:
         tables = tensor._nested_tensor_size(), tensor._nested_tensor_strides(), tensor._nested_tensor_storage_offsets()
         parts = (tensor.values(), *tables)
