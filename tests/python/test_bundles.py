@@ -183,6 +183,31 @@ def test_a_write_to_a_host_bundle_stays_in_its_own_mapping(pool):
     assert [each["x"].read()[0] for each in (earlier, bundle._map_again(), pool.open_bundle("b"))] == [0, 0, 0]
 
 
+def test_so_does_a_write_to_a_view_of_a_draft_after_its_commit(pool):
+    with pool.draft("b", {"x": (4, "uint8")}) as draft:
+        view = draft["x"].numpy()
+        bundle = draft.commit()
+    mapping = gpupool._mappings.locate(-1, view.ctypes.data)
+    assert not mapping.is_written(view.ctypes.data, 4)
+    view += 1
+    assert mapping.is_written(view.ctypes.data, 4)
+    assert bundle["x"].read() == pool.open_bundle("b")["x"].read() == bytes(4)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to change its user")
+def test_writes_are_noticed_where_the_kernel_does_not_show_the_pages(daemon):
+    printed = run_python("""
+        import ctypes, os
+        block = gpupool.connect().publish("b", {"x": bytes(100_000)})["x"]
+        mapping = gpupool._mappings.locate(-1, block.address)
+        os.setuid(4321)
+        print(os.access("/proc/self/pagemap", os.R_OK), mapping.is_written(block.address, block.nbytes))
+        ctypes.memset(block.address + 99_999, 1, 1)
+        print(mapping.is_written(block.address, block.nbytes))
+        """)
+    assert printed == "False False\nTrue"
+
+
 def test_a_child_that_has_given_the_descriptor_away_maps_nothing_else(daemon):
     printed = run_python("""
         import os

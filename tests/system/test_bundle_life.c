@@ -1,4 +1,5 @@
 /* Committing, replacing, removing and closing, and what readers and crashes do to a bundle. */
+#include <gpupool/binding.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -329,6 +330,54 @@ TEST_ON(ON_HOST, a_forked_child_reads_committed_bytes_and_cannot_hold_up_a_commi
     gpupool_disconnect(pool);
     close(ends[1]);
     assert_int_equal(process_wait(child), 0);
+}
+
+TEST(an_open_passes_over_the_version_with_a_given_id)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *bundle;
+
+    sample_publish(pool, "model", MIB, 0x11, NULL);
+    gpupool_bundle_info first = bundle_listed(pool, "model").last;
+    assert_status(gpupool_bundle_open(pool, "model", BUNDLE_OPTIONS(.other_than = first.id, .timeout_ms = 1), &bundle),
+                  GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("no newer version than 1");
+
+    assert_ok(gpupool_bundle_remove(pool, "model"));
+    sample_publish(pool, "model", MIB, 0x22, NULL);
+    assert_ok(gpupool_bundle_open(pool, "model", BUNDLE_OPTIONS(.other_than = first.id), &bundle));
+    assert_int_equal(gpupool_bundle_describe(bundle)->version, first.version);
+    assert_int_equal(gpupool_bundle_describe(bundle)->author, geteuid());
+    assert_sample(bundle, 0x22);
+    bundles_remove_all(pool);
+    gpupool_disconnect(pool);
+}
+
+TEST(only_a_handle_that_asks_keeps_the_descriptor_of_host_memory)
+{
+    daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle_options *keeping = BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_KEEP_DESCRIPTOR);
+    gpupool_bundle *bundles[2] = {sample_draft(pool, "model", MIB, 0x11, keeping)};
+    gpupool_range memory;
+    int fd;
+
+    assert_status(gpupool_bundle_memory(bundles[0], &memory, &fd), GPUPOOL_E_INVALID);
+    assert_ok(gpupool_bundle_commit(bundles[0], NULL));
+    assert_ok(gpupool_bundle_open(pool, "model", keeping, &bundles[1]));
+    for (size_t i = 0; i < ARRAY_SIZE(bundles); i++) {
+        char byte = 0;
+
+        assert_ok(gpupool_bundle_memory(bundles[i], &memory, &fd));
+        assert_ptr_equal(memory.base, block_by_tag(bundles[i], "data").data);
+        assert_int_equal(pread(fd, &byte, 1, 0) == 1 && byte == 0x11, memory.device == GPUPOOL_HOST);
+        assert_int_equal(pwrite(fd, &byte, 1, 0), -1);
+    }
+    assert_ok(gpupool_bundle_memory(sample_open(pool, "model"), &memory, &fd));
+    assert_int_equal(fd, -1);
+    bundles_remove_all(pool);
+    gpupool_disconnect(pool);
 }
 
 ROLE(reader_of_reversed_gpus)

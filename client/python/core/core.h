@@ -90,7 +90,6 @@ void handle_unlock(struct handle *handle);
 /* Converters for "O&". */
 int as_context(PyObject *object, struct handle **out);
 int as_bundle(PyObject *object, struct handle **out);
-int as_mapping(PyObject *object, struct handle **out);
 int as_producer(PyObject *object, struct handle **out);
 int as_consumer(PyObject *object, struct handle **out);
 int as_cell(PyObject *object, struct handle **out);

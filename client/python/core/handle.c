@@ -117,11 +117,6 @@ int as_bundle(PyObject *object, struct handle **out)
     return as_handle(object, HANDLE_BUNDLE, out);
 }
 
-int as_mapping(PyObject *object, struct handle **out)
-{
-    return as_handle(object, HANDLE_MAPPING, out);
-}
-
 int as_producer(PyObject *object, struct handle **out)
 {
     return as_handle(object, HANDLE_PRODUCER, out);

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Hashable, Mapping
 from typing import Any, TypedDict
 
-from gpupool import _arguments, _core, _handles, _sources
+from gpupool import _arguments, _core, _handles, _mappings, _sources
 from gpupool._bundle import Block, Blocks, Bundle
 from gpupool._errors import InvalidError
 
@@ -118,7 +118,8 @@ class Draft(Blocks):
     def commit(self, *, stream: object = None) -> Bundle:
         """Publishes the bundle once the work on `stream` has finished: by default, on every stream.
 
-        The blocks become read-only where they are, so views of them must not be written to any more.
+        The blocks become read-only where they are, so a later write to a view of them changes nothing for others.
+        On a GPU it is fatal.
         """
         with self._lock:
             for key, value in self.metadata.items():
@@ -129,6 +130,7 @@ class Draft(Blocks):
                 _core.bundle_commit(self._handle, stream_handle)
                 for block in list(self._given):
                     block._readonly = True
+                _mappings.adopt_draft(self._handle)
                 return Bundle(self._handle, created=True)
             finally:
                 self.close()

@@ -15,15 +15,15 @@ class Mapping(NamedTuple):
     device: int
     base: int
     size: int
-    original: int  # the base of the library's read-only mapping, which its blocks' addresses refer to
+    original: int  # the base of the library's own mapping, which its blocks' addresses refer to
 
     @property
     def bundle(self) -> _core.Handle:
-        return self.owner.parent if self.device == HOST else self.owner
+        return self.owner if self.base == self.original else self.owner.parent
 
     def is_written(self, address: int, size: int) -> bool:
         """Whether this process has its own copy of any of these bytes."""
-        return self.device == HOST and _core.is_written(self.owner, self.original, address - self.base, size)
+        return self.device == HOST and _core.is_written(self.bundle, self.base, address - self.base, size)
 
 
 # The rest of each Mapping, by its owner.
@@ -36,6 +36,13 @@ def map_bundle(bundle: _core.Handle) -> Mapping:
     rest = (device, owner.pointer if device == HOST else original, size, original)
     _live.add(owner, rest)
     return Mapping(owner, *rest)
+
+
+def adopt_draft(bundle: _core.Handle) -> None:
+    """For a draft that has just been committed, and may have views. They are like any others from now on."""
+    base, size, device = _core.bundle_memory(bundle)
+    _core.allow_writes(bundle)
+    _live.add(bundle, (device, base, size, base))
 
 
 def locate(device: int, address: int) -> Mapping | None:

@@ -26,7 +26,7 @@ __all__ = ["from_pretrained"]
 # They say how files are fetched, and change nothing in the model.
 _FETCHING = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 # They make tensors without leaving a class of theirs in the model, which is how other libraries' versions are noticed.
-_LIBRARIES = ("accelerate", "gguf", "peft", "safetensors")
+_LIBRARIES = ("accelerate", "gguf", "kernels", "peft", "safetensors")
 _ADAPTER = "adapter_config.json"
 _RAISING = {"_raise_exceptions_for_missing_entries": True}
 _SOURCE = "gpupool.transformers.source"  # a metadata key
@@ -108,7 +108,8 @@ def _name(model_class: type, source: str, args: tuple[object, ...], device: int,
     # Processes may number the GPUs differently.
     gpu = None if device == HOST else str(torch.cuda.get_device_properties(device).uuid)
     described = {key: _describe(value, key) for key, value in settings.items()}
-    digest = _digest([_describe([model_class, args, torch.get_default_dtype()], "an argument"), place, gpu, described])
+    surroundings = [torch.get_default_dtype(), os.environ.get("USE_HUB_KERNELS")]
+    digest = _digest([_describe([model_class, args, surroundings], "an argument"), place, gpu, described])
     readable = "".join(each if each.isascii() and each.isprintable() else "_" for each in place)
     return f"transformers/{readable.strip('/')[-_LONGEST_READABLE_NAME:]}/{digest[:16]}"
 

@@ -195,6 +195,32 @@ def test_a_bundle_for_other_layers_is_refused(pool):
     assert_refused(nn.Linear(1, 1), pool.publish("int8", integers), "weight is torch.int8")
 
 
+def test_a_refusal_leaves_a_frozen_config_whole(pool):
+    class Frozen(dict):
+        def update(self, *_):
+            raise TypeError("frozen")
+
+    model = on_meta(Loose)
+    model.config = Frozen(size=2)
+    assert_refused(model, pool.publish("b", Loose().state_dict()), "lacks shift")
+    assert model.config == {"size": 2}
+
+
+def test_a_module_as_the_first_release_stored_it(pool):
+    layer = on_meta(nn.Linear, 1, 1)
+    layer.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
+    blocks = {"weight": torch.ones(1, 1), "bias": torch.ones(1), "table": torch.arange(2.0)}
+    bundle = pool.publish("b", blocks, metadata={"gpupool.non_persistent": '["table"]'})
+    attach(layer, bundle)
+    assert (layer.table.tolist(), list(state_dict(bundle))) == ([0, 1], ["weight", "bias"])
+
+
+def test_a_state_dict_may_be_given_other_arrays(pool):
+    state = nn.Linear(1, 1).state_dict()
+    state["step"] = 7
+    assert pool.publish("b", state)["step"].numpy() == 7
+
+
 def test_a_state_dict_that_is_not_the_weights_is_refused(pool):
     original = nn.Linear(2, 2)
     original.register_state_dict_post_hook(lambda module, state, *_: state.update(weight=state["weight"].T))

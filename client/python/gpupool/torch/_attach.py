@@ -1,10 +1,10 @@
 """Giving a model that the caller has built the tensors of a bundle."""
 
 import contextlib
-import copy
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 
@@ -51,6 +51,7 @@ def attach_or_load(
 
     That is a module or a state_dict. See Context.open_or_publish() and attach().
     """
+    options.pop("ready", None)  # it is opened at once, and the loader would be left with the host's copy
     bundle = pool.open_or_publish(name, loader, timeout=timeout, **options)
     attach(model, bundle, prefix=prefix, private=private, strict=strict)
     return bundle
@@ -186,9 +187,9 @@ def _like(slot: Slot, data: torch.Tensor, *, trains: bool) -> torch.Tensor:
 @contextlib.contextmanager
 def _undone_on_error(model: torch.nn.Module, slots: list[Slot]) -> Iterator[None]:
     """It puts back the modules' attributes, and what is in those that are lists, dicts or sets."""
-    containers: list[object] = [vars(module) for module in model.modules()]
+    containers: list[Any] = [vars(module) for module in model.modules()]
     containers += [value for module in model.modules() for value in vars(module).values()]
-    saved = [(each, copy.copy(each) if each else ()) for each in containers if isinstance(each, dict | list | set)]
+    saved = [(each, each.copy()) for each in containers if type(each) in (dict, OrderedDict, list, set)]
     try:
         yield
     except BaseException:

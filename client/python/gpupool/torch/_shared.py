@@ -99,8 +99,8 @@ def connect_unless_given(pool: Context | None) -> Context:
         return connect() if pool is None else pool
     except NoDaemonError as error:
         raise NoDaemonError(
-            f"{error}. Without the service, start `gpupoold --socket /tmp/gpupool.sock` and give the workers "
-            "GPUPOOL_SOCKET=/tmp/gpupool.sock, or start them inside `with gpupool.local_daemon():`"
+            f"{error}. Without the service, start `gpupoold --socket ~/gpupool.sock` and give the workers "
+            "GPUPOOL_SOCKET=~/gpupool.sock, or start them inside `with gpupool.local_daemon():`"
         ) from None
 
 

@@ -56,9 +56,12 @@ def contents_of(source: Any) -> tuple[dict[str, Any], dict[str, str]]:
     state = dict(source.state_dict() if details.from_module else source)
     others = _beyond_the_state(source, state, details) if details.from_module else {}
     for tag, value in list((state | others).items()):
+        is_extra_state = str(tag).rpartition(".")[2] == EXTRA_STATE
         if not isinstance(value, torch.Tensor):
-            raise InvalidError(f"{tag!r} cannot be stored: it is a {type(value).__name__}, not a tensor. {USE_SHARED}")
-        if tag.rpartition(".")[2] == EXTRA_STATE and value.is_cpu:
+            if is_extra_state or details.from_module:
+                raise InvalidError(f"{tag!r} cannot be stored: it is a {type(value).__name__}, no tensor. {USE_SHARED}")
+            continue
+        if is_extra_state and value.is_cpu:
             details.on_host.append(tag)
         if (permuted := _in_memory_order(value)) is not None:
             details.strides[tag] = list(value.stride())
