@@ -18,7 +18,7 @@ from gpupool._bundle import source_key
 from gpupool._context import Context
 from gpupool._draft import BundleOptions
 from gpupool._errors import InvalidError
-from gpupool.torch import _memory, _shared, _transformers
+from gpupool.torch import _memory, _shared, _slots, _transformers
 from gpupool.torch._slots import Patterns
 
 __all__ = ["from_pretrained"]
@@ -27,6 +27,8 @@ __all__ = ["from_pretrained"]
 _FETCHING = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 # They make tensors without leaving a class of theirs in the model, which is how other libraries' versions are noticed.
 _LIBRARIES = ("accelerate", "gguf", "kernels", "peft", "safetensors")
+_OTHER_FILES = (".*", "*.log", "*.out", "*.err", "*.md")
+_OTHER_FOLDERS = (".*", "__pycache__", "checkpoint-*", "logs", "runs", "wandb")
 _ADAPTER = "adapter_config.json"
 _RAISING = {"_raise_exceptions_for_missing_entries": True}
 _SOURCE = "gpupool.transformers.source"  # a metadata key
@@ -59,7 +61,8 @@ def from_pretrained(
     pool = _shared.connect_unless_given(pool)  # before anything is downloaded
     name, key = _name(model_class, source, model_args, ordinal, kwargs), _key(source, kwargs)
     # Quantisers put a model on a GPU unless they are told otherwise. A model that loads without a map is moved later.
-    if (ordinal != HOST or kwargs.get("quantization_config") is not None) and is_accelerate_available():
+    takes_a_map = issubclass(model_class, transformers.PreTrainedModel) or model_class.__name__.startswith("AutoModel")
+    if takes_a_map and is_accelerate_available() and (torch.cuda.is_available() or "quantization_config" in kwargs):
         kwargs["device_map"] = {"": str(_memory.torch_device(ordinal))}
 
     def load() -> object:
@@ -74,7 +77,7 @@ def from_pretrained(
 
 def _respell(loaded: object, theirs: str, source: str) -> None:
     """The worker that loaded may have had another path to the same folder, relative to another working directory."""
-    for _, model in _transformers.models_in(loaded) if theirs != source else []:
+    for _, model in _transformers.models_among(_slots.modules(loaded)) if theirs != source else []:
         for holder in (model, model.config):
             if holder.name_or_path == theirs:
                 holder.name_or_path = source
@@ -87,6 +90,8 @@ def _device(device: object, device_map: object) -> int:
         mapped = list(device_map.values())
     elif device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         mapped = [device] if device is not None else list(range(torch.cuda.device_count())) or ["host"]
+    elif device_map == "cuda" and "LOCAL_RANK" in os.environ:  # as Transformers reads it under torchrun
+        mapped = [f"cuda:{os.environ['LOCAL_RANK']}"]
     else:
         mapped = [device_map]
     mapped += [] if device is None else [device]
@@ -156,7 +161,7 @@ def _files_of(source: str, kwargs: dict[str, Any]) -> list[str]:
         return cached_file(source, file, **(where | {"_raise_exceptions_for_missing_entries": False} | more))
 
     if os.path.isdir(source):
-        state, adapter = source_key(Path(source, where.get("subfolder", ""))), find(_ADAPTER)
+        state, adapter = _state_of(Path(source, where.get("subfolder", ""))), find(_ADAPTER)
     else:
         # The last try raises Transformers' own error.
         gguf = kwargs.get("gguf_file")
@@ -167,6 +172,19 @@ def _files_of(source: str, kwargs: dict[str, Any]) -> list[str]:
     base = adapter and json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
     has_own_base = os.path.isfile(os.path.join(source, "config.json"))
     return [state] + (_files_of(base, kwargs) if base and base != source and not has_own_base else [])
+
+
+def _state_of(folder: Path) -> str:
+    """As source_key(folder), but a server or a trainer that writes beside the model does not change it."""
+    entries = sorted(
+        each for each in folder.iterdir() if not any(map(each.match, _OTHER_FOLDERS if each.is_dir() else _OTHER_FILES))
+    )
+    # Given by name, an index would need its shards, and saving a model whole leaves its old index behind.
+    indexes = [each for each in entries if each.is_file() and "index" in each.name and each.suffix == ".json"]
+    others = [each for each in entries if each not in indexes]
+    return _digest(
+        [source_key(*others or [folder]), *(hashlib.sha256(each.read_bytes()).hexdigest() for each in indexes)]
+    )
 
 
 def _version_of(library: str) -> str | None:

@@ -1,6 +1,7 @@
 """attach() and publish() are exact, or refuse and change nothing."""
 
 import copy
+import types
 
 import gpupool
 import numpy as np
@@ -204,6 +205,32 @@ def test_a_refusal_leaves_a_frozen_config_whole(pool):
     model.config = Frozen(size=2)
     assert_refused(model, pool.publish("b", Loose().state_dict()), "lacks shift")
     assert model.config == {"size": 2}
+
+
+def test_what_a_module_reaches_through_other_objects_is_not_stored_but_follows_its_weights(pool):
+    def build():
+        model = nn.Linear(2, 2)
+        model.optimiser = torch.optim.Adam(model.parameters())
+        model.trainer = types.SimpleNamespace(data=torch.ones(1000, device="cpu"))
+        return model
+
+    original, model = build(), on_meta(build)
+    original(torch.ones(2)).sum().backward()
+    original.optimiser.step()
+    bundle = pool.publish("b", original)
+    attach(model, bundle)
+    assert list(bundle) == ["weight", "bias"] and model.optimiser.param_groups[0]["params"][0] is model.weight
+    model.trainer.data = torch.ones(1, device="meta")
+    assert_refused(model, bundle, "lacks trainer.data")
+
+
+def test_a_cache_is_not_attached_without_its_position(pool):
+    def build(position):
+        model = nn.Linear(1, 1)
+        model.cache, model.position = torch.full((4,), float(position)), position
+        return model
+
+    assert_refused(build(0), pool.publish("b", build(3)), "cache .* goes with position = 3, but the model has 0")
 
 
 def test_a_module_as_the_first_release_stored_it(pool):

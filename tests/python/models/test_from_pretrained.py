@@ -72,6 +72,15 @@ def test_changed_files_or_libraries_replace_the_bundle(pool, folder, monkeypatch
     assert [info.version for info in pool.bundles() if info.current] == [3]
 
 
+def test_logs_checkpoints_and_a_stale_index_beside_the_model_do_not_matter(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "gone.safetensors"}}')
+    assert loads(AutoModelForCausalLM, folder)
+    (folder / "server.log").write_text("started")
+    save(folder / "checkpoint-500", 2)
+    assert not loads(AutoModelForCausalLM, folder)
+    assert loads(AutoModelForCausalLM, folder, subfolder="checkpoint-500")
+
+
 def test_a_repository_is_known_by_its_commit(tmp_path):
     repository = tmp_path / "models--org--name"
     (repository / "refs").mkdir(parents=True)

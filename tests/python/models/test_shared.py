@@ -1,5 +1,6 @@
 """gpupool.torch.shared() gives back the whole object, or says which part it cannot."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from gpupool.torch import bundle_of, is_shared, shared, unshared
-from support import MIB, ctl, run_python, wait_until
+from support import MIB, ctl, own_clients, run_python, wait_until
 from torch import nn
 from workers import in_a_new_worker, must_not_load
 
@@ -211,8 +212,95 @@ def test_what_goes_to_a_gpu(fake, pool):
         snapshot.fill(draft)
         bundle = draft.commit()
     assert all(bundle[name].read() == tensor.numpy().tobytes() for name, tensor in model.state_dict().items())
-    copied = [list(bundle)[index] for index in json.loads(bundle.metadata["gpupool.snapshot"])["scratch"]]
-    assert sorted(copied) == ["1.num_batches_tracked", "1.running_mean", "1.running_var", "cache"]
+    names = json.loads(bundle.metadata["gpupool.snapshot"])["names"]
+    copied = gpupool.torch._snapshot._blocks_to_copy(gpupool.torch._slots.slots(model), names, 0)
+    expected = ["1.num_batches_tracked", "1.running_mean", "1.running_var", "cache"]
+    assert sorted(list(bundle)[index] for index in copied) == expected
+
+
+def test_what_the_loader_returns_is_moved_whole():
+    """The meta device stands for a GPU."""
+    state = awkward().state_dict()
+    given = collections.defaultdict(
+        list, state=state, counts=collections.Counter("aaa"), both=(layer := nn.ReLU(), layer)
+    )
+    moved = gpupool.torch._shared._moved(given, torch.device("meta"), {})
+    assert (moved["absent"], moved["counts"], moved["state"]._metadata) == ([], {"a": 3}, state._metadata)
+    assert moved["state"]["head.weight"] is moved["state"]["embed.weight"] and moved["state"]["head.weight"].is_meta
+    assert not state["head.weight"].is_meta
+
+
+UNSET = object()
+
+
+class WithSentinels(nn.Linear):
+    DEFAULT = object()
+
+    def __init__(self):
+        super().__init__(2, 2)
+        self.choices = UNSET, self.DEFAULT, dataclasses.MISSING
+        self.transposed = self.weight.T
+
+
+def test_sentinels_keep_their_identity_and_views_pass_on_gradients():
+    for model in twice(WithSentinels):
+        assert model.choices == (UNSET, WithSentinels.DEFAULT, dataclasses.MISSING)
+        model.transposed[0].sum().backward()
+        assert model.weight.grad.tolist() == [[1, 0], [1, 0]]
+
+
+def traced():
+    model = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2)))
+    model.register_forward_hook(lambda module, inputs, output: output * 2)
+    return model.eval()
+
+
+def statically_quantised(convert=True):
+    quantisation = torch.ao.quantization
+    model = nn.Sequential(quantisation.QuantStub(), nn.Conv2d(2, 2, 1), quantisation.DeQuantStub())
+    model.qconfig = quantisation.get_default_qat_qconfig()
+    model = quantisation.prepare_qat(model)
+    if convert:
+        model(torch.rand(1, 2, 2, 2))
+    return quantisation.convert(model.eval()) if convert else model
+
+
+@pytest.mark.parametrize("build", [traced, statically_quantised, functools.partial(statically_quantised, False)])
+@pytest.mark.filterwarnings("ignore")
+def test_modules_that_pickle_or_resize_in_their_own_way(build):
+    def load():
+        torch.manual_seed(1)
+        return build()
+
+    inputs = torch.linspace(0, 1, 8).view(1, 2, 2, 2)
+    for model in twice(load):
+        assert model(inputs).equal(load()(inputs)) and model.training == load().training
+
+
+def test_a_module_that_comes_back_as_another_class_is_refused(pool):
+    from torchvision.models.feature_extraction import create_feature_extractor
+
+    with pytest.raises(gpupool.InvalidError, match="the model cannot be shared: pickling changes its class"):
+        shared("m", lambda: create_feature_extractor(nn.Sequential(nn.Linear(2, 2)), ["0"]))
+    assert not any(info.current for info in pool.bundles())
+
+
+def test_a_loader_that_changes_a_class_is_run_in_each_worker(monkeypatch):
+    def load():
+        monkeypatch.setattr(WithSentinels, "forward", lambda self: 7)
+        return WithSentinels()
+
+    shared("m", load)
+    monkeypatch.delattr(WithSentinels, "forward")
+    assert shared("m", load)() == 7
+
+
+def test_models_share_one_connection_for_as_long_as_they_live():
+    models = [shared(name, lambda: nn.Linear(1, 1)) for name in "abca"]
+    assert len(own_clients()) == 1
+    models.clear()
+    gc.collect()
+    wait_until(lambda: not own_clients())
 
 
 def with_part(part):
@@ -238,7 +326,7 @@ class Unrestorable:
         (lambda: nn.Parameter(torch.ones(1, device="meta")), "0.part cannot be shared.*meta device"),
         (freed, "0.part .* cannot be shared"),
         (lambda: (each for each in ()), "0.part .*generator.* cannot be shared"),
-        (lambda: torch.jit.trace(nn.ReLU(), torch.ones(1)), "0.part.*ScriptModule.* cannot be shared"),
+        (lambda: torch.jit.trace(nn.ReLU(), torch.ones(1)), "0.part .* cannot be shared: TorchScript"),
         (lambda: "x" * (91 * MIB), "the limit is 90 MiB"),
         (Unrestorable, "cannot be unpickled.*not a number"),
     ],
@@ -266,7 +354,9 @@ def test_a_changed_constructor_loads_again_and_a_changed_method_does_not():
         class Model(torch.nn.Module):
             def __init__(self):
                 super().__init__()
-                self.register_buffer("gain", torch.tensor({gain}))
+                self.register_buffer("gain", torch.tensor(self.initial()))
+            def initial(self):
+                return {gain}
             def forward(self):
                 return int(self.gain) + {more}
         model = gpupool.torch.shared("m", Model)
@@ -295,7 +385,7 @@ def test_another_version_of_a_library_loads_again(monkeypatch, caplog):
     shared("m", lambda: nn.Linear(1, 1))
     monkeypatch.setattr(torch, "__version__", "99.0")
     assert shared("m", lambda: nn.Linear(2, 2)).in_features == 2
-    assert "another version of torch" in caplog.text
+    assert "Linear had other code" in caplog.text
 
 
 def test_bundles_of_the_other_kind_are_refused_and_kept(pool):
@@ -362,6 +452,11 @@ def test_mistakes_are_named(monkeypatch, tmp_path):
         shared("m", must_not_load, devise="cuda")
     with pytest.raises(gpupool.NoDeviceError, match="PyTorch cannot use cuda:0"):
         shared("m", must_not_load, device="cuda:0")
+    with pytest.raises(gpupool.InvalidError, match="returned None"):
+        shared("m", lambda: None)
+    for no_model in "gpt2", nn.Linear(1, 1).forward, nn.Linear(1, 1).parameters():
+        with pytest.raises(TypeError, match="no tensors to be seen"):
+            is_shared(no_model)
     with pytest.raises(gpupool.NotFoundError, match="no tensor of this Linear"):
         bundle_of(nn.Linear(1, 1))
     monkeypatch.setenv("GPUPOOL_SOCKET", str(tmp_path / "nothing"))

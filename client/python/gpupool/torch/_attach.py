@@ -116,7 +116,7 @@ class _Attachment:
                 continue
             if slot.kind == "attribute" and id(slot.tensor) in replaced:
                 slot.assign(replaced[id(slot.tensor)])
-            elif slot.kind == "table" and not slot.tensor.is_meta:
+            elif slot.kind == "table" and not slot.tensor.is_meta and not slot.is_foreign:
                 slot.assign(replaced.setdefault(id(slot.tensor), slot.tensor.to(self._device)))
 
     def _replacement(self, slot: Slot, parameters: dict[int, torch.Tensor]) -> torch.Tensor:
@@ -126,6 +126,8 @@ class _Attachment:
             tensor = tensor.to(slot.tensor.dtype)
         if self._tensors.prefix + source in self._tensors.details.on_host:
             tensor = tensor.cpu()
+        elif slot.kind == "attribute" and tensor.is_cuda:  # often a cache, and a write to shared GPU memory is fatal
+            tensor = tensor.clone()
         if not isinstance(slot.tensor, torch.nn.Parameter):
             return _like(slot, tensor, trains=False)
         trains = self._tensors.is_private(source) and slot.tensor.requires_grad

@@ -23,7 +23,8 @@ def _packed_weights(model: object) -> list[str]:
         _slots.join(path, key)
         for path, module in _slots.modules(model)
         for key, value in vars(module).items()
-        if isinstance(value, torch.ScriptObject) and not isinstance(module, torch.jit.ScriptModule)
+        if isinstance(value, torch.ScriptObject)
+        if not isinstance(module, torch.jit.ScriptModule) or "PackedParams" in module.original_name
     ]
 
 
@@ -34,16 +35,23 @@ def unshared(model: object, *, private: Patterns = ()) -> list[str]:
     any other tensor counts only if it is on the meta device. `model` may be a pipeline, or whatever shared() returned.
     """
     slots = _slots.slots(model)
-    if not any(slot.is_state for slot in slots):  # tensors without a module are all weights
+    packed = _packed_weights(model)
+    if (
+        not slots
+        and not packed
+        and (not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule))
+    ):
+        raise TypeError(f"this {type(model).__name__} has no tensors to be seen; give a module, or what holds one")
+    if not _slots.modules(model):  # tensors without a module are all weights
         slots = [slot._replace(kind="buffer") for slot in slots]
     expected = _slots.matching((slot.name for slot in slots), private)
     excused = {id(slot.tensor) for slot in slots if slot.name in expected}
     names: dict[int, list[str]] = {}  # tied weights stand together
     for slot in slots:
-        counts = slot.is_state and id(slot.tensor) not in excused
+        counts = slot.is_state and not slot.is_foreign and id(slot.tensor) not in excused
         if slot.tensor.is_meta or (counts and not all(map(_is_in_a_bundle, _memory.parts(slot.tensor)))):
             names.setdefault(id(slot.tensor), []).append(slot.name)
-    return [name for tied in names.values() for name in tied] + _packed_weights(model)
+    return [name for tied in names.values() for name in tied] + packed
 
 
 def is_shared(model: object, *, private: Patterns = ()) -> bool:

@@ -44,7 +44,7 @@ class Match:
             if slot.name in self._names:
                 tied.setdefault(self._ties[slot.name], []).append(slot.name)
         for slot in self.slots:
-            if is_derived(slot, registered):
+            if slot.is_foreign or is_derived(slot, registered):
                 continue
             if source := self._source_of(slot, tied.get(self._ties[slot.name], [])):
                 self._check_fits(slot, source)
@@ -52,6 +52,7 @@ class Match:
             elif slot.is_state and id(slot.holder) in own_modules:
                 self.missing.append(slot.name)
         self._match_extra_states()
+        self._check_numbers()
 
     def _ties_as_built(self) -> dict[str, object]:
         """Slots that the model ties have the same object."""
@@ -109,6 +110,22 @@ class Match:
                 f"{slot.name} is {offered.dtype} in {self._bundle}, but {slot.tensor.dtype} in the model; "
                 f"it may be quantised. {USE_SHARED}"
             )
+
+    def _check_numbers(self) -> None:
+        """A cache that the loader has filled makes no sense beside the position of one that is empty."""
+        modules = dict(self._model.named_modules(remove_duplicate=False))
+        recorded = self._tensors.for_modules(self._tensors.details.numbers)
+        for slot in self.slots:
+            if slot.is_state or slot.name not in self.sources:
+                continue
+            path = _state.owner_of(slot.name, modules)
+            ours, theirs = _state.numbers_of(modules[path]), recorded.get(path, {})
+            for name in ours.keys() & theirs.keys():
+                if repr(ours[name]) != repr(theirs[name]):
+                    raise InvalidError(
+                        f"{slot.name} in {self._bundle} goes with {_slots.join(path, name)} = {theirs[name]}, but the "
+                        f"model has {ours[name]}. Publish the module before it has been run. {USE_SHARED}"
+                    )
 
     def _match_extra_states(self) -> None:
         for path, module in self._model.named_modules():

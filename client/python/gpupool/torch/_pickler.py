@@ -18,10 +18,11 @@ import torch
 
 from gpupool._arguments import HOST
 from gpupool._errors import InvalidError
-from gpupool.torch import _memory, _rebuild, _stamps
+from gpupool.torch import _memory, _rebuild, _slots, _stamps
 from gpupool.torch._memory import Extent
 
 _STANDARD_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_MODULE_FIELDS = _slots.MODULE_FIELDS | {"_compiled_call_impl"}
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _FUNCTION_FIELDS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
@@ -71,8 +72,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
             return _rebuild.typed_storage, (value._untyped_storage, value.dtype)
         if isinstance(value, torch.UntypedStorage):
             return self._reduce_storage(value)
-        if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
-            return copyreg.__newobj__, (type(value),), super(type(value), value).__getstate__()  # type: ignore[attr-defined]
+        if isinstance(value, torch.nn.Module):
+            return _reduce_module(value)
         if isinstance(value, type | types.FunctionType | _CACHED_FUNCTION):
             return self._reduce_code(value)
         if type(value) is types.CellType:
@@ -81,6 +82,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
             return _rebuild.reference, (value(),)
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        if _is_featureless(value):
+            return self._reduce_sentinel(value)
         return NotImplemented
 
     # ---- Tensors ----
@@ -99,8 +102,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
         if kind.__reduce_ex__ not in _STANDARD_REDUCERS:
             return NotImplemented
         extent = _memory.extent_of(tensor)
+        maker: tuple[Any, ...]
         with torch._C.DisableTorchFunctionSubclass():
-            if extent and not tensor.is_quantized:
+            if extent and _passes_gradients_to_its_base(tensor):
+                offset = tensor.storage_offset() - tensor._base.storage_offset()
+                maker = _rebuild.view, (tensor._base, tuple(tensor.shape), tensor.stride(), offset)
+            elif extent and not tensor.is_quantized:
                 maker = self._view(tensor, extent)
             elif kind is torch.Tensor:
                 _check_has_elements(tensor)
@@ -155,13 +162,61 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
         """It gets the worker's own globals of its module, where cloudpickle would give it copies of the loader's."""
         for name in _global_names(function.__code__) & function.__globals__.keys():
             self._note(module, name, function.__globals__[name])
+        # Its code is stored as it is now, so an edit of the function that it is written in must be noticed.
+        outer = function.__code__.co_qualname.partition(".<locals>")[0]
+        if (written_in := _look_up(module, outer)) is not None:
+            self._note(module, outer, written_in)
         fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS if hasattr(function, name)}
         arguments = function.__code__, _main_as_usual(module), function.__closure__
         return _rebuild.function, arguments, fields, None, None, _rebuild.set_attributes
 
+    def _reduce_sentinel(self, value: object) -> Any:
+        """Code compares such an object by identity, so it has to be the worker's own."""
+        named = [path.partition(":")[::2] for path in self.stamps]
+        places = [(module, "") for module in (type(value).__module__, *dict(named))] + named
+        for module, name in places:
+            holder = _look_up(module, name) if name else sys.modules.get(module)
+            for attribute, each in list(getattr(holder, "__dict__", {}).items()):
+                if each is value:
+                    self._note(module, _slots.join(name, attribute), value)
+                    return _rebuild.find, (_main_as_usual(module), _slots.join(name, attribute))
+        return NotImplemented
+
     def _note(self, module: str, name: str, value: object) -> None:
         module = _main_as_usual(module)
         self.stamps[f"{module}:{name}"] = _stamps.stamp(module, value)
+
+
+def _reduce_module(module: torch.nn.Module) -> Any:
+    """A module's own way of pickling often leaves out what all modules have, such as hooks. Those are added to it."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InvalidError("TorchScript cannot be pickled; load it in each worker, and use attach()")
+    kind = type(module)
+    if torch.nn.utils.parametrize.is_parametrized(module):  # its class is made up, and only refuses to be pickled
+        reduced = copyreg.__newobj__, (kind,), super(kind, module).__getstate__()  # type: ignore[attr-defined]
+    elif module._compiled_call_impl is None and all(
+        getattr(kind, name) is getattr(torch.nn.Module, name)
+        for name in ("__getstate__", "__reduce__", "__reduce_ex__")
+    ):
+        return NotImplemented
+    else:
+        reduced = module.__reduce_ex__(5)
+    if isinstance(reduced, str) or len(reduced) > 5:
+        return reduced
+    make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
+    fields = {name: value for name, value in vars(module).items() if name in _MODULE_FIELDS}
+    return make, arguments, (state, fields), items, entries, _rebuild.fill_module
+
+
+def _is_featureless(value: object) -> bool:
+    kind = type(value)
+    return kind.__new__ is object.__new__ and not getattr(value, "__dict__", None) and not hasattr(kind, "__slots__")
+
+
+def _passes_gradients_to_its_base(tensor: torch.Tensor) -> bool:
+    base = tensor._base
+    is_plain_view = base is not None and base.dtype == tensor.dtype and not tensor.is_conj() and not tensor.is_neg()
+    return bool(is_plain_view and not tensor.is_leaf and base.is_leaf and type(tensor) is torch.Tensor)
 
 
 def _main_as_usual(module: str) -> str:

@@ -36,6 +36,20 @@ def subclass(kind: type[torch.Tensor], data: torch.Tensor, requires_grad: bool) 
     return made
 
 
+def view(base: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> torch.Tensor:
+    with torch.enable_grad():
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def fill_module(module: torch.nn.Module, states: tuple[Any, dict[str, Any]]) -> None:
+    state, fields = states
+    if state is not None:
+        module.__setstate__(state)
+    # A module that has rebuilt its own tensors and children keeps those.
+    own = {name: value for name, value in vars(module).items() if name in ("_parameters", "_buffers", "_modules")}
+    vars(module).update(fields | own)
+
+
 def fill_tensor(made: torch.Tensor, state: tuple[Any, ...]) -> None:
     attributes, fields, grad, hooks, later_hooks = state
     vars(made).update(attributes)

@@ -1,24 +1,26 @@
 """One copy of any model for all workers: one of them loads it, and each restores it from the bundle."""
 
 import contextlib
+import copy
 import ctypes
 import gc
 import logging
 import os
 import pwd
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, Unpack
 
 import torch
 
-from gpupool import _arguments
+from gpupool import _arguments, _handles
 from gpupool._arguments import HOST
 from gpupool._bundle import Bundle
 from gpupool._context import Context, check_loader, connect
 from gpupool._draft import BundleOptions, Draft
 from gpupool._errors import DeniedError, Error, ExistsError, InvalidError, NoDaemonError, NoDeviceError
-from gpupool.torch import _memory, _slots, _snapshot, _transformers
+from gpupool.torch import _memory, _slots, _snapshot
 from gpupool.torch._state import SNAPSHOT
 
 _Value = TypeVar("_Value")
@@ -41,7 +43,7 @@ def shared(
     """What `loader` returns, such as a module or a pipeline, with its tensors in memory that all workers share.
 
     Of all who call with this name, one runs its loader, and the others wait for up to `timeout`. It runs again when
-    `source_key` changes, or the code that the object is made of. With a GPU as `device`, an object that the loader has
+    `source_key` changes, or the code of the object's classes. With a GPU as `device`, an object that the loader has
     left on the host is moved there with its to(). Tensors whose names match a `private` pattern are copies.
 
     All but the tensors travels as a pickle, which can run any code. So another user's bundle, "~USER/NAME", needs
@@ -72,11 +74,13 @@ def shared_with_metadata(
         left = None if deadline is None else max(deadline - time.monotonic(), 0)
         found = pool._open_or_draft(name, left, options, other_than=stale)
         if isinstance(found, Draft):
+            _in_use.add(found._handle, pool)
             return _publish(pool, found, loader, device, private)
         with found:
+            _in_use.add(found._bundle_handle, pool)
             _check_may_unpickle(found, name, trust)
             if (difference := _snapshot.difference(found)) is None:
-                return _restore(found, private)
+                return _snapshot.restore(found, private), found.metadata
             if name.startswith("~"):
                 raise InvalidError(f"bundle {name!r} cannot be used here: {difference}")
             logging.getLogger("gpupool").warning("gpupool: loading %r again: %s", name, difference)
@@ -92,11 +96,20 @@ def device_for_torch(device: object) -> int:
     return torch.cuda.current_device() if str(device).strip().lower() == "cuda" else _arguments.device_ordinal(device)
 
 
+# The connections made here, by $GPUPOOL_SOCKET. Each lasts as long as a model uses it.
+_connections: weakref.WeakValueDictionary[str | None, Context] = weakref.WeakValueDictionary()
+_in_use: _handles.Registry[Context] = _handles.Registry()
+
+
 def connect_unless_given(pool: Context | None) -> Context:
-    if pool is not None and not isinstance(pool, Context):
-        raise TypeError(f"pool must come from gpupool.connect(), and not be a {type(pool).__name__}")
+    if pool is not None:
+        if not isinstance(pool, Context):
+            raise TypeError(f"pool must come from gpupool.connect(), and not be a {type(pool).__name__}")
+        return pool
+    socket = os.environ.get("GPUPOOL_SOCKET")
     try:
-        return connect() if pool is None else pool
+        known = _connections.get(socket)
+        return _connections.setdefault(socket, connect()) if known is None else known
     except NoDaemonError as error:
         raise NoDaemonError(
             f"{error}. Without the service, start `gpupoold --socket ~/gpupool.sock` and give the workers "
@@ -142,7 +155,7 @@ def _publish(
         bundle = draft.commit()
     with bundle:
         try:
-            return _restore(bundle, private)
+            return _snapshot.restore(bundle, private), bundle.metadata
         except _snapshot.UnpicklingError:
             with contextlib.suppress(Error):  # no other worker could use it either
                 if bundle.is_current:
@@ -154,20 +167,30 @@ def _on_device(value: Any, device: int) -> object:
     """A loader that has used a GPU has put each part where it should be."""
     if device == HOST or any(slot.tensor.is_cuda for slot in _slots.slots(value)):
         return value
-    return _moved(value, _memory.torch_device(device))
+    return _moved(value, _memory.torch_device(device), {})
 
 
-def _moved(value: Any, device: torch.device) -> object:
+def _moved(value: Any, device: torch.device, done: dict[object, object]) -> object:
+    """What is there twice is moved once, as are the tied weights of a state_dict."""
     if type(value) in (list, tuple):
-        return type(value)(_moved(each, device) for each in value)
-    if isinstance(value, dict):
-        return type(value)((key, _moved(each, device)) for key, each in value.items())
+        return type(value)(_moved(each, device, done) for each in value)
+    if not _slots.slots(value):
+        return value
+    key: object = id(value)
+    if type(value) is torch.Tensor and not value.requires_grad and (extent := _memory.extent_of(value)):
+        key = extent.address, value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+    if key in done:
+        return done[key]
     if callable(getattr(value, "to", None)):
         moved = value.to(device)
-        return value if moved is None else moved
-    if _slots.slots(value):
+        done[key] = value if moved is None else moved
+    elif isinstance(value, dict):
+        done[key] = moved = copy.copy(value)
+        for name, each in value.items():
+            moved[name] = _moved(each, device, done)
+    else:
         raise InvalidError(f"a {type(value).__name__} has no to(), so its loader must put it on {device}")
-    return value
+    return done[key]
 
 
 def _free_unused_memory(device: int) -> None:
@@ -177,9 +200,3 @@ def _free_unused_memory(device: int) -> None:
     if device != HOST:
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
-
-
-def _restore(bundle: Bundle, private: list[str]) -> tuple[Any, Mapping[str, str]]:
-    value = _snapshot.restore(bundle, private)
-    _transformers.register_models(value)
-    return value, bundle.metadata

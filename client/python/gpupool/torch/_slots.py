@@ -3,6 +3,7 @@
 import fnmatch
 import logging
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ Patterns = str | Iterable[str]
 
 _NAMES_IN_A_MESSAGE = 5
 # What every module has: its parameters, buffers and children, which are walked by name, and its hooks.
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _NOT_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger)
 _SCALARS = frozenset([str, bytes, int, float, bool, type(None)])
 
@@ -28,6 +29,8 @@ class Slot(NamedTuple):
     tensor: torch.Tensor
     # A state_dict has the first two. A "table" is a non-persistent buffer, and an "attribute" any other tensor.
     kind: Literal["parameter", "buffer", "table", "attribute"]
+    # A module reaches it only through some other kind of object, such as an optimiser or a trainer.
+    is_foreign: bool = False
 
     @property
     def is_state(self) -> bool:
@@ -36,7 +39,7 @@ class Slot(NamedTuple):
     def assign(self, tensor: torch.Tensor) -> None:
         if self.kind != "attribute":
             setattr(self.holder, self.key, tensor)
-        elif isinstance(self.holder, dict | list):
+        elif isinstance(self.holder, dict | list | deque):
             self.holder[self.key] = tensor
         else:
             vars(self.holder)[self.key] = tensor
@@ -49,38 +52,55 @@ def join(path: str, key: object) -> str:
 class _Walk:
     def __init__(self, root: object) -> None:
         self.slots: list[Slot] = []
-        self.modules: list[tuple[str, torch.nn.Module]] = []
+        self.modules: list[tuple[str, torch.nn.Module]] = []  # but for foreign ones
         self.paths: dict[int, str] = {}  # of every object met, by its id
+        self._later: deque[tuple[object, str]] = deque()
+        self._is_foreign = False
         if isinstance(root, torch.Tensor):
             self.slots.append(Slot("tensor", (root,), 0, root, "attribute"))
         else:
-            self._enter(root, "")
+            self._enter(root, "", in_module=False)
+        # Last, so that what has a name of its own is found under that name.
+        self._is_foreign = True
+        while self._later:
+            self._enter(*self._later.popleft(), in_module=False)
 
-    def _enter(self, holder: object, path: str) -> None:
+    def _enter(self, holder: object, path: str, *, in_module: bool) -> None:
         if id(holder) in self.paths:
             return
+        if in_module and not isinstance(holder, torch.nn.Module) and not _is_plain_container(holder):
+            self._later.append((holder, path))
+            return
         self.paths[id(holder)] = path
-        if isinstance(holder, _NOT_ENTERED):
-            return
-        if not isinstance(holder, torch.nn.Module):
-            self._enter_contents(holder, path)
-            return
-        modules = list(holder.named_modules(prefix=path, remove_duplicate=False))
-        self.modules += modules
+        if isinstance(holder, torch.nn.Module):
+            self._enter_module(holder, path)
+        elif not isinstance(holder, _NOT_ENTERED):
+            self._enter_contents(holder, path, in_module)
+
+    def _enter_module(self, root: torch.nn.Module, path: str) -> None:
+        modules = list(root.named_modules(prefix=path, remove_duplicate=False))
+        self.modules += [] if self._is_foreign else modules
         self.paths |= {id(module): name for name, module in modules}  # an attribute may refer back to any of them
         for its_path, module in modules:
-            self.slots += _registered(module, its_path)
+            self.slots += (slot._replace(is_foreign=self._is_foreign) for slot in _registered(module, its_path))
         for its_path, module in modules:
-            self._enter_contents(module, its_path)
+            self._enter_contents(module, its_path, in_module=True)
 
-    def _enter_contents(self, holder: object, path: str) -> None:
-        for key, value in _contents(holder):
+    def _enter_contents(self, holder: object, path: str, in_module: bool) -> None:
+        for place, (key, value) in enumerate(_contents(holder)):
             if type(value) in _SCALARS:
                 continue
+            name = join(path, key if isinstance(key, str | int) else place)
             if isinstance(value, torch.Tensor):
-                self.slots.append(Slot(join(path, key), holder, key, value, "attribute"))
+                self.slots.append(Slot(name, holder, key, value, "attribute", self._is_foreign))
             else:
-                self._enter(value, join(path, key))
+                self._enter(value, name, in_module=in_module)
+
+
+def _is_plain_container(value: object) -> bool:
+    return isinstance(value, list | tuple | deque) or (
+        isinstance(value, dict) and all(isinstance(key, str | int) for key in value)
+    )
 
 
 def slots(root: object) -> list[Slot]:
@@ -110,13 +130,13 @@ def _registered(module: torch.nn.Module, path: str) -> Iterator[Slot]:
 def _contents(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
         return list(dict.items(holder))
-    if isinstance(holder, list | tuple):
+    if isinstance(holder, list | tuple | deque):
         return enumerate(holder)
     try:
         attributes = list(vars(holder).items())
     except TypeError:
         return ()
-    return [each for each in attributes if each[0] not in _MODULE_FIELDS or not isinstance(holder, torch.nn.Module)]
+    return [each for each in attributes if each[0] not in MODULE_FIELDS or not isinstance(holder, torch.nn.Module)]
 
 
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:

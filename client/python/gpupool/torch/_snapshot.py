@@ -42,7 +42,10 @@ class Snapshot:
     """Holds the object's memory, and not the object."""
 
     def __init__(self, value: object, device: int) -> None:
-        slots = _slots.slots(value)
+        if value is None:
+            raise InvalidError("the loader returned None")
+        slots = [slot for slot in _slots.slots(value) if not slot.is_foreign]
+        modules = _slots.modules(value)
         if on_meta := [slot.name for slot in slots if slot.tensor.is_meta and slot.kind != "attribute"]:
             raise InvalidError(f"{_slots.some(on_meta)} cannot be shared: a tensor on the meta device has no data")
         stream = io.BytesIO()
@@ -53,18 +56,19 @@ class Snapshot:
                 f"data; the limit is {_MAX_PICKLE_BYTES >> 20} MiB. Share the parts that are elsewhere separately"
             )
         self._layout = layout = Layout(pickler.extents, device)
-        names, scratch = _name_blocks(layout, slots)
+        names = _name_blocks(layout, slots)
         description = {
             "format": _FORMAT,
             "python": _stamps.PYTHON,
             "stamps": pickler.stamps,
             "folders": _stamps.folders_of(pickler.stamps),
-            "kernels": base64.b64encode(pickle.dumps(_transformers.kernels_of(value))).decode(),
+            "kernels": base64.b64encode(pickle.dumps(_transformers.kernels_of(modules))).decode(),
             "pieces": [(piece.block, piece.offset, piece.data.numel(), piece.origin) for piece in layout.pieces],
             "extents": [layout.index_of(extent) for extent in pickler.extents],
             "arrays": pickler.arrays,
             "names": names,
-            "scratch": scratch,
+            "copied": _blocks_to_copy(slots, names, device) if modules else [],
+            "modules": _outline(modules),
             "next_hook": RemovableHandle.next_id,
         }
         self._metadata = {
@@ -114,24 +118,41 @@ def _pickle(value: object, stream: io.BytesIO, device: int) -> "Pickler":
     return pickler
 
 
-def _name_blocks(layout: Layout, slots: list[_slots.Slot]) -> tuple[dict[str, list[int]], list[int]]:
-    """Gives the blocks of each tensor by its name, and the blocks that the model is likely to write to."""
+def _name_blocks(layout: Layout, slots: list[_slots.Slot]) -> dict[str, list[int]]:
+    """Gives the blocks of each tensor, by its name."""
     names: dict[str, list[int]] = {}
     tags: set[str] = set()
-    scratch: set[int] = set()
-    steady: set[int] = set()
     for slot in slots:
         blocks = names.setdefault(slot.name, [])
         for number, part in enumerate(_memory.parts(slot.tensor)):
             extent = _memory.extent_of(part)
-            if extent is None or (index := layout.index_of(extent)) is None:
-                continue
-            layout.name(index, f"{slot.name}#{number}" if number else slot.name, part, tags)
-            blocks.append(layout.pieces[index].block)
-            is_small = extent.end - extent.start <= _LARGEST_SCRATCH_BYTES
-            may_change = slot.holder.training if slot.kind == "buffer" else slot.kind != "parameter"
-            (scratch if is_small and may_change else steady).add(blocks[-1])
-    return names, sorted(scratch - steady)
+            if extent and (index := layout.index_of(extent)) is not None:
+                layout.name(index, f"{slot.name}#{number}" if number else slot.name, part, tags)
+                blocks.append(layout.pieces[index].block)
+    return names
+
+
+def _blocks_to_copy(slots: list[_slots.Slot], names: dict[str, list[int]], device: int) -> list[int]:
+    """Those of which each worker needs its own. No memory of a bundle can be resized, nor a GPU's written to."""
+    copied: set[int] = set()
+    steady: set[int] = set()
+    for slot in slots:
+        is_resized = slot.kind == "buffer" and type(slot.holder).__module__.startswith("torch.ao.quantization.")
+        may_change = slot.holder.training if slot.kind == "buffer" else slot.kind != "parameter"
+        is_scratch = device != HOST and may_change and names[slot.name] and _is_small(slot.tensor)
+        (copied if is_resized or is_scratch else steady).update(names[slot.name])
+    return sorted(copied - steady)
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() * tensor.element_size() <= _LARGEST_SCRATCH_BYTES)
+
+
+def _outline(modules: list[tuple[str, torch.nn.Module]]) -> dict[str, str]:
+    """Enough to notice that a module's own pickling has given back something else."""
+    kinds = {type(module) for _, module in modules}
+    ancestry = {kind: " ".join(each.__qualname__.rpartition(".")[2] for each in kind.__mro__[:-2]) for kind in kinds}
+    return {path: " ".join([ancestry[type(each)], *each._parameters, *each._buffers]) for path, each in modules}
 
 
 def difference(bundle: Bundle) -> str | None:
@@ -155,11 +176,11 @@ class _Unpickler(pickle.Unpickler):
         self._blocks = list(bundle._map_again().values())
         self._storages: dict[int, torch.UntypedStorage] = {}
         self.next_hook: int = description["next_hook"]
+        self.outline: dict[str, str] = description["modules"]
 
         names = description["names"]
         copied = {block for name in _slots.matching(names, private) for block in names[name]}
-        if bundle._device != HOST:
-            copied.update(description["scratch"])
+        copied.update(description["copied"])
         self._copies = {index: _memory.flat_bytes(self._blocks[index]).clone() for index in copied}
         arrays = map(self._array, description["arrays"])
         super().__init__(io.BytesIO(base64.b64decode(bundle.metadata[SNAPSHOT_PICKLE])), buffers=arrays)
@@ -181,7 +202,8 @@ class _Unpickler(pickle.Unpickler):
         if piece not in self._storages:
             index, offset, size, _ = self._pieces[piece]
             if index in self._copies:
-                self._storages[piece] = self._copies[index].untyped_storage()[offset : offset + size]
+                whole = self._copies[index].untyped_storage()  # a slice of it could not be resized
+                self._storages[piece] = whole if size == whole.nbytes() else whole[offset : offset + size]
             else:
                 self._storages[piece] = self._bytes(piece).torch().untyped_storage()
         return self._storages[piece]
@@ -199,12 +221,17 @@ def restore(bundle: Bundle, private: _slots.Patterns) -> Any:
     unpickler = _Unpickler(bundle, private)
     try:
         value = unpickler.load()
+        modules = _slots.modules(value)
     except (Error, MemoryError):
         raise
     except Exception as error:
         raise UnpicklingError(f"the object in bundle {bundle.name!r} cannot be unpickled: {error!r}") from error
     finally:
         torch._utils._sparse_tensors_to_validate.clear()  # only torch.load() empties this list, which keeps memory
+    outline = _outline(modules)
+    if changed := [path or "the model" for path, was in unpickler.outline.items() if outline.get(path) != was]:
+        raise UnpicklingError(f"{_slots.some(changed)} cannot be shared: pickling changes its class or its tensors")
+    _transformers.register_models(modules)
     # A module keeps its hooks by number, so a new hook must not get the number of one that came with it.
     RemovableHandle.next_id = max(RemovableHandle.next_id, unpickler.next_hook)
     return value

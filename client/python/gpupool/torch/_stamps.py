@@ -1,7 +1,7 @@
 """Whether this process has the code that a snapshot was made with.
 
 A snapshot holds attributes, and only names their classes. Attributes that an older constructor made may mean something
-else to today's methods, so each name has a stamp that changes with its library's version or with the constructor.
+else to today's methods, so each name has a stamp that changes with its library's version, or with the user's code.
 """
 
 import hashlib
@@ -11,6 +11,8 @@ import sys
 import types
 from collections.abc import Iterable
 from pathlib import Path
+
+import torch
 
 from gpupool.torch import _rebuild
 
@@ -23,14 +25,26 @@ def stamp(module: str, found: object) -> str:
     if package == "gpupool" or package in sys.stdlib_module_names:
         return ""
     version = str(getattr(sys.modules.get(package), "__version__", "")) if package != "__main__" else ""
-    classes = found.__mro__ if isinstance(found, type) else ()
-    # Installed libraries patch each other's constructors at run time, so only their versions can be compared.
-    constructors = [vars(each).get("__init__") for each in classes if not _is_installed(each.__module__)]
-    codes = [_text_of(inspect.unwrap(each).__code__) for each in constructors if isinstance(each, types.FunctionType)]
-    return f"{version} {hashlib.sha256(repr(codes).encode()).hexdigest()[:16]}".strip() if codes else version
+    # Installed libraries patch each other at run time, so little but their versions can be compared.
+    parts = [_text_of(each.__code__) for each in _own_functions(found)]
+    if isinstance(found, type) and issubclass(found, torch.nn.Module):
+        forward = getattr(getattr(found, "forward", None), "__code__", None)
+        parts.append(getattr(forward, "co_qualname", ""))  # a loader may have given the class another
+    return f"{version} {hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}".strip() if parts else version
 
 
-def _is_installed(module: str) -> bool:
+def _own_functions(found: object) -> list[types.FunctionType]:
+    """The user's own code in it, which may have helped to build the object. A forward() has not."""
+    members = [found]
+    if isinstance(found, type):
+        classes = [each for each in found.__mro__ if not _is_installed(each.__module__)]
+        members = [member for each in classes for name, member in sorted(vars(each).items()) if name != "forward"]
+    functions = (inspect.unwrap(each) for each in members if isinstance(each, types.FunctionType | staticmethod))
+    return [each for each in functions if isinstance(each, types.FunctionType) and not _is_installed(each.__module__)]
+
+
+def _is_installed(module: str | None) -> bool:
+    module = module or "builtins"
     return module.partition(".")[0] in sys.stdlib_module_names or "-packages/" in str(
         getattr(sys.modules.get(module), "__file__", "")
     )
@@ -77,5 +91,5 @@ def _difference_of(path: str, expected: str) -> str | None:
     except (ImportError, AttributeError):
         return f"it needs {module}.{name}, which this process does not have"
     if (ours := stamp(module, found)) != expected:
-        return f"it was made with another version of {module}.{name} ({expected}, and not {ours})"
+        return f"{module}.{name} had other code where it was made ({expected}, and not {ours})"
     return None

@@ -36,6 +36,8 @@ class Details:
     on_host: list[str] = field(default_factory=list)  # attributes and extra state, which to() does not move
     unusable: dict[str, str] = field(default_factory=dict)  # with the reason
     flags: dict[str, dict[str, bool]] = field(default_factory=dict)  # see _modes.flags_of()
+    # The numbers of each module that has tensors outside its state, such as the position in a cache.
+    numbers: dict[str, dict[str, object]] = field(default_factory=dict)
     generation: dict[str, str] = field(default_factory=dict)
 
 
@@ -74,7 +76,7 @@ def contents_of(source: Any) -> tuple[dict[str, Any], dict[str, str]]:
 def _beyond_the_state(module: torch.nn.Module, state: dict[str, Any], details: Details) -> dict[str, Any]:
     details.flags = _modes.flags_of(module)
     details.generation = _transformers.generation_configs(module)
-    slots = _slots.slots(module)
+    slots = [slot for slot in _slots.slots(module) if not slot.is_foreign]
     registered = {id(slot.tensor) for slot in slots if slot.kind != "attribute"}
     others = {}
     for slot in slots:
@@ -92,7 +94,24 @@ def _beyond_the_state(module: torch.nn.Module, state: dict[str, Any], details: D
                 continue
             others[slot.name] = slot.tensor
             details.on_host += [slot.name] * slot.tensor.is_cpu
+    modules = dict(module.named_modules(remove_duplicate=False))
+    details.numbers = {path: numbers_of(modules[path]) for path in {owner_of(name, modules) for name in others}}
     return others
+
+
+def owner_of(name: str, modules: Mapping[str, object]) -> str:
+    """The path of the innermost module that a tensor is in."""
+    while name not in modules:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def numbers_of(module: object) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in (int, float, type(None)) and name not in _slots.MODULE_FIELDS
+    }
 
 
 def _is_same_memory(saved: object, tensor: torch.Tensor) -> bool:

@@ -3,34 +3,33 @@
 import copy
 import json
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-
-from gpupool.torch import _slots
 
 
 def _base_class() -> Any:
     return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
 
 
-def models_in(value: object) -> list[tuple[str, Any]]:
+def models_among(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[tuple[str, Any]]:
     base = _base_class()
-    return [(path, module) for path, module in _slots.modules(value) if isinstance(module, base)] if base else []
+    return [(path, module) for path, module in modules if isinstance(module, base)]
 
 
-def register_models(value: object) -> None:
+def register_models(modules: list[tuple[str, torch.nn.Module]]) -> None:
     """Does what the constructor of all models does outside the model, which unpickling leaves out.
 
     It enters the class in a table, without which the model gives no hidden states, and loads attention kernels.
     """
-    for model in {(type(each), each.config._attn_implementation): each for _, each in models_in(value)}.values():
+    for model in {(type(each), each.config._attn_implementation): each for _, each in models_among(modules)}.values():
         _base_class().__init__(object.__new__(type(model)), copy.deepcopy(model.config))
 
 
-def kernels_of(value: object) -> list[Any]:
+def kernels_of(modules: list[tuple[str, torch.nn.Module]]) -> list[Any]:
     """Where layers got their forward() from. Such code cannot be imported by name until its load() has been called."""
-    sources = (vars(module).get("_kernel_repo") for _, module in _slots.modules(value))
+    sources = (vars(module).get("_kernel_repo") for _, module in modules)
     return list({id(source): source for source in sources if source is not None}.values())
 
 
@@ -38,7 +37,7 @@ def generation_configs(model: torch.nn.Module) -> dict[str, str]:
     """They come from a file of their own, so a model that was built from its config does not have them."""
     return {
         path: json.dumps(each.generation_config.to_dict(), default=str)
-        for path, each in models_in(model)
+        for path, each in models_among(model.named_modules())
         if getattr(each, "generation_config", None) is not None
     }
 
