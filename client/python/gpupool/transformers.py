@@ -57,12 +57,13 @@ def from_pretrained(
     if pretrained_model_name_or_path is None or kwargs.get("state_dict") is not None:
         raise InvalidError("a model that has no files has nothing to be known by; name it with gpupool.torch.shared()")
     source = os.fspath(pretrained_model_name_or_path)
-    ordinal = _device(device, kwargs.pop("device_map", None))
+    device_map = kwargs.pop("device_map", None)
+    ordinal = _device(device, device_map)
     pool = _shared.connect_unless_given(pool)  # before anything is downloaded
     name, key = _name(model_class, source, model_args, ordinal, kwargs), _key(source, kwargs)
     # Quantisers put a model on a GPU unless they are told otherwise. A model that loads without a map is moved later.
     takes_a_map = issubclass(model_class, transformers.PreTrainedModel) or model_class.__name__.startswith("AutoModel")
-    if takes_a_map and is_accelerate_available() and (torch.cuda.is_available() or "quantization_config" in kwargs):
+    if takes_a_map and is_accelerate_available() and (torch.cuda.is_available() or device_map is not None):
         kwargs["device_map"] = {"": str(_memory.torch_device(ordinal))}
 
     def load() -> object:

@@ -188,6 +188,7 @@ def test_private_tensors_are_copies_that_keep_their_ties():
     assert unshared(model) == ["embed.weight", "head.weight"]
     assert model.row.data_ptr() == model.embed.weight[3].data_ptr()
     assert model(torch.arange(5)) == awkward()(torch.arange(5))
+    assert shared("m", must_not_load, private="phase").phase.resize_(100).shape == (100,)
     with pytest.raises(gpupool.InvalidError, match="matches no tensor"):
         shared("m", must_not_load, private="lora*")
 
