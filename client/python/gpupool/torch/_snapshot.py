@@ -182,7 +182,7 @@ class _Unpickler(pickle.Unpickler):
         copied = {block for name in _slots.matching(names, private) for block in names[name]}
         copied.update(description["copied"])
         self._copies = {index: _memory.flat_bytes(self._blocks[index]).clone() for index in copied}
-        arrays = map(self._array, description["arrays"])
+        arrays = list(map(self._array, description["arrays"]))
         super().__init__(io.BytesIO(base64.b64decode(bundle.metadata[SNAPSHOT_PICKLE])), buffers=arrays)
 
     def _bytes(self, piece: int) -> Array:
