@@ -101,9 +101,12 @@ class Bundle(Blocks):
 
     @staticmethod
     def _of(handle: _core.Handle) -> "Bundle":
-        """It asks the library nothing, so it works in a forked child too."""
+        """It asks the library only about a handle that came through a queue, so it works in a forked child too."""
+        description = dict(_descriptions.items()).get(handle)
+        if description is None:
+            return Bundle(handle, created=False)
         bundle = object.__new__(Bundle)
-        vars(bundle).update(dict(_descriptions.items())[handle])
+        vars(bundle).update(description)
         bundle._map(handle)
         return bundle
 

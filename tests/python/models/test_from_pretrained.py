@@ -170,6 +170,15 @@ def test_layers_from_a_kernel_repository(daemon, folder, tmp_path):
     assert results == [(7, True), (7, False)]
 
 
+def as_received(model):
+    return is_shared(model), bundle_of(model).is_current, model(TOKENS).logits.tolist()
+
+
+def test_a_model_that_is_given_to_a_worker_stays_shared(folder):
+    model = from_pretrained(AutoModelForCausalLM, folder)
+    assert in_a_new_worker(as_received, model) == (True, True, model(TOKENS).logits.tolist())
+
+
 def test_loading_info_comes_too(folder):
     _, info = from_pretrained(AutoModel, folder, output_loading_info=True)
     assert list(info["unexpected_keys"]) == ["lm_head.weight"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gpupool import _core, _queues
+from gpupool import _core
 from gpupool._context import Context
 from gpupool._errors import NoDeviceError
 
@@ -39,7 +39,6 @@ def mem_pool(pool: Context, **options: Any) -> Any:
 
 
 def _new_mem_pool(options: dict[str, Any]) -> Any:
-    _queues.watch_frameworks()
     allocator = torch.cuda.memory.CUDAPluggableAllocator(_core.__file__, "gpupool_torch_alloc", "gpupool_torch_free")
     made = torch.cuda.MemPool(allocator.allocator(), **options)
     # PyTorch crashes if either dies before the tensors in the pool, and Python's exit clears modules in any order.
