@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 
+import torch
 from support import PATIENCE_S
 
 # The server imports the libraries once, and builds no model. So its children start quickly, and as new workers do.
@@ -11,7 +12,10 @@ _SERVER.set_forkserver_preload(["gpupool.transformers", "transformers.modeling_u
 
 
 def in_a_new_worker(function, *arguments):
-    with concurrent.futures.ProcessPoolExecutor(1, _SERVER) as worker:
+    """It gets this process's number of threads, on which the last bits of a sum can depend."""
+    with concurrent.futures.ProcessPoolExecutor(
+        1, _SERVER, torch.set_num_threads, (torch.get_num_threads(),)
+    ) as worker:
         return worker.submit(function, *arguments).result(PATIENCE_S)
 
 
