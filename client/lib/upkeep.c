@@ -16,9 +16,12 @@
 /* Enough for the short kernels before a free, and far less than the daemon waits for an answer. */
 #define RECALL_PATIENCE_NS (20 * NS_PER_MS)
 
+/* A sender that has gone may have left many tickets of one node, which should not each cost a mapping. */
+#define ORPHAN_DELAY_NS (100 * NS_PER_MS)
+
 /* The background thread's own. */
 struct upkeep {
-    uint64_t sweep_at, poll_at, report_at, poll_interval;
+    uint64_t sweep_at, poll_at, report_at, orphans_at, poll_interval;
     struct {
         uint64_t sequence; /* 0 while there is none to answer */
         uint64_t generation, deadline;
@@ -30,7 +33,7 @@ int upkeep_new(gpupool *pool, struct error *err)
     pool->upkeep = malloc(sizeof(*pool->upkeep));
     if (!pool->upkeep)
         return error_no_heap(err);
-    *pool->upkeep = (struct upkeep){.sweep_at = NEVER, .poll_at = NEVER, .report_at = NEVER};
+    *pool->upkeep = (struct upkeep){.sweep_at = NEVER, .poll_at = NEVER, .report_at = NEVER, .orphans_at = NEVER};
     return 0;
 }
 
@@ -280,6 +283,15 @@ static void on_event(gpupool *pool, const Wire__Event *event)
         shares_collect(pool, false, &ignored);
     else if (event->body_case == WIRE__EVENT__BODY_RECALL)
         begin_recall(pool, event->recall);
+    else if (event->body_case == WIRE__EVENT__BODY_ORPHANED)
+        attachments_orphan(pool, event->orphaned);
+}
+
+static bool end_orphans(gpupool *pool)
+{
+    for_each_allocator(allocator, pool)
+        attachments_end_orphans(allocator);
+    return false;
 }
 
 /* The flag is cleared before the work, so that whatever the work misses sets it again. Returns when it is next due. */
@@ -308,6 +320,8 @@ static uint64_t on_tick(gpupool *pool, uint64_t now)
     uint64_t next = continue_recall(pool);
     next = min_u64(next, run_timer(pool, &pool->wants_poll, &upkeep->poll_at, poll_interval, poll_waiters));
     next = min_u64(next, run_timer(pool, &pool->wants_sweep, &upkeep->sweep_at, sweep_interval, sweep));
+    next =
+        min_u64(next, run_timer(pool, &pool->wants_orphans_ended, &upkeep->orphans_at, ORPHAN_DELAY_NS, end_orphans));
     return min_u64(next, run_timer(pool, &pool->wants_report, &upkeep->report_at, REPORT_DELAY_NS, report));
 }
 

@@ -24,6 +24,7 @@ struct node *node_new(const struct node_spec *spec)
         .backing = {.view = {.gpu = spec->device->gpu, .size = spec->size}, .handle.fd = -1},
         .references = 1,
     };
+    list_init(&node->attachments);
     list_init(&node->idle_link);
     return node;
 }

@@ -23,6 +23,9 @@ struct node {
     bool absent;   /* of an earlier run: counted, but this daemon does not have its memory */
     bool stored;   /* its descriptor is in the ledger */
 
+    bool is_leased;          /* some session has it as a lease */
+    struct list attachments; /* of those who have opened its tickets */
+
     struct charge descriptor;
     uint64_t visit; /* marks it as counted, while a session's nodes are summed */
     uint64_t idle_since;

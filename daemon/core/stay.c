@@ -96,6 +96,11 @@ int stay_new(struct stay_target *target, const struct stay_spec *spec, struct st
 
     if (map_find(&core->stays, id))
         return error_set(err, GPUPOOL_E_EXISTS, "there is a held ticket with this id already");
+    /* A receiver needs objects to open what is held, before it can end the stay. Its sender has other ways to send. */
+    uint64_t quota = config_user_quota(core->config, spec->tenant->uid).objects;
+    if (spec->id && !spec->restored && spec->tenant->used[RESOURCE_OBJECTS] >= quota / 2)
+        return error_set(err, GPUPOOL_E_QUOTA,
+                         "uid %u has used half its quota of objects, and the rest is for receivers", spec->tenant->uid);
     if (spec->restored)
         charge_force(&charge, spec->tenant, RESOURCE_OBJECTS, 1);
     else if (charge_take(&charge, spec->tenant, RESOURCE_OBJECTS, 1, err) != 0)
@@ -131,16 +136,16 @@ int stay_new(struct stay_target *target, const struct stay_spec *spec, struct st
     return 0;
 }
 
-int stay_watch(struct stay *stay, int *fd, struct error *err)
+int stay_watch(struct stay *stay, int *fd, uint32_t socket, struct error *err)
 {
-    struct watch_spec spec = {.tenant = stay->sender->tenant, .session = stay->sender->link.key};
+    struct watch_spec spec = {.tenant = stay->sender->tenant, .socket = socket};
 
     return watch_join(&stay->watching, &spec, fd, err);
 }
 
-void stay_watch_again(struct stay *stay, uint64_t key)
+void stay_watch_again(struct stay *stay, uint64_t key, uint32_t socket)
 {
-    struct watch_spec spec = {.tenant = stay->sender->tenant, .session = stay->sender->link.key, .restored = true};
+    struct watch_spec spec = {.tenant = stay->sender->tenant, .socket = socket, .restored = true};
 
     watch_rejoin(&stay->watching, &spec, key);
 }

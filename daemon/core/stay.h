@@ -66,8 +66,8 @@ int stay_new(struct stay_target *target, const struct stay_spec *spec, struct st
 void stay_free(struct stay *stay);
 
 /* See watch_join() and watch_rejoin(). */
-int stay_watch(struct stay *stay, int *fd, struct error *err);
-void stay_watch_again(struct stay *stay, uint64_t key);
+int stay_watch(struct stay *stay, int *fd, uint32_t socket, struct error *err);
+void stay_watch_again(struct stay *stay, uint64_t key, uint32_t socket);
 
 /* When it will end, if its pipe is read now. */
 uint64_t stay_deadline(struct stay *stay);

@@ -3,15 +3,15 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <linux/sockios.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
+
+#include "common/socket_probe.h"
 
 enum {
     LOOK_MS = 200,
@@ -21,11 +21,10 @@ enum {
 struct watch {
     struct map_link link; /* in core->watches; see identify() */
     struct core *core;
-    int fd;
-    bool is_socket;
-    bool ending;      /* it is telling its users, and frees itself afterwards */
-    uint64_t session; /* of the latest writer */
-    uint64_t stored;  /* its key in the ledger, or 0 */
+    int fd;          /* a pipe's writing end, or a probe */
+    uint32_t socket; /* see watch_spec */
+    bool ending;     /* it is telling its users, and frees itself afterwards */
+    uint64_t stored; /* its key in the ledger, or 0 */
     uint64_t last_unread;
     uint64_t last_harmless; /* when its descriptor last stood in nobody's way */
     struct list users;
@@ -67,33 +66,34 @@ static void end(struct watch *watch, enum watch_end how)
     watch_free(watch);
 }
 
-static bool has_bytes(const struct watch *watch, unsigned long request)
+struct sight {
+    bool readers, unread;
+};
+
+/* In doubt there are readers. */
+static struct sight look(struct watch *watch)
 {
+    struct socket_state state = {0};
+    struct pollfd end = {.fd = watch->fd};
+    struct sight sight;
     int count = 0;
 
-    return ioctl(watch->fd, request, &count) == 0 && count > 0;
-}
-
-static bool has_unread(struct watch *watch)
-{
-    bool has = has_bytes(watch, watch->is_socket ? SIOCOUTQ : FIONREAD);
-
-    if (has)
+    if (watch->socket) {
+        sight.readers = socket_probe_ask(watch->fd, watch->socket, &state) != ENOENT;
+        sight.unread = state.unread > 0;
+    } else {
+        sight.readers = poll(&end, 1, 0) <= 0 || !(end.revents & (POLLERR | POLLHUP));
+        sight.unread = ioctl(watch->fd, FIONREAD, &count) == 0 && count > 0;
+    }
+    if (sight.unread)
         watch->last_unread = now_ns();
-    return has;
+    return sight;
 }
 
 uint64_t watch_last_unread(struct watch *watch)
 {
-    has_unread(watch);
+    look(watch);
     return watch->last_unread;
-}
-
-static bool has_readers(const struct watch *watch)
-{
-    struct pollfd end = {.fd = watch->fd};
-
-    return poll(&end, 1, 0) <= 0 || !(end.revents & (POLLERR | POLLHUP));
 }
 
 static bool has_other_writers(const struct watch *watch)
@@ -104,35 +104,18 @@ static bool has_other_writers(const struct watch *watch)
     return false;
 }
 
-/* Whether the other side could be waiting for the end of the file, or for a write to a dead peer to fail. */
-static bool is_in_the_way(const struct watch *watch, bool unread)
-{
-    if (!watch->is_socket)
-        return !unread && !has_other_writers(watch);
-    return !unread || (has_bytes(watch, SIOCINQ) && !session_find(watch->core, watch->session));
-}
-
 static void on_look(evutil_socket_t fd, short what, void *arg)
 {
     struct watch *watch = arg;
-    bool readers = has_readers(watch), unread = has_unread(watch);
+    struct sight sight = look(watch);
 
     (void)fd, (void)what;
-    if (!readers)
-        end(watch, unread ? WATCH_UNREAD : WATCH_CLOSED);
-    else if (!is_in_the_way(watch, unread))
+    if (!sight.readers)
+        end(watch, sight.unread ? WATCH_UNREAD : WATCH_CLOSED);
+    else if (watch->socket || sight.unread || has_other_writers(watch))
         watch->last_harmless = now_ns();
     else if (now_ns() - watch->last_harmless >= GIVE_UP_MS * NS_PER_MS)
         end(watch, WATCH_GAVE_UP);
-}
-
-static bool is_unix_stream(int fd)
-{
-    int domain = 0, type = 0;
-    socklen_t size = sizeof(int);
-
-    return getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &size) == 0 && domain == AF_UNIX &&
-           getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &size) == 0 && type == SOCK_STREAM;
 }
 
 /* A named pipe will not do, as a new reader may come at any time. */
@@ -146,27 +129,25 @@ static bool is_pipe_for_writing(int fd)
 }
 
 /* Pipes and sockets draw their inode numbers from one counter of 32 bits. */
-static int identify(int fd, const struct tenant *tenant, uint64_t *key, bool *is_socket, struct error *err)
+static int identify(int fd, const struct watch_spec *spec, uint64_t *key, struct error *err)
 {
-    struct stat status;
+    struct stat status = {.st_ino = spec->socket};
 
-    *is_socket = is_unix_stream(fd);
-    if (!(*is_socket || is_pipe_for_writing(fd)) || fstat(fd, &status) != 0)
+    if (spec->socket ? !socket_probe_is_one(fd) : !is_pipe_for_writing(fd) || fstat(fd, &status) != 0)
         return error_set(err, GPUPOOL_E_INVALID,
-                         "the descriptor is neither the writing end of an unnamed pipe, nor a Unix stream socket");
-    *key = (uint64_t)status.st_ino ^ (uint64_t)tenant->uid << 32;
+                         "the descriptor is neither the writing end of an unnamed pipe, nor a probe for a socket");
+    *key = (uint64_t)status.st_ino ^ (uint64_t)spec->tenant->uid << 32;
     return 0;
 }
 
-static int watch_new(const struct watch_spec *spec, uint64_t key, int fd, bool is_socket, struct watch **out,
-                     struct error *err)
+static int watch_new(const struct watch_spec *spec, uint64_t key, int fd, struct watch **out, struct error *err)
 {
     struct core *core = spec->tenant->core;
     struct watch *watch = malloc(sizeof(*watch));
 
     if (!watch)
         return error_no_heap(err);
-    *watch = (struct watch){.core = core, .fd = -1, .is_socket = is_socket};
+    *watch = (struct watch){.core = core, .fd = -1, .socket = spec->socket};
     list_init(&watch->users);
     map_insert(&core->watches, &watch->link, key);
 
@@ -176,9 +157,9 @@ static int watch_new(const struct watch_spec *spec, uint64_t key, int fd, bool i
     else
         rc = charge_take(&watch->descriptor, spec->tenant, RESOURCE_DESCRIPTORS, 1, err);
 
-    /* A pipe's writing end is readable only once its readers have gone. A socket is whenever its peer has written. */
+    /* A pipe's writing end is readable only once its readers have gone. */
     watch->look =
-        event_new(core->loop, is_socket ? -1 : fd, is_socket ? EV_PERSIST : EV_PERSIST | EV_READ, on_look, watch);
+        event_new(core->loop, spec->socket ? -1 : fd, EV_PERSIST | (spec->socket ? 0 : EV_READ), on_look, watch);
     if (rc == 0 && (!watch->look || event_add(watch->look, &(struct timeval){.tv_usec = LOOK_MS * 1000L}) < 0))
         rc = error_errno(err, "the daemon cannot watch the pipe");
     if (rc != 0) {
@@ -190,9 +171,8 @@ static int watch_new(const struct watch_spec *spec, uint64_t key, int fd, bool i
     return 0;
 }
 
-static void add_user(struct watch *watch, struct watch_user *user, const struct watch_spec *spec)
+static void add_user(struct watch *watch, struct watch_user *user)
 {
-    watch->session = spec->session;
     watch->last_harmless = now_ns();
     user->watch = watch;
     list_append(&watch->users, &user->link);
@@ -200,24 +180,23 @@ static void add_user(struct watch *watch, struct watch_user *user, const struct 
 
 int watch_join(struct watch_user *user, const struct watch_spec *spec, int *fd, struct error *err)
 {
-    bool is_socket;
     uint64_t key;
 
-    int rc = identify(*fd, spec->tenant, &key, &is_socket, err);
+    int rc = identify(*fd, spec, &key, err);
     if (rc != 0)
         return rc;
     struct watch *watch = map_get(&spec->tenant->core->watches, key, struct watch, link);
     if (!watch) {
-        rc = watch_new(spec, key, *fd, is_socket, &watch, err);
+        rc = watch_new(spec, key, *fd, &watch, err);
         if (rc != 0)
             return rc;
         *fd = -1;
     }
-    add_user(watch, user, spec);
+    add_user(watch, user);
     return 0;
 }
 
-int watch_store(struct watch *watch, uint64_t *key, struct error *err)
+int watch_store(struct watch *watch, uint64_t *key, uint32_t *socket, struct error *err)
 {
     if (!watch->stored) {
         uint64_t fresh = core_new_id(watch->core);
@@ -227,6 +206,7 @@ int watch_store(struct watch *watch, uint64_t *key, struct error *err)
         watch->stored = fresh;
     }
     *key = watch->stored;
+    *socket = watch->socket;
     return 0;
 }
 
@@ -239,7 +219,7 @@ void watch_rejoin(struct watch_user *user, const struct watch_spec *spec, uint64
     if (fd < 0) {
         map_for_each(struct watch, watch, &core->watches, link)
             if (watch->stored == key)
-                add_user(watch, user, spec);
+                add_user(watch, user);
         return;
     }
     if (watch_join(user, spec, &fd, &ignored) == 0 && fd < 0) {

@@ -1,11 +1,14 @@
 /*
- * A watch tells whether anybody can still read what was written to a pipe or a Unix socket. It has a descriptor of the
- * writing end, since the kernel reports there that the last reader has gone. Its users are the stays whose tickets were
- * sent that way, and it ends with the last of them.
+ * A watch tells whether anybody can still read what was written to a pipe or a Unix socket. Its users are the stays
+ * whose tickets were sent that way, and it ends with the last of them.
  *
- * That descriptor would keep a reader from ever seeing the end of the file. So once everything has been read and no
- * other writer is known, the watch gives up. The library marks a pipe's writers for it: it takes a shared flock() on
- * their open file, and sends a newly opened one. A socket cannot be opened again, so its writers are never known.
+ * Of a pipe it has the writing end, since the kernel reports there that the last reader has gone. That would keep a
+ * reader from ever seeing the end of the file. So once everything has been read and no other writer is known, the watch
+ * gives up. The library marks a pipe's writers for it: it takes a shared flock() on their open file, and sends a newly
+ * opened one.
+ *
+ * A socket carries data both ways, so having either end open would hide its closing. The watch has only a probe (see
+ * common/socket_probe.h), through which it looks for the receiver's end.
  */
 #pragma once
 
@@ -26,8 +29,8 @@ struct watch_user {
 
 struct watch_spec {
     struct tenant *tenant;
-    uint64_t session; /* of the writer */
-    bool restored;    /* it counts even beyond the quota */
+    uint32_t socket; /* the inode of the receiver's end; 0 for a pipe */
+    bool restored;   /* it counts even beyond the quota */
 };
 
 /* Joins the tenant's watch of that pipe or socket. To make a new one, it takes the descriptor and sets *fd to -1. */
@@ -42,4 +45,4 @@ void watch_leave(struct watch_user *user); /* accepts one without a watch */
 uint64_t watch_last_unread(struct watch *watch);
 
 /* Puts its descriptor in the ledger, under *key. */
-int watch_store(struct watch *watch, uint64_t *key, struct error *err);
+int watch_store(struct watch *watch, uint64_t *key, uint32_t *socket, struct error *err);

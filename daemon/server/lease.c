@@ -4,6 +4,7 @@
 
 #include "daemon/core/claim.h"
 #include "daemon/core/recall.h"
+#include "daemon/server/client.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
 
@@ -11,16 +12,39 @@ struct lease {
     struct hold hold;    /* has a reference to its node */
     struct claim *claim; /* until it has one */
     struct charge charge;
+    struct list node_link; /* of an attachment, in its node's list */
     bool inherited, draining;
 };
+
+/* Their mappings would keep the node from everyone until they had been idle for long enough. */
+static void tell_attachments(struct node *node)
+{
+    Wire__Event event = WIRE__EVENT__INIT;
+
+    event.body_case = WIRE__EVENT__BODY_ORPHANED;
+    event.orphaned = node_id(node);
+    list_for_each(struct lease, attachment, &node->attachments, node_link) {
+        struct session *session = attachment->hold.session;
+
+        /* It is only advice, so a client that is behind with its events does without. */
+        if (session->client && session->client->protocol >= 2 && !link_has_backlog(&session->client->events.link))
+            event_send(session, &event);
+    }
+}
 
 static void lease_end(struct hold *hold, enum hold_end how)
 {
     struct lease *lease = container_of(hold, struct lease, hold);
 
-    (void)how;
-    if (hold->node)
+    if (hold->node) {
         hold->session->devices[hold->node->device->index].n_mapped--;
+        list_remove(&lease->node_link);
+    }
+    if (hold->node && hold->type->is_lease) {
+        hold->node->is_leased = false;
+        if (how != HOLD_SHUTDOWN)
+            tell_attachments(hold->node);
+    }
     if (lease->draining)
         recall_note_handing_back(hold->session, false);
     claim_cancel(lease->claim);
@@ -34,7 +58,14 @@ static const struct hold_type attachment_type = {.end = lease_end};
 
 static void take_node(struct hold *hold, struct node *node)
 {
+    struct lease *lease = container_of(hold, struct lease, hold);
+
     hold->node = node;
+    list_init(&lease->node_link);
+    if (hold->type->is_lease)
+        node->is_leased = true;
+    else
+        list_append(&node->attachments, &lease->node_link);
     hold->session->devices[node->device->index].n_mapped++;
 }
 

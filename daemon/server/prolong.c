@@ -51,7 +51,7 @@ int prolong_handle(struct request *request, struct error *err)
         rc = stay_new(target, &spec, &stay, err);
     if (rc != 0)
         return rc;
-    if (request->n_fds == 1 && (rc = stay_watch(stay, &request->fds[0], err)) != 0)
+    if (request->n_fds == 1 && (rc = stay_watch(stay, &request->fds[0], message->socket, err)) != 0)
         stay_free(stay);
     else
         reply_ok(session, request->message->id);
@@ -92,7 +92,7 @@ static int save(struct stay *stay, struct error *err)
         rc = node_store(share->node, err);
     }
     if (rc == 0 && stay->watching.watch)
-        rc = watch_store(stay->watching.watch, &saved.watch, err);
+        rc = watch_store(stay->watching.watch, &saved.watch, &saved.socket, err);
     record.body_case = WIRE__RECORD__BODY_STAY;
     record.stay = &saved;
     return rc != 0 ? rc : record_write(sender->tenant->core, &stay->slot, &record, err);
@@ -146,7 +146,7 @@ static bool restore_stay(struct core *core, struct stay_target *target, const Wi
         return false;
     stay->slot = slot;
     if (saved->watch)
-        stay_watch_again(stay, saved->watch); /* without its watch, it still has its deadline */
+        stay_watch_again(stay, saved->watch, saved->socket); /* without its watch, it still has its deadline */
     return true;
 }
 

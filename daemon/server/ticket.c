@@ -155,6 +155,7 @@ static void answer(struct open *open)
     opened.node = &node;
     opened.offset = share->offset;
     opened.size = share->size;
+    opened.orphaned = !share->node->is_leased;
     reply.message.body_case = WIRE__REPLY__BODY_OPENED;
     reply.message.opened = &opened;
     reply_send(session, hold_id(&open->hold), &reply);

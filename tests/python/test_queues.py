@@ -276,3 +276,38 @@ def test_a_full_queue_does_not_keep_the_array_that_it_refused(pool):
     with pool.empty(1) as buffer, pytest.raises(multiprocessing.queues.Full):
         queue.put(buffer, block=False)
     assert is_all_returned(pool)
+
+
+def test_arrays_are_kept_among_many_other_things(pool):
+    queue, gate = multiprocessing.Queue(), Gate()
+    queue.put(gate)
+    with pool.array(b"abc") as buffer:
+        queue.put({"labels": list(range(3000)), "rows": [{"id": number, "data": buffer} for number in range(1000)]})
+    gate.opened.set()
+    queue.get()
+    assert queue.get(timeout=PATIENCE_S)["rows"][-1]["data"].read() == b"abc"
+
+
+@dataclasses.dataclass
+class WithoutItsData:
+    data: object
+
+    def __getstate__(self):
+        return {}
+
+
+def test_an_array_that_is_never_pickled_is_not_kept(pool):
+    queue, buffer = multiprocessing.Queue(), pool.array(b"abc")
+    for _ in range(2):  # open, and then closed
+        queue.put(WithoutItsData(buffer))
+        buffer.close()
+        assert vars(queue.get(timeout=PATIENCE_S)) == {}
+    wait_until(lambda: is_all_returned(pool))
+
+
+def test_held_items_leave_their_receiver_room_in_the_quota(tmp_path):
+    (tmp_path / "conf").write_text("[users]\nmax_objects = 100\n")
+    with gpupool.local_daemon(config=tmp_path / "conf"), gpupool.connect() as pool:
+        numbers = pool.array(np.arange(150)).numpy()
+        messages = [ForkingPickler.dumps(numbers[index : index + 1]) for index in range(150)]
+        assert [ForkingPickler.loads(message).item() for message in messages] == list(range(150))

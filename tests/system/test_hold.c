@@ -70,9 +70,9 @@ static void assert_old_bundle_arrives(gpupool *pool, struct sent sent)
     gpupool_bundle_close(bundle);
 }
 
-static bool is_readable(int fd)
+static bool is_hung_up(int fd)
 {
-    return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
+    return poll(&(struct pollfd){.fd = fd}, 1, 0) == 1;
 }
 
 TEST(a_hold_ends_by_its_id_and_not_at_an_open)
@@ -111,40 +111,79 @@ TEST(holds_end_with_the_last_reader_of_their_pipe)
     WAIT_UNTIL(gpupool_trim(pool) == GPUPOOL_OK && stats_of(daemon).leased_bytes == 0);
 }
 
-/* The daemon gives up on a pipe that has been read only once it has no writer. The socket shows when it would have. */
+/* The daemon gives up on a pipe that has been read only once it has no writer. A second pipe shows when it would have.
+ */
 TEST_ON(ON_HOST, a_pipe_that_has_been_read_is_watched_while_it_has_a_writer)
 {
     daemon_start(NULL);
     gpupool *pool = test_connect(NULL);
-    int ends[2], sockets[2];
+    int ends[2], others[2];
 
     assert_int_equal(pipe2(ends, O_CLOEXEC), 0);
-    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets), 0);
-    struct sent by_pipe = send_buffer(pool, ends[WRITER]), by_socket = send_buffer(pool, sockets[WRITER]);
-    close(sockets[WRITER]);
-    WAIT_UNTIL(is_readable(sockets[READER]));
+    assert_int_equal(pipe2(others, O_CLOEXEC), 0);
+    struct sent watched = send_buffer(pool, ends[WRITER]), given_up = send_buffer(pool, others[WRITER]);
+    close(others[WRITER]);
+    WAIT_UNTIL(is_hung_up(others[READER]));
 
     close(ends[READER]);
-    assert_buffer_arrives(pool, by_pipe); /* its reader may have closed the pipe just before opening the ticket */
-    WAIT_UNTIL(try_open(pool, by_pipe.ticket) == GPUPOOL_E_NOT_FOUND);
-    assert_buffer_arrives(pool, by_socket);
-    gpupool_end_hold(pool, by_socket.hold);
+    assert_buffer_arrives(pool, watched); /* its reader may have closed the pipe just before opening the ticket */
+    WAIT_UNTIL(try_open(pool, watched.ticket) == GPUPOOL_E_NOT_FOUND);
+    assert_buffer_arrives(pool, given_up);
+    gpupool_end_hold(pool, given_up.hold);
 }
 
-TEST_ON(ON_HOST, a_write_to_a_sender_that_has_gone_fails_in_the_end)
+/* Both ways, so that each end has unread bytes. */
+static void send_on_sockets(gpupool *pool, int sockets[2], struct sent sent[2])
 {
-    daemon_start(NULL);
-    gpupool *sender = test_connect(NULL), *receiver = test_connect(NULL);
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets), 0);
+    for (int i = 0; i < 2; i++) {
+        sent[i] = send_buffer(pool, sockets[i]);
+        assert_int_equal(write(sockets[i], "m", 1), 1);
+    }
+}
+
+TEST_ON(ON_HOST, a_hold_does_not_keep_a_socket_open_and_ends_with_its_receivers_end)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.managed = true});
+    gpupool *pool = test_connect(NULL);
+    struct sent sent[2];
     int sockets[2];
 
-    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets), 0);
-    struct sent sent = send_buffer(sender, sockets[WRITER]);
-    assert_int_equal(write(sockets[WRITER], "m", 1), 1);
-    close(sockets[WRITER]);
-    gpupool_disconnect(sender);
-    WAIT_UNTIL(send(sockets[READER], "r", 1, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN);
-    assert_buffer_arrives(receiver, sent);
-    gpupool_end_hold(receiver, sent.hold);
+    send_on_sockets(pool, sockets, sent);
+    close(sockets[0]);
+    assert_int_equal(send(sockets[1], "r", 1, MSG_NOSIGNAL | MSG_DONTWAIT), -1);
+    assert_int_equal(errno, EPIPE);
+    struct sent too_late = send_buffer(pool, sockets[1]);
+    WAIT_UNTIL(try_open(pool, sent[1].ticket) == GPUPOOL_E_NOT_FOUND);
+    assert_status(try_open(pool, too_late.ticket), GPUPOOL_E_NOT_FOUND);
+
+    daemon_restart(daemon, SIGTERM);
+    assert_buffer_arrives(pool, sent[0]);
+    close(sockets[1]);
+    WAIT_UNTIL(try_open(pool, sent[0].ticket) == GPUPOOL_E_NOT_FOUND);
+}
+
+TEST(a_receiver_does_not_keep_the_node_of_a_sender_that_has_gone)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "1h"});
+    gpupool *receiver = test_connect(NULL);
+    int ends[2];
+
+    pipe_with_a_message(ends);
+    for (int leaves_first = 0; leaves_first < 2; leaves_first++) {
+        gpupool *sender = test_connect(NULL);
+        struct sent sent = send_buffer(sender, ends[WRITER]);
+
+        if (leaves_first)
+            gpupool_disconnect(sender);
+        assert_buffer_arrives(receiver, sent);
+        gpupool_end_hold(receiver, sent.hold);
+        if (!leaves_first)
+            gpupool_disconnect(sender);
+        /* Closing an IPC handle waits for the GPU, so it takes a call of the program's. */
+        WAIT_UNTIL((test_variant != ON_IPC || gpupool_trim(receiver) == GPUPOOL_OK) &&
+                   stats_of(daemon).leased_bytes == 0);
+    }
 }
 
 TEST(a_held_version_outlasts_its_name)

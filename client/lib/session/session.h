@@ -32,9 +32,10 @@ struct gpupool {
     int wake_fd;          /* an eventfd that the background thread watches */
     atomic_bool stopping; /* that thread has been told to end */
     /* Work for it, which upkeep.c does. See session_ask_for(). */
-    atomic_bool wants_sweep;  /* some memory is unused, and may turn out to be idle */
-    atomic_bool wants_poll;   /* another process may be waiting for one of our fences */
-    atomic_bool wants_report; /* the memory that waits for the program's next call has changed */
+    atomic_bool wants_sweep;         /* some memory is unused, and may turn out to be idle */
+    atomic_bool wants_poll;          /* another process may be waiting for one of our fences */
+    atomic_bool wants_orphans_ended; /* an attachment is unused, and its node will get no more tickets */
+    atomic_bool wants_report;        /* the memory that waits for the program's next call has changed */
 
     atomic_uint interrupts;          /* calls of gpupool_interrupt() */
     atomic_uint interrupts_reported; /* how many of them have ended a wait */

@@ -95,8 +95,30 @@ void attachment_put(gpupool *pool, struct attachment *attachment)
     pthread_mutex_lock(&pool->attachments->lock);
     attachment->n_users--;
     attachment->used = true;
+    bool is_due = attachment->orphaned && attachment->n_users == 0;
     pthread_mutex_unlock(&pool->attachments->lock);
     session_ask_for(pool, &pool->wants_sweep);
+    if (is_due)
+        session_ask_for(pool, &pool->wants_orphans_ended);
+}
+
+void attachments_orphan(gpupool *pool, uint64_t node)
+{
+    struct attachments *attachments = pool->attachments;
+    bool is_due = false;
+
+    pthread_mutex_lock(&attachments->lock);
+    for (size_t i = 0; i < ARRAY_SIZE(attachments->by_node); i++) {
+        struct attachment *attachment = map_get(&attachments->by_node[i], node, struct attachment, by_node);
+
+        if (attachment) {
+            attachment->orphaned = true;
+            is_due |= attachment->n_users == 0;
+        }
+    }
+    pthread_mutex_unlock(&attachments->lock);
+    if (is_due)
+        session_ask_for(pool, &pool->wants_orphans_ended);
 }
 
 static bool is_unused(const struct attachment *attachment, const struct allocator *allocator)
@@ -117,14 +139,15 @@ static void forget(struct attachments *attachments, struct attachment *attachmen
     attachment->forgotten = true;
 }
 
-void attachments_hand_back(struct allocator *allocator, unsigned flags)
+static void hand_back(struct allocator *allocator, unsigned flags, bool only_orphans)
 {
     struct attachments *attachments = lock(allocator);
     struct list ended;
 
     list_init(&ended);
     list_for_each_safe(struct attachment, attachment, &attachments->all, link) {
-        if (!is_unused(attachment, allocator) || !reclaim_allows(flags, attachment->used, needs_closing(attachment)))
+        if (!is_unused(attachment, allocator) || (only_orphans && !attachment->orphaned) ||
+            !reclaim_allows(flags, attachment->used, needs_closing(attachment)))
             continue;
         forget(attachments, attachment);
         list_remove(&attachment->link);
@@ -134,6 +157,16 @@ void attachments_hand_back(struct allocator *allocator, unsigned flags)
     if (!list_is_empty(&ended))
         grant_announce_end(allocator->pool, &container_of(ended.prev, struct attachment, link)->grant);
     end_all(allocator->pool, &ended, 0);
+}
+
+void attachments_hand_back(struct allocator *allocator, unsigned flags)
+{
+    hand_back(allocator, flags, false);
+}
+
+void attachments_end_orphans(struct allocator *allocator)
+{
+    hand_back(allocator, 0, true);
 }
 
 uint64_t attachments_deferred_bytes(struct allocator *allocator)

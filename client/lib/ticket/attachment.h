@@ -15,7 +15,8 @@ struct attachment {
     struct map_link by_node; /* the rest is attachment.c's */
     struct list link;
     uint64_t n_users;
-    bool used; /* since the last sweep */
+    bool used;     /* since the last sweep */
+    bool orphaned; /* see attachments_orphan() */
     bool forgotten;
 };
 
@@ -29,8 +30,12 @@ int attachment_get(struct allocator *allocator, uint64_t node, uint64_t open_id,
 /* No GPU work of this user's is left. */
 void attachment_put(gpupool *pool, struct attachment *attachment);
 
+/* Nobody leases the node any more, so its attachment is to end soon after its last user, and not wait to be idle. */
+void attachments_orphan(gpupool *pool, uint64_t node);
+
 /* Ends the allocator's attachments that have no user, as far as the RECLAIM_* flags allow. */
 void attachments_hand_back(struct allocator *allocator, unsigned flags);
+void attachments_end_orphans(struct allocator *allocator); /* only those, and as without any flag */
 
 /* The size of those that would need RECLAIM_MAY_CLOSE. */
 uint64_t attachments_deferred_bytes(struct allocator *allocator);

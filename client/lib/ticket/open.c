@@ -258,6 +258,8 @@ int opens_open(gpupool *pool, const gpupool_ticket *ticket, struct opened_info *
     rc = find_allocator(pool, call.reply->opened->node, &allocator, err);
     if (rc == 0)
         rc = attachment_get(allocator, call.reply->opened->node->id, call.request.id, &attachment, err);
+    if (rc == 0 && call.reply->opened->orphaned)
+        attachments_orphan(pool, call.reply->opened->node->id);
     if (rc == 0)
         rc = record(attachment, &call, ticket, out, err);
     if (rc != 0)

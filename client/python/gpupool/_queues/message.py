@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpupool import _buffer, _bundle, _core, _dtypes, _handles
 from gpupool._arguments import HOST
+from gpupool._array import Array
 from gpupool._errors import Error, InvalidError, NoMemoryError
 from gpupool._queues import receiving, route
 from gpupool._queues.connections import connection_for
@@ -45,6 +46,8 @@ class Message:
         self._refused: dict[int, int] = {}  # the smallest copy that each device had no room for
         self._route: int | None = None
         self._leaves_the_user = False
+        #: For each array that was open when the item was put on a Queue, a view that keeps its memory.
+        self.views: dict[Array, Array] = {}
         #: The addresses of the PyTorch storages that it has in full.
         self.storages: set[int] = set()
 

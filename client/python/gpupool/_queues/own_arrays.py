@@ -1,11 +1,11 @@
 """Sending gpupool's own arrays: buffers, blocks, cells, and the results of their view()."""
 
-import contextlib
 import functools
 import gc
-import weakref
-from collections.abc import Callable
-from typing import Any
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 from gpupool import _buffer, _dtypes
 from gpupool._arguments import Shape
@@ -15,19 +15,30 @@ from gpupool._errors import Error
 from gpupool._queues import places, receiving, route
 from gpupool._queues.message import Message
 
-# put() is to stay quick, so it looks for arrays among only this many other objects of an item.
-_SEARCH_LIMIT = 256
+# put() is to stay quick, so it looks for arrays among only this many of the things in an item's containers.
+_SEARCH_LIMIT = 10_000
 
-# A view for each time that an array is on a Queue and has not been pickled yet.
-_queued: weakref.WeakKeyDictionary[Array, list[Array]] = weakref.WeakKeyDictionary()
+
+class Kept:
+    """An item that waits in a Queue, with a view of each of its arrays. It arrives as the item alone."""
+
+    def __init__(self, item: object, views: dict[Array, Array]) -> None:
+        self.item, self.views = item, views
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, ((self.item,), 0)
+
+
+def reduce_kept(message: Message, kept: Kept) -> Any:
+    message.views, kept.views = kept.views, {}
+    return NotImplemented
 
 
 def reduce_array(message: Message, array: Array) -> Any:
-    in_feeder = route.is_feeder()
     try:
-        return _reduce(message, array, _queued[array].pop() if in_feeder and _queued.get(array) else array.view())
+        return _reduce(message, array, message.views[array] if array in message.views else array.view())
     except Error as error:  # it has been closed, or its memory cannot be read
-        if not in_feeder:
+        if not route.is_feeder():
             raise
         return _raise, (type(error), f"the sender of this item could not pickle {array!r}: {error}")
 
@@ -72,29 +83,37 @@ def keep_while_queued() -> None:
 def _keeping(plain_put: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(plain_put)
     def put(self: object, obj: object, *arguments: Any, **options: Any) -> None:
-        views = [(array, array.view()) for array in _arrays_in(obj)]
-        for array, view in views:
-            _queued.setdefault(array, []).append(view)
+        views = _views_of_arrays_in(obj)
         try:
-            plain_put(self, obj, *arguments, **options)
+            plain_put(self, Kept(obj, views) if views else obj, *arguments, **options)
         except BaseException:
-            for array, _ in views:
-                with contextlib.suppress(IndexError):
-                    _queued[array].pop()
+            views.clear()  # a traceback would keep them
             raise
 
     return put
 
 
-def _arrays_in(item: object) -> set[Array]:
-    """Searches the containers whose contents are sure to be pickled."""
-    found: set[Array] = set()
-    pending, others = [item], 0
-    for each in pending:
-        if isinstance(each, Array):
-            found.add(each)
-        elif (others := others + 1) > _SEARCH_LIMIT:
-            break
-        elif isinstance(each, tuple | list | dict) or hasattr(type(each), "__dataclass_fields__"):
-            pending += gc.get_referents(each)
-    return found
+def _views_of_arrays_in(item: object) -> dict[Array, Array]:
+    """Raises for a closed array that is sure to be pickled. A dataclass may leave a field out."""
+    views: dict[Array, Array] = {}
+    pending, left = [(item, True)], _SEARCH_LIMIT
+    for each, is_sure in pending:
+        kind = type(each)
+        if issubclass(kind, Array):
+            array = cast(Array, each)
+            if is_sure or not array.closed:
+                views[array] = array.view()
+        elif left > 0 and (contents := _contents(each, kind)) is not None:
+            looked_at = list(itertools.islice(contents, left))
+            left -= len(looked_at)
+            # Numbers, text and NumPy's arrays are of no concern to the garbage collector, which sorts them out fast.
+            pending += zip(filter(gc.is_tracked, looked_at), itertools.repeat(is_sure and kind in (tuple, list, dict)))
+    return views
+
+
+def _contents(container: Any, kind: type) -> Iterable[object] | None:
+    if issubclass(kind, dict):
+        return dict.values(container)
+    if issubclass(kind, tuple | list):
+        return (tuple if issubclass(kind, tuple) else list).__iter__(container)
+    return gc.get_referents(container) if hasattr(kind, "__dataclass_fields__") else None

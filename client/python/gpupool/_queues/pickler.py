@@ -58,6 +58,8 @@ def _reducer_for(kind: type) -> Callable[[Message, Any], Any] | None:
     """A subclass of a framework's array pickles itself. A tensor's does so by way of its storage, which comes here."""
     if kind is types.MethodType:
         return tensors.reduce_method
+    if kind is own_arrays.Kept:
+        return own_arrays.reduce_kept
     if kind.__name__ in _NAMES:
         for (module, name), reduce in _REDUCERS.items():
             if getattr(sys.modules.get(module), name, None) is kind:

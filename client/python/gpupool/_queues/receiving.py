@@ -14,7 +14,8 @@ _MAX_MAPPINGS = 1024
 
 _LOST = (
     "An array of this item was sent as a reference, and the daemon does not hold its memory any more. The daemon has "
-    "been stopped or has crashed, `gpupoolctl release --tickets` has dropped it, or queue_hold has passed."
+    "been stopped or has crashed, `gpupoolctl release --tickets` has dropped it, queue_hold has passed, or its "
+    "pipe was closed before it was unpickled."
 )
 
 _bundles: weakref.WeakValueDictionary[tuple[str, int], _core.Handle] = weakref.WeakValueDictionary()

@@ -45,7 +45,8 @@ def _plain_arrival(dtype: Any, contiguous: bool, writeable: bool) -> _Arrival:
 def reduce_numpy(message: Message, array: Any) -> Any:
     import numpy
 
-    if array.flags.owndata or not array.nbytes or array.dtype.hasobject:
+    owner = array if array.base is None else array.base
+    if (type(owner) is numpy.ndarray and owner.flags.owndata) or not array.nbytes or array.dtype.hasobject:
         return NotImplemented
     address = array.ctypes.data
     if not (place := places.locate(HOST, address)):
