@@ -41,13 +41,18 @@ const Wire__Usage *usage_on(Wire__Usage *const *usage, size_t n, const char *dev
     return NULL;
 }
 
-uint64_t client_bytes(const Wire__Client *client)
+uint64_t usage_total(Wire__Usage *const *usage, size_t n)
 {
     uint64_t bytes = 0;
 
-    for (size_t i = 0; i < client->n_usage; i++)
-        bytes += client->usage[i]->bytes;
+    for (size_t i = 0; i < n; i++)
+        bytes += usage[i]->bytes;
     return bytes;
+}
+
+uint64_t client_bytes(const Wire__Client *client)
+{
+    return usage_total(client->usage, client->n_usage);
 }
 
 const char *client_state_name(const Wire__Client *client)

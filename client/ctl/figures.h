@@ -19,6 +19,7 @@ uint64_t figure_of(const struct figure *figure, const Wire__DeviceStats *device)
 
 /* What the user or client holds on the named device, or NULL. */
 const Wire__Usage *usage_on(Wire__Usage *const *usage, size_t n, const char *device);
+uint64_t usage_total(Wire__Usage *const *usage, size_t n);
 
 uint64_t client_bytes(const Wire__Client *client);
 const char *client_state_name(const Wire__Client *client);

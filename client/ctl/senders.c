@@ -3,13 +3,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "client/ctl/figures.h"
+
 static uint64_t total_bytes(const Wire__Sender *sender)
 {
-    uint64_t bytes = 0;
-
-    for (size_t i = 0; i < sender->n_usage; i++)
-        bytes += sender->usage[i]->bytes;
-    return bytes;
+    return usage_total(sender->usage, sender->n_usage);
 }
 
 static const char *state_name(const Wire__Sender *sender)

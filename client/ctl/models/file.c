@@ -9,8 +9,7 @@
 #include <unistd.h>
 
 #include "client/ctl/models/impostor.h"
-
-#define MAX_TEXT (256 * MIB) /* an index of a million long names */
+#include "common/model_index.h"
 
 static int cannot_open(const char *path, struct error *err)
 {
@@ -94,7 +93,7 @@ static int read_text(int fd, const char *path, size_t size, char **out, size_t *
 {
     static const char bom[] = "\xef\xbb\xbf";
 
-    if (size > MAX_TEXT)
+    if (size > MAX_INDEX_SIZE)
         return error_set(err, GPUPOOL_E_LIMIT, "%s: has %zu bytes, and the limit for JSON is 256 MiB", path, size);
     char *text = calloc(size + 1, 1);
     if (!text)

@@ -13,13 +13,6 @@ struct index {
     const char *shard; /* the one being read */
 };
 
-bool index_has_name(const char *path)
-{
-    const char *name = basename(path);
-
-    return name_ends_with(name, ".json") && (strcasestr(name, ".index.") || strcasecmp(name, "index.json") == 0);
-}
-
 static int assign(struct index *index, const char *tensor, json_t *value, struct error *err)
 {
     const char *shard = json_string_value(value);

@@ -18,13 +18,13 @@
 #include <unistd.h>
 
 #include "client/lib/session/session.h"
+#include "common/model_index.h"
 #include "common/text.h"
 
 typedef unsigned __int128 digest;
 
 #define FNV_BASIS ((digest)UINT64_C(0x6c62272e07bb0142) << 64 | UINT64_C(0x62b821756295c58d))
 #define FNV_PRIME ((digest)1 << 88 | 0x13b)
-#define MAX_INDEX_SIZE (256 * MIB) /* as in gpupoolctl; a larger file counts as a plain one */
 enum {
     SAMPLE_SIZE = 4096
 };
@@ -97,15 +97,6 @@ static int add_file(struct digests *digests, const char *path, const struct stat
         close(fd);
     digests->items[digests->n++] = hash;
     return rc;
-}
-
-/* NAME.index.json, NAME.index.VARIANT.json or index.json, as in gpupoolctl's index_has_name(). */
-static bool has_index_name(const char *path)
-{
-    const char *name = basename(path), *suffix = strrchr(name, '.');
-
-    return suffix && strcasecmp(suffix, ".json") == 0 &&
-           (strcasestr(name, ".index.") || strcasecmp(name, "index.json") == 0);
 }
 
 /* The four digits after \u. */
@@ -214,7 +205,7 @@ static int add_root_file(struct digests *digests, const char *path, const struct
 {
     int rc = add_file(digests, path, file, "", err);
 
-    return rc == 0 && has_index_name(path) && (uint64_t)file->st_size <= MAX_INDEX_SIZE ? add_shards(digests, path, err)
+    return rc == 0 && index_has_name(path) && (uint64_t)file->st_size <= MAX_INDEX_SIZE ? add_shards(digests, path, err)
                                                                                         : rc;
 }
 

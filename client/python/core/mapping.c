@@ -18,46 +18,54 @@ static void unmap(struct handle *mapping)
     munmap(mapping->object, mapping->bytes);
 }
 
+struct bundle_memory {
+    struct handle *bundle;
+    gpupool_range range;
+    int fd;
+};
+
+/* Returns 0 with an exception, as the other converters do. */
+static int as_bundle_memory(PyObject *object, struct bundle_memory *out)
+{
+    if (!as_bundle(object, &out->bundle))
+        return 0;
+    int rc = gpupool_bundle_memory(out->bundle->object, &out->range, &out->fd);
+    if (rc != 0)
+        raise_status(rc);
+    return rc == 0;
+}
+
 static PyObject *core_bundle_memory(PyObject *module, PyObject *object)
 {
-    struct handle *bundle;
-    gpupool_range memory;
-    int fd;
+    struct bundle_memory memory;
 
     (void)module;
-    if (!as_bundle(object, &bundle))
+    if (!as_bundle_memory(object, &memory))
         return NULL;
-    int rc = gpupool_bundle_memory(bundle->object, &memory, &fd);
-    if (rc != 0)
-        return raise_status(rc);
-    return Py_BuildValue("NKi", PyLong_FromVoidPtr(memory.base), (unsigned long long)memory.size, memory.device);
+    return Py_BuildValue("NKi", PyLong_FromVoidPtr(memory.range.base), (unsigned long long)memory.range.size,
+                         memory.range.device);
 }
 
 static PyObject *core_map_privately(PyObject *module, PyObject *object)
 {
-    struct handle *bundle;
-    gpupool_range memory;
-    int fd;
+    struct bundle_memory memory;
 
     (void)module;
-    if (!as_bundle(object, &bundle))
+    if (!as_bundle_memory(object, &memory))
         return NULL;
-    int rc = gpupool_bundle_memory(bundle->object, &memory, &fd);
-    if (rc != 0)
-        return raise_status(rc);
-    struct handle *mapping = handle_new(HANDLE_MAPPING, bundle, unmap);
+    struct handle *mapping = handle_new(HANDLE_MAPPING, memory.bundle, unmap);
     if (!mapping)
         return NULL;
 
     /* Few pages are ever written, so the kernel is not to count them all against its commit limit. */
-    void *base = mmap(NULL, memory.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+    void *base = mmap(NULL, memory.range.size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, memory.fd, 0);
     if (base == MAP_FAILED) {
         gpupool_set_last_error("this process cannot map the bundle once more; see vm.max_map_count, "
                                "vm.overcommit_memory and ulimit -v");
         raise_status(GPUPOOL_E_NO_MEMORY);
     } else {
         mapping->object = base;
-        mapping->bytes = memory.size;
+        mapping->bytes = memory.range.size;
     }
     return handle_result(mapping, base == MAP_FAILED);
 }
@@ -65,19 +73,14 @@ static PyObject *core_map_privately(PyObject *module, PyObject *object)
 /* The library maps a draft privately at its commit, and views from before then may still be written to. */
 static PyObject *core_allow_writes(PyObject *module, PyObject *object)
 {
-    struct handle *bundle;
-    gpupool_range memory;
-    int fd;
+    struct bundle_memory memory;
 
     (void)module;
-    if (!as_bundle(object, &bundle))
+    if (!as_bundle_memory(object, &memory))
         return NULL;
-    int rc = gpupool_bundle_memory(bundle->object, &memory, &fd);
-    if (rc != 0)
-        return raise_status(rc);
     /* If the kernel will not commit to that much, they stay read-only. The bundle is published, so that is no error. */
-    if (fd >= 0)
-        mprotect(memory.base, memory.size, PROT_READ | PROT_WRITE);
+    if (memory.fd >= 0)
+        mprotect(memory.range.base, memory.range.size, PROT_READ | PROT_WRITE);
     return Py_NewRef(Py_None);
 }
 

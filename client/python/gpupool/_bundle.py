@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpupool import _core, _dtypes, _handles, _mappings
+from gpupool import _connections, _core, _dtypes, _handles, _mappings
 from gpupool._arguments import HOST, milliseconds
 from gpupool._array import Array
 from gpupool._errors import NoDaemonError, NotFoundError, TimedOutError
@@ -102,7 +102,7 @@ class Bundle(Blocks):
     @staticmethod
     def _of(handle: _core.Handle) -> "Bundle":
         """It asks the library only about a handle that came through a queue, so it works in a forked child too."""
-        description = dict(_descriptions.items()).get(handle)
+        description = _descriptions.get(handle)
         if description is None:
             return Bundle(handle, created=False)
         bundle = object.__new__(Bundle)
@@ -136,14 +136,14 @@ class Bundle(Blocks):
             return _core.bundle_is_current(handle)
         # The daemon's news goes to the parent, so a forked child asks.
         try:
-            versions = _core.bundle_list(_handles.usable_context_of(handle), self._full_name)
+            versions = _core.bundle_list(_connections.usable_context_of(handle), self._full_name)
         except NoDaemonError:
             return True  # as in the parent: only a daemon that has come back can say what it has lost
         return any(fields[8] == self._id and info_from(fields).current for fields in versions)
 
     def wait_newer(self, timeout: float | None = None) -> bool:
         """Waits until another version has this bundle's name, and says whether one has. It opens and loads nothing."""
-        context = _handles.usable_context_of(self._handle)
+        context = _connections.usable_context_of(self._handle)
         try:
             _core.bundle_wait_for_other(context, self._full_name, self._id, milliseconds(timeout))
         except (NotFoundError, TimedOutError):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar, Unpack
 
-from gpupool import _arguments, _buffer, _bundle, _core, _dtypes, _handles, _queues, _sources
+from gpupool import _arguments, _buffer, _bundle, _connections, _core, _dtypes, _handles, _queues, _sources
 from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of, text, text_or_none
 from gpupool._buffer import Buffer
 from gpupool._bundle import Bundle, BundleInfo
@@ -115,7 +115,7 @@ class Context(_handles.Holder):
     def trim(self) -> None:
         """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks."""
         # Received arrays come first: one of them may be the last holder of an allocation of ours.
-        for context in (*_queues.connections_to(self.socket), self._handle, self._hooks):
+        for context in (*_connections.connections_to(self.socket), self._handle, self._hooks):
             if context is not None and not context.forked:
                 _core.trim(context)
 

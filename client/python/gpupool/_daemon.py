@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Self
 
-from gpupool import _programs, _queues
+from gpupool import _connections, _programs
 from gpupool._errors import NoDaemonError
 
 _VARIABLE = "GPUPOOL_SOCKET"
@@ -90,7 +90,7 @@ class LocalDaemon:
             return
         atexit.unregister(self.close)
         self._log.close()
-        _queues.forget_daemon(self.socket)
+        _connections.forget_daemon(self.socket)
         _sockets.remove(self.socket)
         before = _sockets.pop() if len(_sockets) == 1 else _sockets[-1]
         if os.environ.get(_VARIABLE) == self.socket:

@@ -65,6 +65,12 @@ class Registry(Generic[_Value]):
     def add(self, handle: _core.Handle, value: _Value) -> None:
         self._values[weakref.ref(handle, self._values.pop)] = value
 
+    def get(self, handle: _core.Handle) -> _Value | None:
+        return self._values.get(weakref.ref(handle))
+
+    def __getitem__(self, handle: _core.Handle) -> _Value:
+        return self._values[weakref.ref(handle)]
+
     def items(self) -> list[tuple[_core.Handle, _Value]]:
         return [(handle, value) for reference, value in self._values.copy().items() if (handle := reference())]
 
@@ -95,21 +101,6 @@ def context_of(handle: _core.Handle) -> _core.Handle:
     while handle.parent is not None:
         handle = handle.parent
     return handle
-
-
-_heirs: Registry[_core.Handle] = Registry()
-
-
-def usable_context_of(handle: _core.Handle) -> _core.Handle:
-    """The handle's context. In a forked child it is a connection of the child's own to the same daemon."""
-    context = context_of(handle)
-    if not context.forked:
-        return context
-    heir = dict(_heirs.items()).get(context)
-    if heir is None or heir.forked:
-        heir = open_session(dict(sessions.items())[context].settings)
-        _heirs.add(context, heir)
-    return heir
 
 
 def finish_work(handle: _core.Handle, device: int, stream: object) -> int:

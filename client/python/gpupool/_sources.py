@@ -165,6 +165,18 @@ class _BytesSource(Source):
         return self._address
 
 
+def sparse_parts(tensor: Any) -> tuple[Any, ...]:
+    """The indices and the values of a sparse PyTorch tensor. Any other has none."""
+    torch = sys.modules["torch"]
+    if tensor.layout is torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return ()
+
+
 def is_instance(value: object, module: str, name: str) -> bool:
     """A framework that nobody has imported has made no value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

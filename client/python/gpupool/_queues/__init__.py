@@ -10,7 +10,6 @@ The daemon holds what a reference names, so the sender may exit. It is given the
 and lets go once nobody can read from that any more.
 """
 
-from gpupool._queues.connections import connections_to, forget_daemon
 from gpupool._queues.pickler import watch_frameworks
 
-__all__ = ["connections_to", "forget_daemon", "watch_frameworks"]
+__all__ = ["watch_frameworks"]

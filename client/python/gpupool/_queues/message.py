@@ -6,9 +6,9 @@ from typing import NamedTuple
 from gpupool import _buffer, _bundle, _core, _dtypes, _handles
 from gpupool._arguments import HOST
 from gpupool._array import Array
+from gpupool._connections import connection_for, usable_context_of
 from gpupool._errors import Error, InvalidError, NoMemoryError
 from gpupool._queues import receiving, route
-from gpupool._queues.connections import connection_for
 from gpupool._queues.places import Place
 
 # With queue_hold="auto", how long an item is held once it is not known to be waiting in a pipe.
@@ -111,8 +111,7 @@ class Message:
         info, bundle_id, settings = _bundle.info_from(fields), fields[8], place.session.settings
         if info.state != "loaded":
             return None  # this is the host's copy of a GPU's bundle, and the receiver would get the GPU's
-        context = connection_for(settings) if place.context.forked else place.context
-        hold = self._hold(context, settings, None, bundle_id)
+        hold = self._hold(usable_context_of(place.context), settings, None, bundle_id)
         return _Call(receiving.open_bundle, settings, f"~{info.owner}/{info.name}", bundle_id, hold)
 
     def _hold(self, context: _core.Handle, settings: _handles.Settings, ticket: str | None, bundle_id: int) -> int:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from gpupool import _buffer, _dtypes
+from gpupool import _buffer, _dtypes, _handles
 from gpupool._arguments import Shape
 from gpupool._array import Array
 from gpupool._bundle import Block
@@ -51,7 +51,7 @@ def _reduce(message: Message, array: Array, view: Array) -> Any:
         return _rebuild, (same, view.dtype, view.shape, names)
     if place and (copy := message.copy(place, size, lambda buffer: buffer.write(view.view(_dtypes.BYTE.name, size)))):
         return _rebuild, (copy, view.dtype, view.shape, None)
-    settings = None if view._owner().parent is None else places.session_of(view._context()).settings
+    settings = None if view._owner().parent is None else _handles.sessions[view._context()].settings
     return _rebuild_by_value, (settings, device, view.read(), view.dtype, view.shape)
 
 

@@ -20,11 +20,7 @@ class Place(NamedTuple):
 
     @property
     def session(self) -> _handles.Session:
-        return session_of(self.context)
-
-
-def session_of(context: _core.Handle) -> _handles.Session:
-    return next(session for each, session in _handles.sessions.items() if each is context)
+        return _handles.sessions[self.context]
 
 
 def locate(device: int, address: int) -> Place | None:

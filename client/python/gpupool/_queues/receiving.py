@@ -1,12 +1,14 @@
 """The receiver's side of a reference."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 
 from gpupool import _buffer, _core, _dtypes, _handles, _mappings
 from gpupool._arguments import HOST
 from gpupool._array import Array
+from gpupool._connections import connection_for
 from gpupool._errors import Error, NotFoundError
-from gpupool._queues.connections import connection_for
 
 # Each item has a mapping of its own, so that writing to one changes no other. A process has only so many mappings, so
 # one that keeps more items of host bundles than this gets copies of the rest.
@@ -33,10 +35,12 @@ def _connect(settings: _handles.Settings) -> _core.Handle:
     return connection_for(settings)
 
 
-def open_ticket(settings: _handles.Settings, ticket: str, hold: int) -> Array:
+@contextlib.contextmanager
+def _receiving(settings: _handles.Settings, hold: int) -> Iterator[_core.Handle]:
+    """Gives the context to open it with. The hold ends whether or not that works, as nobody will try again."""
     context = _connect(settings)
     try:
-        return _buffer.open_ticket(context, ticket, _dtypes.BYTE, None)
+        yield context
     except NotFoundError as error:
         error.add_note(_LOST)
         raise
@@ -45,19 +49,17 @@ def open_ticket(settings: _handles.Settings, ticket: str, hold: int) -> Array:
             _core.end_hold(context, hold)
 
 
+def open_ticket(settings: _handles.Settings, ticket: str, hold: int) -> Array:
+    with _receiving(settings, hold) as context:
+        return _buffer.open_ticket(context, ticket, _dtypes.BYTE, None)
+
+
 def open_bundle(settings: _handles.Settings, name: str, bundle_id: int, hold: int) -> Array:
-    context = _connect(settings)
-    try:
+    with _receiving(settings, hold) as context:
         bundle = _bundles.get((settings.socket, bundle_id))
         if bundle is None or bundle.forked:
             bundle = _core.bundle_open(context, name, (0, 0, None, None, 0), 0, bundle_id)
             _bundles[settings.socket, bundle_id] = bundle
-    except NotFoundError as error:
-        error.add_note(_LOST)
-        raise
-    finally:
-        if hold:
-            _core.end_hold(context, hold)
 
     if bundle.device == HOST and len(_mapped) >= _MAX_MAPPINGS:
         base, size, _ = _core.bundle_memory(bundle)

@@ -99,14 +99,8 @@ def _reduce_composite(tensor: Any) -> Any:
     if tensor.is_nested:
         tables = tensor._nested_tensor_size(), tensor._nested_tensor_strides(), tensor._nested_tensor_storage_offsets()
         parts = (tensor.values(), *tables)
-    elif tensor.layout is torch.sparse_coo:
-        parts = (tensor._indices(), tensor._values())
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = (tensor.crow_indices(), tensor.col_indices(), tensor.values())
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
     else:
-        return NotImplemented
+        parts = _sources.sparse_parts(tensor)
     if not any(_locate(part.untyped_storage()) for part in parts):
         return NotImplemented
     if tensor.is_nested:

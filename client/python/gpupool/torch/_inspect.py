@@ -17,11 +17,11 @@ def _is_in_a_bundle(tensor: torch.Tensor) -> bool:
     return mapping is not None and not mapping.is_written(extent.address, extent.end - extent.start)
 
 
-def _packed_weights(model: object) -> list[str]:
+def _packed_weights(modules: list[tuple[str, torch.nn.Module]]) -> list[str]:
     """PyTorch's own quantised layers keep their weights in C++ objects, of which each process packs its own."""
     return [
         _slots.join(path, key)
-        for path, module in _slots.modules(model)
+        for path, module in modules
         for key, value in vars(module).items()
         if isinstance(value, torch.ScriptObject)
         if not isinstance(module, torch.jit.ScriptModule) or "PackedParams" in module.original_name
@@ -34,15 +34,15 @@ def unshared(model: object, *, private: Patterns = ()) -> list[str]:
     half(), to() and the like copy without a word, and so does a write on the host. Weights are what a state_dict has;
     any other tensor counts only if it is on the meta device. `model` may be a pipeline, or whatever shared() returned.
     """
-    slots = _slots.slots(model)
-    packed = _packed_weights(model)
+    walk = _slots.Walk(model)
+    slots, packed = walk.slots, _packed_weights(walk.modules)
     if (
         not slots
         and not packed
         and (not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule))
     ):
         raise TypeError(f"this {type(model).__name__} has no tensors to be seen; give a module, or what holds one")
-    if not _slots.modules(model):  # tensors without a module are all weights
+    if not walk.modules:  # tensors without a module are all weights
         slots = [slot._replace(kind="buffer") for slot in slots]
     expected = _slots.matching((slot.name for slot in slots), private)
     excused = {id(slot.tensor) for slot in slots if slot.name in expected}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gpupool._errors import InvalidError
-from gpupool.torch import _modes, _slots, _state, _transformers
+from gpupool.torch import _slots, _state, _transformers
 from gpupool.torch._slots import Slot
 from gpupool.torch._state import EXTRA_STATE, USE_SHARED, Tensors
 
@@ -18,11 +18,6 @@ class _Attached(NamedTuple):
 
 # Attaching ties and unties slots as each bundle has it. This remembers how the model had them, by module and attribute.
 _as_built: "weakref.WeakKeyDictionary[torch.nn.Module, dict[str, _Attached]]" = weakref.WeakKeyDictionary()
-
-
-def is_derived(slot: Slot, registered: set[int]) -> bool:
-    """An attribute that is only another name for a parameter or buffer, or that a hook computes from them."""
-    return slot.kind == "attribute" and (id(slot.tensor) in registered or bool(_modes.hook_that_computes(slot)))
 
 
 class Match:
@@ -44,7 +39,7 @@ class Match:
             if slot.name in self._names:
                 tied.setdefault(self._ties[slot.name], []).append(slot.name)
         for slot in self.slots:
-            if slot.is_foreign or is_derived(slot, registered):
+            if slot.is_foreign or _state.is_derived(slot, registered):
                 continue
             if source := self._source_of(slot, tied.get(self._ties[slot.name], [])):
                 self._check_fits(slot, source)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpupool import _sources
 from gpupool._arguments import HOST
 from gpupool._array import Array
 from gpupool.torch import _slots
@@ -62,15 +63,11 @@ def flat_bytes(array: Array) -> torch.Tensor:
 
 def parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The tensors that hold its bytes: itself, or for a sparse or quantised one its indices, values and scales."""
-    if tensor.layout is torch.sparse_coo:
-        yield from (tensor._indices(), tensor._values())
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        yield from (tensor.crow_indices(), tensor.col_indices(), tensor.values())
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        yield from (tensor.ccol_indices(), tensor.row_indices(), tensor.values())
-    else:
-        inner = [each for each in _slots.inner_tensors(tensor) if each is not tensor]
-        if not inner or extent_of(tensor):
-            yield tensor
-        for each in inner:
-            yield from parts(each)
+    if sparse := _sources.sparse_parts(tensor):
+        yield from sparse
+        return
+    inner = [each for each in _slots.inner_tensors(tensor) if each is not tensor]
+    if not inner or extent_of(tensor):
+        yield tensor
+    for each in inner:
+        yield from parts(each)

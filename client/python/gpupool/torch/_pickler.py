@@ -184,7 +184,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
 
     def _note(self, module: str, name: str, value: object) -> None:
         module = _main_as_usual(module)
-        self.stamps[f"{module}:{name}"] = _stamps.stamp(module, value)
+        if (path := f"{module}:{name}") not in self.stamps:  # each layer's own lambda comes with the same names
+            self.stamps[path] = _stamps.stamp(module, value)
 
 
 def _reduce_module(module: torch.nn.Module) -> Any:

@@ -49,7 +49,9 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-class _Walk:
+class Walk:
+    """All that can be reached from a root. It takes milliseconds, so whoever needs two of its results makes one."""
+
     def __init__(self, root: object) -> None:
         self.slots: list[Slot] = []
         self.modules: list[tuple[str, torch.nn.Module]] = []  # but for foreign ones
@@ -64,6 +66,9 @@ class _Walk:
         self._is_foreign = True
         while self._later:
             self._enter(*self._later.popleft(), in_module=False)
+
+    def name_of(self, part: object) -> str | None:
+        return next((slot.name for slot in self.slots if slot.tensor is part), self.paths.get(id(part)))
 
     def _enter(self, holder: object, path: str, *, in_module: bool) -> None:
         if id(holder) in self.paths:
@@ -82,7 +87,7 @@ class _Walk:
         self.modules += [] if self._is_foreign else modules
         self.paths |= {id(module): name for name, module in modules}  # an attribute may refer back to any of them
         for its_path, module in modules:
-            self.slots += (slot._replace(is_foreign=self._is_foreign) for slot in _registered(module, its_path))
+            self.slots += _registered(module, its_path, self._is_foreign)
         for its_path, module in modules:
             self._enter_contents(module, its_path, in_module=True)
 
@@ -105,26 +110,21 @@ def _is_plain_container(value: object) -> bool:
 
 def slots(root: object) -> list[Slot]:
     """A module that is registered under two names has its slots under both, as in a state_dict."""
-    return _Walk(root).slots
+    return Walk(root).slots
 
 
 def modules(root: object) -> list[tuple[str, torch.nn.Module]]:
-    return _Walk(root).modules
+    return Walk(root).modules
 
 
-def name_of(part: object, root: object) -> str | None:
-    walk = _Walk(root)
-    return next((slot.name for slot in walk.slots if slot.tensor is part), walk.paths.get(id(part)))
-
-
-def _registered(module: torch.nn.Module, path: str) -> Iterator[Slot]:
+def _registered(module: torch.nn.Module, path: str, is_foreign: bool) -> Iterator[Slot]:
     for key, tensor in module._parameters.items():
         if tensor is not None:
-            yield Slot(join(path, key), module, key, tensor, "parameter")
+            yield Slot(join(path, key), module, key, tensor, "parameter", is_foreign)
     for key, tensor in module._buffers.items():
         if tensor is not None:
             is_table = key in module._non_persistent_buffers_set
-            yield Slot(join(path, key), module, key, tensor, "table" if is_table else "buffer")
+            yield Slot(join(path, key), module, key, tensor, "table" if is_table else "buffer", is_foreign)
 
 
 def _contents(holder: object) -> Iterable[tuple[object, object]]:

@@ -44,12 +44,12 @@ class Snapshot:
     def __init__(self, value: object, device: int) -> None:
         if value is None:
             raise InvalidError("the loader returned None")
-        slots = [slot for slot in _slots.slots(value) if not slot.is_foreign]
-        modules = _slots.modules(value)
+        walk = _slots.Walk(value)
+        slots, modules = [slot for slot in walk.slots if not slot.is_foreign], walk.modules
         if on_meta := [slot.name for slot in slots if slot.tensor.is_meta and slot.kind != "attribute"]:
             raise InvalidError(f"{_slots.some(on_meta)} cannot be shared: a tensor on the meta device has no data")
         stream = io.BytesIO()
-        pickler = _pickle(value, stream, device)
+        pickler = _pickle(value, walk, stream, device)
         if stream.tell() > _MAX_PICKLE_BYTES:
             raise LimitError(
                 f"besides its tensors on {_memory.torch_device(device)}, the object has {stream.tell() >> 20} MiB of "
@@ -103,7 +103,7 @@ class Snapshot:
         _core.bundle_fill(draft._handle, tuple(fills))
 
 
-def _pickle(value: object, stream: io.BytesIO, device: int) -> "Pickler":
+def _pickle(value: object, walk: _slots.Walk, stream: io.BytesIO, device: int) -> "Pickler":
     from gpupool.torch._pickler import Pickler  # only the worker that loads needs it, and cloudpickle
 
     pickler = Pickler(stream, device)
@@ -112,7 +112,7 @@ def _pickle(value: object, stream: io.BytesIO, device: int) -> "Pickler":
     except MemoryError:
         raise
     except Exception as error:
-        culprit = _slots.name_of(pickler.last, value) or f"a part of this {type(value).__name__}"
+        culprit = walk.name_of(pickler.last) or f"a part of this {type(value).__name__}"
         kind = f"{type(pickler.last).__module__}.{type(pickler.last).__qualname__}"
         raise InvalidError(f"{culprit} ({kind}) cannot be shared: {error}") from error
     return pickler

@@ -31,7 +31,6 @@ _IN_MEMORY_ORDER = "#strided"
 class Details:
     """What the blocks cannot say. Tensors go by their tags, and modules by their paths."""
 
-    from_module: bool = False
     strides: dict[str, list[int]] = field(default_factory=dict)
     on_host: list[str] = field(default_factory=list)  # attributes and extra state, which to() does not move
     unusable: dict[str, str] = field(default_factory=dict)  # with the reason
@@ -52,15 +51,20 @@ def check_is_plain(slot: Slot, verb: str) -> None:
         raise InvalidError(f"{slot.name} cannot be {verb}: it has other tensors as attributes. {USE_SHARED}")
 
 
+def is_derived(slot: Slot, registered: set[int]) -> bool:
+    """An attribute that is only another name for a parameter or buffer, or that a hook computes from them."""
+    return slot.kind == "attribute" and (id(slot.tensor) in registered or bool(_modes.hook_that_computes(slot)))
+
+
 def contents_of(source: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """The arrays and the metadata for a module, or for what its state_dict() returned."""
-    details = Details(from_module=isinstance(source, torch.nn.Module))
-    state = dict(source.state_dict() if details.from_module else source)
-    others = _beyond_the_state(source, state, details) if details.from_module else {}
+    details, is_module = Details(), isinstance(source, torch.nn.Module)
+    state = dict(source.state_dict() if is_module else source)
+    others = _beyond_the_state(source, state, details) if is_module else {}
     for tag, value in list((state | others).items()):
         is_extra_state = str(tag).rpartition(".")[2] == EXTRA_STATE
         if not isinstance(value, torch.Tensor):
-            if is_extra_state or details.from_module:
+            if is_extra_state or is_module:
                 raise InvalidError(f"{tag!r} cannot be stored: it is a {type(value).__name__}, no tensor. {USE_SHARED}")
             continue
         if is_extra_state and value.is_cpu:
@@ -86,14 +90,15 @@ def _beyond_the_state(module: torch.nn.Module, state: dict[str, Any], details: D
                 others[slot.name] = slot.tensor
             elif not _is_same_memory(state[slot.name], slot.tensor):
                 details.unusable[slot.name] = "the module's state_dict() gave something else in its place"
-        elif id(slot.tensor) not in registered and not _modes.hook_that_computes(slot):
+        elif not is_derived(slot, registered):
             try:
                 _sources.describe(slot.tensor)
             except InvalidError as error:
                 details.unusable[slot.name] = str(error)
                 continue
             others[slot.name] = slot.tensor
-            details.on_host += [slot.name] * slot.tensor.is_cpu
+            if slot.tensor.is_cpu:
+                details.on_host.append(slot.name)
     modules = dict(module.named_modules(remove_duplicate=False))
     details.numbers = {path: numbers_of(modules[path]) for path in {owner_of(name, modules) for name in others}}
     return others

@@ -1,4 +1,4 @@
-"""The connections that queues use where the program has none to offer: to receive, and to send from a forked child."""
+"""Connections for when the program has none to offer: to receive from a queue, and for a forked child's inheritance."""
 
 from gpupool import _core, _handles
 
@@ -16,6 +16,12 @@ def connection_for(settings: _handles.Settings) -> _core.Handle:
     if context is None or context.forked:
         context = _connections[key] = _handles.open_session(settings._replace(label=None, alloc_timeout_ms=0))
     return context
+
+
+def usable_context_of(handle: _core.Handle) -> _core.Handle:
+    """The handle's context, or in a forked child a connection of the child's own to the same daemon."""
+    context = _handles.context_of(handle)
+    return connection_for(_handles.sessions[context].settings) if context.forked else context
 
 
 def connections_to(socket: str) -> list[_core.Handle]:
