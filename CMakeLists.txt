@@ -7,13 +7,18 @@ include(cmake/Toolchain.cmake)
 option(GPUPOOL_TESTS "Build the tests, benchmarks and examples" ON)
 
 # Each part builds its own folder. The order is the direction of the includes.
-set(parts common proto daemon client/lib client/ctl client/python)
+set(parts common proto daemon client/lib client/preload client/ctl client/python)
 if(NOT SKBUILD)
     list(APPEND parts packaging)
     if(GPUPOOL_TESTS)
         enable_testing()
-        list(APPEND parts tests/fakecuda tests examples tests/bench tests/gpu tests/contract
-            tests/faults tests/chaos tests/compat tests/fuzz)
+        # The tests of jobs preload this one into their own programs.
+        set(tested_preload gpupool-preload)
+        if(GPUPOOL_SANITIZE)
+            set(tested_preload gpupool-preload-sanitized)
+        endif()
+        list(APPEND parts tests/fakecuda tests examples tests/bench tests/preload tests/jobs tests/pooled tests/gpu
+            tests/contract tests/faults tests/chaos tests/compat tests/fuzz)
     endif()
 endif()
 foreach(part IN LISTS parts)

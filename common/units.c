@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <strings.h>
 
 #include "common/base.h"
@@ -89,8 +90,8 @@ static bool is_zero(const char *text)
 }
 
 static const struct unit size_units[] = {
-    {"b byte bytes", 1},       {"k kb ki kib", KIB},      {"m mb mi mib", MIB}, {"g gb gi gib", GIB},
-    {"t tb ti tib", GIB *KIB}, {"p pb pi pib", GIB *MIB}, {"%", MILLION / 100},
+    {"b byte bytes", 1},       {"k kb ki kib", KIB},      {"m mb mi mib", MIB},     {"g gb gi gib", GIB},
+    {"t tb ti tib", GIB *KIB}, {"p pb pi pib", GIB *MIB}, {"%", WHOLE_SHARE / 100},
 };
 
 int parse_size(const char *text, struct size_spec *out, struct error *err)
@@ -101,7 +102,7 @@ int parse_size(const char *text, struct size_spec *out, struct error *err)
     if (!unit)
         return refuse(err, text, "is not a size; write it like 512M, 1.5GiB or 80%");
     bool is_share = unit->names[0] == '%';
-    if (is_share && value > MILLION)
+    if (is_share && value > WHOLE_SHARE)
         return refuse(err, text, "is more than 100%");
     if (value > INT64_MAX)
         return refuse(err, text, "is too large; a size must be below 8192 PiB");
@@ -150,7 +151,7 @@ int parse_size_limit(const char *text, struct size_spec *out, struct error *err)
 
 uint64_t size_spec_bytes(struct size_spec spec, uint64_t whole)
 {
-    return spec.is_share ? (uint64_t)((wide)whole * spec.value / MILLION) : spec.value;
+    return spec.is_share ? (uint64_t)((wide)whole * spec.value / WHOLE_SHARE) : spec.value;
 }
 
 int parse_time_ms(const char *text, uint64_t *out, struct error *err)
@@ -227,6 +228,20 @@ static bool read_uuid(const char *text, struct device_spec *out)
         spec.name[4 + i] = (char)tolower((unsigned char)text[i]);
     }
     *out = spec;
+    return true;
+}
+
+bool parse_uuid(const char *text, struct uuid *out)
+{
+    struct device_spec spec;
+    const char *next = spec.name + strlen("GPU");
+
+    if (!read_uuid(text, &spec) || strlen(spec.name) != strlen("GPU-xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx"))
+        return false;
+    for (size_t i = 0; i < sizeof(out->bytes); i++, next += 2) {
+        next += *next == '-';
+        out->bytes[i] = (uint8_t)strtoul((char[]){next[0], next[1], '\0'}, NULL, 16);
+    }
     return true;
 }
 

@@ -13,6 +13,9 @@ struct size_spec {
     bool is_share;
 };
 
+#define WHOLE_SHARE UINT64_C(1000000)
+#define NO_SIZE_LIMIT ((struct size_spec){.value = UINT64_MAX})
+
 /* "4096", "512M", "1.5GiB", "2 gb" (all powers of 1024), "80%". A fraction of a byte is dropped. */
 int parse_size(const char *text, struct size_spec *out, struct error *err);
 uint64_t size_spec_bytes(struct size_spec spec, uint64_t whole);
@@ -38,6 +41,9 @@ struct device_spec {
 
 /* Also takes a bare N, and a UUID without "GPU-" or with "MIG-". The first 8 digits of a UUID are enough. */
 int parse_device(const char *text, struct device_spec *out, struct error *err);
+
+/* A whole UUID, as NVML gives it. */
+bool parse_uuid(const char *text, struct uuid *out);
 
 /* `name` is "host" or "cuda:N". */
 bool device_spec_matches(const struct device_spec *spec, const char *name, const struct uuid *uuid);

@@ -8,6 +8,7 @@
 #include "daemon/driver/serve.h"
 #include "daemon/log.h"
 #include "daemon/service.h"
+#include "proto/protocol.h"
 
 enum {
     EXIT_USAGE = 2
@@ -107,6 +108,8 @@ int main(int argc, char **argv)
     if (only_check)
         return check_config(&flags);
 
+    /* A daemon that a job has started owns memory for everyone, so its driver processes must not count as the job. */
+    unsetenv(JOB_VARIABLE);
     int rc = service_run(&flags, &err);
     if (rc != 0)
         log_error("%s", err.text);

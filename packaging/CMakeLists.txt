@@ -30,6 +30,11 @@ write_basic_package_version_file(gpupool-config-version.cmake COMPATIBILITY Same
 install(FILES ${made}/gpupool-config-version.cmake DESTINATION ${cmake_dir})
 install_template(gpupool-client.pc.in ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
+# What `gpupoolctl run` preloads. Nothing links to it, so it is in a folder that the loader does not search.
+if(TARGET gpupool-preload)
+    install(TARGETS gpupool-preload LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/gpupool)
+endif()
+
 # The service
 install_template(systemd/gpupoold.service.in lib/systemd/system)
 install(FILES systemd/gpupoold.socket systemd/gpupool-nvidia.service DESTINATION lib/systemd/system)

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/base.h"
+
 ProtobufCBinaryData uuid_to_wire(const struct uuid *uuid)
 {
     return (ProtobufCBinaryData){.len = uuid_is_host(uuid) ? 0 : sizeof(uuid->bytes), .data = (uint8_t *)uuid->bytes};
@@ -16,6 +18,44 @@ bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out)
     if (bytes.len == sizeof(out->bytes))
         memcpy(out->bytes, bytes.data, bytes.len);
     return bytes.len == 0 || bytes.len == sizeof(out->bytes);
+}
+
+Wire__SizeSpec *size_spec_to_wire(struct size_spec spec, Wire__SizeSpec *out)
+{
+    wire__size_spec__init(out);
+    out->value = spec.value;
+    out->is_share = spec.is_share;
+    return spec.value == NO_SIZE_LIMIT.value ? NULL : out;
+}
+
+struct size_spec size_spec_from_wire(const Wire__SizeSpec *message)
+{
+    if (!message)
+        return NO_SIZE_LIMIT;
+    return (struct size_spec){.value = message->is_share ? min_u64(message->value, WHOLE_SHARE) : message->value,
+                              .is_share = message->is_share};
+}
+
+Wire__JobTerms *job_terms_to_wire(const struct job_terms *terms, struct described_terms *out)
+{
+    wire__job_terms__init(&out->terms);
+    out->terms.id = terms->id;
+    out->terms.max_size = size_spec_to_wire(terms->max_size, &out->max_size);
+    out->terms.revision = terms->revision;
+    out->terms.started_ns = terms->started_ns;
+    out->terms.is_runner = terms->is_runner;
+    return terms->id != 0 ? &out->terms : NULL;
+}
+
+struct job_terms job_terms_from_wire(const Wire__JobTerms *message)
+{
+    if (!message)
+        return (struct job_terms){0};
+    return (struct job_terms){.id = message->id,
+                              .max_size = size_spec_from_wire(message->max_size),
+                              .revision = message->revision,
+                              .started_ns = message->started_ns,
+                              .is_runner = message->is_runner};
 }
 
 ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *type)

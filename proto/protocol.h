@@ -6,6 +6,7 @@
 #include <sys/un.h>
 
 #include "common/error.h"
+#include "common/job_terms.h"
 #include "common/uuid.h"
 #include "proto/gpupool.pb-c.h"
 
@@ -18,9 +19,24 @@ enum {
     PROTOCOL_FREE_SHARES = 64, /* a session's shares that no quota can refuse, so that they need no reply */
 };
 
+#define JOB_VARIABLE "GPUPOOL_JOB"
+
 /* The result borrows from *uuid. */
 ProtobufCBinaryData uuid_to_wire(const struct uuid *uuid);
 bool uuid_from_wire(ProtobufCBinaryData bytes, struct uuid *out);
+
+/* NO_SIZE_LIMIT travels as an absent message. */
+Wire__SizeSpec *size_spec_to_wire(struct size_spec spec, Wire__SizeSpec *out);
+struct size_spec size_spec_from_wire(const Wire__SizeSpec *message);
+
+struct described_terms {
+    Wire__JobTerms terms;
+    Wire__SizeSpec max_size;
+};
+
+/* Terms with the id 0 travel as an absent message. */
+Wire__JobTerms *job_terms_to_wire(const struct job_terms *terms, struct described_terms *out);
+struct job_terms job_terms_from_wire(const Wire__JobTerms *message);
 
 /* `count` empty messages for a repeated field, and the pointers to them, in one block to free(). Or NULL. */
 ProtobufCMessage **repeated_new(size_t count, const ProtobufCMessageDescriptor *type);

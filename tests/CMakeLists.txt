@@ -7,6 +7,11 @@ add_library(gpupool-test-support STATIC ${sources})
 target_include_directories(gpupool-test-support PRIVATE ${CMOCKA_INCLUDE_DIRS})
 target_link_libraries(gpupool-test-support PUBLIC gpupool-proto)
 
+target_compile_definitions(gpupool-test-support PRIVATE TESTED_PRELOAD="lib${tested_preload}.so")
+if(TARGET gpupool-preload)
+    add_dependencies(gpupool-test-support gpupool-preload ${tested_preload})
+endif()
+
 function(gpupool_add_test name program label)
     add_test(NAME ${name} COMMAND ${program})
     set_tests_properties(${name} PROPERTIES LABELS "${label}" ENVIRONMENT "${ARGN}" SKIP_RETURN_CODE 77 TIMEOUT 600)

@@ -8,6 +8,18 @@ list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
 add_library(gpupool-ctl-internal STATIC ${sources})
 target_link_libraries(gpupool-ctl-internal PUBLIC gpupool-client-internal PkgConfig::JANSSON PkgConfig::SMARTCOLS)
 
+# `run` finds the preloaded library from its own place, so an installation may be moved. See run/preload.c.
+if(GPUPOOL_HAVE_CUDA)
+    set(folder ${CMAKE_INSTALL_FULL_LIBDIR}/gpupool)
+    if(NOT IS_ABSOLUTE ${CMAKE_INSTALL_LIBDIR})
+        cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR})
+    endif()
+    set_source_files_properties(run/preload.c PROPERTIES COMPILE_DEFINITIONS INSTALLED_FOLDER="${folder}")
+endif()
+
 add_executable(gpupoolctl main.c)
 target_link_libraries(gpupoolctl PRIVATE gpupool-ctl-internal)
+if(TARGET gpupool-preload)
+    add_dependencies(gpupoolctl gpupool-preload)
+endif()
 install(TARGETS gpupoolctl)

@@ -1,5 +1,6 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/figures.h"
+#include "client/ctl/jobs.h"
 #include "client/ctl/senders.h"
 #include "client/ctl/snapshot.h"
 
@@ -11,17 +12,28 @@ static void print_json(const Wire__Clients *clients)
     for (size_t i = 0; i < clients->n_clients; i++)
         json_push(array, client_json(clients->clients[i]));
     json_set(object, "senders", senders_json(clients));
+    json_t *jobs = json_set_array(object, "jobs");
+    for (size_t i = 0; i < clients->n_jobs; i++)
+        json_push(jobs, job_json(clients->jobs[i]));
     json_print(object);
 }
 
 static void print_table(const Wire__Clients *clients, const Wire__Stats *stats)
 {
-    if (clients->n_clients == 0) {
+    size_t rows = clients_count_rows(clients);
+
+    if (rows == 0 && clients->n_jobs == 0)
         puts("No clients.");
-        return;
+    if (clients->n_jobs > 0) {
+        struct table table = jobs_table(clients, jobs_count_rows(clients), true);
+        table_print(&table, stdout, 0);
     }
-    struct table table = clients_table(clients, clients->n_clients, stats, true);
-    table_print(&table, stdout, 0);
+    if (rows > 0) {
+        struct table table = clients_table(clients, rows, stats, true);
+        if (clients->n_jobs > 0)
+            putchar('\n');
+        table_print(&table, stdout, 0);
+    }
 
     for (size_t i = 0; i < clients->n_clients; i++) {
         const Wire__Client *client = clients->clients[i];
@@ -58,7 +70,10 @@ const struct command clients_command = {
     .details = "Lists the daemon's clients, the largest holder first. nvidia-smi blames the\n"
                "daemon for all pooled memory; this says whose it is. A node that several\n"
                "clients share counts in full for each. Below them are the tickets that the\n"
-               "daemon holds for a receiver, by sender.\n",
+               "daemon holds for a receiver, by sender.\n"
+               "\n"
+               "Above them are the jobs of `gpupoolctl run`, the oldest first. What a client in\n"
+               "a job has allocated on a GPU is a part of that job's use.\n",
     .options = {OPTION_JSON},
     .run = run_clients,
 };

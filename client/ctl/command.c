@@ -65,7 +65,8 @@ int ctl_fetch_clients(struct invocation *ctl, struct call *call, struct error *e
     return rc != 0 ? rc : rpc_call(ctl->pool, call, err);
 }
 
-static int find_device(const Wire__Stats *stats, const struct device_spec *spec, struct uuid *out, struct error *err)
+int ctl_find_device(const Wire__Stats *stats, const struct device_spec *spec, const Wire__Device **out,
+                    struct error *err)
 {
     unsigned matches = 0;
 
@@ -73,7 +74,7 @@ static int find_device(const Wire__Stats *stats, const struct device_spec *spec,
         const Wire__Device *device = stats->devices[i]->device;
         struct uuid uuid;
         if (uuid_from_wire(device->uuid, &uuid) && device_spec_matches(spec, device->name, &uuid) && matches++ == 0)
-            *out = uuid;
+            *out = device;
     }
     if (matches == 1)
         return 0;
@@ -90,6 +91,7 @@ static int find_device(const Wire__Stats *stats, const struct device_spec *spec,
 
 int ctl_device_uuid(struct invocation *ctl, const char *typed, struct uuid *out, struct error *err)
 {
+    const Wire__Device *device;
     struct device_spec spec;
     struct call call;
 
@@ -98,7 +100,9 @@ int ctl_device_uuid(struct invocation *ctl, const char *typed, struct uuid *out,
     int rc = ctl_fetch_stats(ctl, &call, err);
     if (rc != 0)
         return rc;
-    rc = find_device(call.reply->stats, &spec, out, err);
+    rc = ctl_find_device(call.reply->stats, &spec, &device, err);
+    if (rc == 0)
+        uuid_from_wire(device->uuid, out);
     call_end(&call);
     return rc;
 }

@@ -6,6 +6,7 @@
 enum {
     MAX_OPTIONS = 13,
     WRONG_USAGE = -1, /* besides the statuses: exit with 2 and point at --help */
+    EXIT_OWN_FAILURE = 125,
 };
 
 struct command_option {
@@ -26,12 +27,14 @@ struct invocation {
     int n_args;
     const char *values[MAX_OPTIONS]; /* ask option_value() */
     gpupool *pool;                   /* after ctl_connect(); main() disconnects */
+    int exit_status;                 /* if a command sets it, it replaces the usual one */
 };
 
 struct command {
     const char *name;
     const char *arguments; /* "NAME [TAG]", or NULL */
     int min_args, max_args;
+    bool runs_program;   /* as with env, the options end at the first argument, and every failure is EXIT_OWN_FAILURE */
     const char *summary; /* for the list of commands */
     const char *details; /* lines of at most 80 columns, each ending in a newline; or NULL */
     struct command_option options[MAX_OPTIONS];
@@ -60,6 +63,10 @@ int ctl_connect(struct invocation *ctl, struct error *err);
 /* These connect if need be. Read call->reply->stats or ->clients, then call_end(). */
 int ctl_fetch_stats(struct invocation *ctl, struct call *call, struct error *err);
 int ctl_fetch_clients(struct invocation *ctl, struct call *call, struct error *err);
+
+/* The one device of the daemon's that fits. The result borrows from `stats`. */
+int ctl_find_device(const Wire__Stats *stats, const struct device_spec *spec, const Wire__Device **out,
+                    struct error *err);
 
 /* Finds a device as typed (host, cuda:N, N or a UUID) among the daemon's, which numbers the GPUs. Connects. */
 int ctl_device_uuid(struct invocation *ctl, const char *typed, struct uuid *out, struct error *err);

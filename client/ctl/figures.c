@@ -2,17 +2,20 @@
 
 #include <stdlib.h>
 
+#include "client/ctl/jobs.h"
+
 #define FIGURE(field, suffix, help)                                                                                    \
     {                                                                                                                  \
 #field, "gpupool_device_" #field suffix, help, offsetof(Wire__DeviceStats, field)                              \
     }
 
 const struct figure device_figures[] = {
-    FIGURE(reserved_bytes, "", "Bytes in all the nodes of the device."),
+    FIGURE(reserved_bytes, "", "Bytes in all the nodes of the device, and those of jobs."),
     FIGURE(peak_reserved_bytes, "", "The most bytes reserved since the daemon started."),
     FIGURE(leased_bytes, "", "Bytes in nodes that are lent to clients."),
     FIGURE(bundle_bytes, "", "Bytes in nodes of bundles."),
     FIGURE(channel_bytes, "", "Bytes in nodes of channels."),
+    FIGURE(job_bytes, "", "Bytes that jobs have charged or reserved, beyond their leases."),
     FIGURE(ticket_bytes, "", "Bytes that held tickets keep, among those of leases and bundles."),
     FIGURE(idle_bytes, "", "Bytes in nodes on the free list."),
     FIGURE(freeing_bytes, "", "Bytes on their way back to the driver."),
@@ -70,10 +73,13 @@ const char *client_state_name(const Wire__Client *client)
     }
 }
 
-static int larger_first(const void *left, const void *right)
+static int larger_first(const void *left, const void *right, void *arg)
 {
     const Wire__Client *a = *(Wire__Client *const *)left, *b = *(Wire__Client *const *)right;
+    const Wire__Clients *clients = arg;
 
+    if (client_is_runner(clients, a) != client_is_runner(clients, b))
+        return client_is_runner(clients, a) ? 1 : -1;
     if (client_bytes(a) != client_bytes(b))
         return client_bytes(a) > client_bytes(b) ? -1 : 1;
     if (a->pid != b->pid)
@@ -84,7 +90,16 @@ static int larger_first(const void *left, const void *right)
 void clients_sort(Wire__Clients *clients)
 {
     if (clients->n_clients > 1)
-        qsort((void *)clients->clients, clients->n_clients, sizeof(Wire__Client *), larger_first);
+        qsort_r((void *)clients->clients, clients->n_clients, sizeof(Wire__Client *), larger_first, clients);
+}
+
+size_t clients_count_rows(const Wire__Clients *clients)
+{
+    size_t count = clients->n_clients;
+
+    while (count > 0 && client_is_runner(clients, clients->clients[count - 1]))
+        count--;
+    return count;
 }
 
 struct client_name client_name(const Wire__Client *client)
@@ -132,6 +147,7 @@ json_t *client_json(const Wire__Client *client)
     json_set_text(object, "label", client->label);
     json_set_text(object, "command", client->command);
     json_set_text(object, "cgroup", client->cgroup);
+    json_set_text(object, "job", client->job ? job_id_text(client->job).chars : NULL);
     json_set_number(object, "age_ms", client->age_ms);
     json_set_text(object, "state", client_state_name(client));
     json_set(object, "silent", json_boolean(client->silent));
@@ -181,6 +197,8 @@ struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__S
     }
     if (full)
         table_add_column(&table, "SHARING");
+    if (clients->n_jobs > 0)
+        table_add_column(&table, "IN JOB");
     table_add_column(&table, "LABEL");
     table_add_column(&table, "~COMMAND");
     if (full)
@@ -198,6 +216,8 @@ struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__S
         }
         if (full)
             add_sharing_cell(&table, client);
+        if (clients->n_jobs > 0)
+            table_cell(&table, "%s", client->job ? job_short_id_text(client->job).chars : "-");
         table_cell(&table, "%s", client->label);
         table_cell(&table, "%s", client->command);
         if (full)

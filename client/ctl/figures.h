@@ -24,8 +24,11 @@ uint64_t usage_total(Wire__Usage *const *usage, size_t n);
 uint64_t client_bytes(const Wire__Client *client);
 const char *client_state_name(const Wire__Client *client);
 
-/* The largest holder first. */
+/* The largest holder first, and the runners of jobs last. */
 void clients_sort(Wire__Clients *clients);
+
+/* How many of the sorted clients a table shows. It leaves out the runners, whose rows are in the table of jobs. */
+size_t clients_count_rows(const Wire__Clients *clients);
 
 /* "pid 4242 (train.py, alice)". */
 struct client_name {

@@ -14,8 +14,8 @@ enum {
 };
 
 static const struct command *const commands[] = {
-    &stats_command, &clients_command, &top_command, &release_command, &evict_command, &doctor_command,
-    &load_command,  &ls_command,      &cat_command, &save_command,    &spill_command, &rm_command,
+    &stats_command, &clients_command, &top_command, &release_command, &evict_command, &doctor_command, &run_command,
+    &limit_command, &load_command,    &ls_command,  &cat_command,     &save_command,  &spill_command,  &rm_command,
 };
 
 static void print_entry(const char *dashes, const char *name, const char *value, const char *help)
@@ -41,7 +41,8 @@ static void print_overview(void)
     puts("\nOptions:");
     print_common_options();
     print_entry("--", "version", NULL, "print the version");
-    puts("\n`gpupoolctl COMMAND --help` describes a command.\nExit status: 0, 1 for a failure, 2 for wrong usage.");
+    puts("\n`gpupoolctl COMMAND --help` describes a command.\n"
+         "Exit status: 0, 1 for a failure, 2 for wrong usage. run ends as its program does.");
 }
 
 static void print_help(const struct command *command)
@@ -101,8 +102,9 @@ static int parse_options(struct invocation *ctl, int argc, char **argv, struct i
             (struct option){own->name, own->value ? required_argument : no_argument, NULL, FLAG_OF_COMMAND + i};
     }
 
+    const char *letters = !ctl->command || ctl->command->runs_program ? "+:h" : ":h";
     optind = 0;
-    for (int flag; (flag = getopt_long(argc, argv, ctl->command ? ":h" : "+:h", options, NULL)) != -1;) {
+    for (int flag; (flag = getopt_long(argc, argv, letters, options, NULL)) != -1;) {
         if (flag == 'h')
             info->help = true;
         else if (flag == FLAG_VERSION)
@@ -174,11 +176,14 @@ int main(int argc, char **argv)
     if ((fflush(stdout) != 0 || ferror(stdout)) && rc == 0)
         rc = error_errno(&err, "cannot write to standard output");
     if (rc == 0)
-        return EXIT_SUCCESS;
+        return ctl.exit_status;
 
     print_line(stderr, "gpupoolctl: %s", err.text);
-    if (rc != WRONG_USAGE)
-        return EXIT_FAILURE;
-    fprintf(stderr, "Try `gpupoolctl %s%s--help`.\n", ctl.command ? ctl.command->name : "", ctl.command ? " " : "");
-    return EXIT_USAGE;
+    if (rc == WRONG_USAGE)
+        fprintf(stderr, "Try `gpupoolctl %s%s--help`.\n", ctl.command ? ctl.command->name : "", ctl.command ? " " : "");
+    if (ctl.exit_status != 0)
+        return ctl.exit_status;
+    if (ctl.command && ctl.command->runs_program)
+        return EXIT_OWN_FAILURE;
+    return rc == WRONG_USAGE ? EXIT_USAGE : EXIT_FAILURE;
 }

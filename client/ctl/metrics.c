@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "client/ctl/figures.h"
+#include "client/ctl/jobs.h"
 
 /* Names and values in turn. */
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -95,14 +96,40 @@ static void add_user(json_t *metrics, const Wire__UserStats *user)
     }
 }
 
+/* Prometheus keeps the label `job` for itself. Outside a job, a NULL ends the labels before job_id. */
 static void add_client(json_t *metrics, const Wire__Client *client)
 {
-    struct text user = user_text(client->uid);
+    struct text user = user_text(client->uid), job = job_id_text(client->job);
 
     for (size_t i = 0; i < client->n_usage; i++)
         add(metrics, "gpupool_client_bytes", "Bytes held by the clients with this label, shared nodes in full.",
-            LABELS("user", user.chars, "label", client->label, "device", client->usage[i]->device),
+            LABELS("user", user.chars, "label", client->label, "device", client->usage[i]->device,
+                   client->job ? "job_id" : NULL, job.chars),
             client->usage[i]->bytes);
+}
+
+static void add_job(json_t *metrics, const Wire__JobInfo *job)
+{
+    struct text user = user_text(job->uid), id = job_id_text(job->id);
+
+    add(metrics, "gpupool_job_info", "Whether the job is running, waiting for memory or queued; always 1.",
+        LABELS("user", user.chars, "label", job->label, "job_id", id.chars, "state", job_state_name(job)), 1);
+    add(metrics, "gpupool_job_refusals_total", "Requests of the job for memory that were refused.",
+        LABELS("user", user.chars, "label", job->label, "job_id", id.chars), job->refusals);
+    for (size_t i = 0; i < job->n_usage; i++) {
+        const Wire__JobUsage *usage = job->usage[i];
+        const char *const *labels =
+            LABELS("user", user.chars, "label", job->label, "job_id", id.chars, "device", usage->device);
+        add(metrics, "gpupool_job_used_bytes", "Bytes that the job's processes use.", labels, usage->used_bytes);
+        add(metrics, "gpupool_job_peak_bytes", "The most bytes that the job has used.", labels, usage->peak_bytes);
+        add(metrics, "gpupool_job_held_bytes", "Bytes of the job that count against its user's quota and the cap.",
+            labels, usage->held_bytes);
+        add(metrics, "gpupool_job_limit_bytes", "The least of the job's limit, its user's quota and the cap.", labels,
+            usage->limit);
+        add(metrics, "gpupool_job_reserved_bytes", "Bytes that are guaranteed to the job.", labels,
+            usage->reserved_bytes);
+        add(metrics, "gpupool_job_waiting_bytes", "Bytes that the job is in line for.", labels, usage->waiting_bytes);
+    }
 }
 
 static void add_bundle(json_t *metrics, const gpupool_bundle_info *bundle)
@@ -137,8 +164,10 @@ void metrics_print(const struct snapshot *snapshot)
         add_device(metrics, snapshot->stats->devices[i]);
     for (size_t i = 0; i < snapshot->stats->n_users; i++)
         add_user(metrics, snapshot->stats->users[i]);
-    for (size_t i = 0; i < snapshot->clients->n_clients; i++)
+    for (size_t i = 0, n = clients_count_rows(snapshot->clients); i < n; i++)
         add_client(metrics, snapshot->clients->clients[i]);
+    for (size_t i = 0; i < snapshot->clients->n_jobs; i++)
+        add_job(metrics, snapshot->clients->jobs[i]);
     for (size_t i = 0; i < snapshot->bundles->count; i++)
         add_bundle(metrics, snapshot->bundles->bundles[i]);
     for (size_t i = 0; i < snapshot->n_channels; i++)

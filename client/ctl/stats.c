@@ -79,7 +79,8 @@ static void print_json(const Wire__Stats *stats)
 
 static void print_devices(const Wire__Stats *stats)
 {
-    struct table table = table_new("DEVICE,>LIMIT,>RESERVED,>PEAK,>LEASED,>BUNDLES,>CHANNELS,>IDLE,>ALLOCS,>FREES");
+    struct table table =
+        table_new("DEVICE,>LIMIT,>RESERVED,>PEAK,>LEASED,>BUNDLES,>CHANNELS,>JOBS,>IDLE,>ALLOCS,>FREES");
 
     for (size_t i = 0; i < stats->n_devices; i++) {
         const Wire__DeviceStats *device = stats->devices[i];
@@ -90,6 +91,7 @@ static void print_devices(const Wire__Stats *stats)
         table_size(&table, device->leased_bytes);
         table_size(&table, device->bundle_bytes);
         table_size(&table, device->channel_bytes);
+        table_size(&table, device->job_bytes);
         table_size(&table, device->idle_bytes);
         table_cell(&table, "%" PRIu64, device->driver_allocations);
         table_cell(&table, "%" PRIu64, device->driver_frees);

@@ -118,11 +118,14 @@ gpupool *gpupool_context_new(void)
 gpupool_status gpupool_context_start(gpupool *pool, const gpupool_options *options)
 {
     struct error *err = thread_error();
+    struct job_setting job;
     struct device *device;
 
     int rc = context_check(pool, err);
     if (rc == 0 && pool->options.struct_size != 0)
         return error_set(err, GPUPOOL_E_INVALID, "a context can be started only once; make a new one");
+    if (rc == 0 && pool->job.id == 0 && !pool->for_control && job_read_environment(&job))
+        pool->job = job.terms;
     if (rc == 0)
         rc = context_options_copy(&pool->options, options, err);
     if (rc == 0)

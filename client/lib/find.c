@@ -48,6 +48,16 @@ gpupool_status gpupool_find(gpupool *pool, const void *inside, gpupool_range *ou
     return GPUPOOL_OK;
 }
 
+bool is_in_node(gpupool *pool, uint64_t address)
+{
+    struct locked_range locked;
+
+    if (!lease_lock(&pool->allocators->directory, address, &locked))
+        return attachments_cover(pool, address);
+    range_unlock(&locked);
+    return true;
+}
+
 int refuse_pointer(gpupool *pool, uint64_t address, struct error *err)
 {
     gpupool_range range;

@@ -80,9 +80,17 @@ int upkeep_trim(struct allocator *allocator, struct error *err)
         rc = barrier_check_capture(err);
 
     hand_back_in_call(allocator, rc == 0 ? RECLAIM_MAY_CLOSE : 0);
+    /* What the background thread took first is not back until it has finished. */
+    pthread_mutex_lock(&allocator->handing_back);
+    pthread_mutex_unlock(&allocator->handing_back);
     if (allocator->gpu)
         session_ask_for(pool, &pool->wants_report);
     return rc;
+}
+
+static int trim_if_wanted(struct allocator *allocator, struct error *err)
+{
+    return allocator->wanted && atomic_exchange(&allocator->wanted, false) ? upkeep_trim(allocator, err) : 0;
 }
 
 static int trim_wanted(gpupool *pool, struct error *err)
@@ -90,30 +98,41 @@ static int trim_wanted(gpupool *pool, struct error *err)
     int rc = 0;
 
     for_each_allocator(allocator, pool)
-        if (rc == 0 && allocator->wanted && atomic_exchange(&allocator->wanted, false))
-            rc = upkeep_trim(allocator, err);
+        rc = rc != 0 ? rc : trim_if_wanted(allocator, err);
     return rc;
+}
+
+static void hand_back_idle_deferred(struct allocator *allocator)
+{
+    struct error ignored;
+
+    if (!allocator->has_idle_deferred || !atomic_exchange(&allocator->has_idle_deferred, false))
+        return;
+    hand_back_in_call(allocator, RECLAIM_IDLE_ONLY | RECLAIM_MAY_CLOSE);
+    /* A lease that a deferred free has emptied may lack the fence for an earlier free on the default stream. */
+    for_each_arena(arena, allocator)
+        arena_fence_all(arena, false, &ignored);
+    session_ask_for(allocator->pool, &allocator->pool->wants_sweep);
+    session_ask_for(allocator->pool, &allocator->pool->wants_report);
 }
 
 int upkeep_synchronize(gpupool *pool, struct error *err)
 {
-    struct error ignored;
-
     pool->deferrals->due = false;
     int rc = deferrals_run(pool, err);
     if (rc != 0)
         return rc;
-    for_each_allocator(allocator, pool) {
-        if (!allocator->has_idle_deferred || !atomic_exchange(&allocator->has_idle_deferred, false))
-            continue;
-        hand_back_in_call(allocator, RECLAIM_IDLE_ONLY | RECLAIM_MAY_CLOSE);
-        /* A lease that a deferred free has emptied may lack the fence for an earlier free on the default stream. */
-        for_each_arena(arena, allocator)
-            arena_fence_all(arena, false, &ignored);
-        session_ask_for(pool, &pool->wants_sweep);
-        session_ask_for(pool, &pool->wants_report);
-    }
+    for_each_allocator(allocator, pool)
+        hand_back_idle_deferred(allocator);
     return trim_wanted(pool, err);
+}
+
+void upkeep_after_wait(struct allocator *allocator)
+{
+    struct error ignored;
+
+    hand_back_idle_deferred(allocator);
+    trim_if_wanted(allocator, &ignored);
 }
 
 int upkeep_catch_up(gpupool *pool, struct error *err)
@@ -129,6 +148,13 @@ int upkeep_catch_up(gpupool *pool, struct error *err)
 }
 
 /* ---- On the background thread ---- */
+
+static void hand_back_in_background(struct allocator *allocator, unsigned flags)
+{
+    pthread_mutex_lock(&allocator->handing_back);
+    hand_back(allocator, flags);
+    pthread_mutex_unlock(&allocator->handing_back);
+}
 
 /* Tells the program of the first failure in a row. Says whether the driver answered. */
 static bool poll_allocator(struct allocator *allocator)
@@ -176,7 +202,7 @@ static bool sweep(gpupool *pool)
 
     for_each_allocator(allocator, pool) {
         poll_allocator(allocator);
-        hand_back(allocator, RECLAIM_IDLE_ONLY);
+        hand_back_in_background(allocator, RECLAIM_IDLE_ONLY);
         allocator->has_idle_deferred = deferred_bytes(allocator) > 0;
 
         /* A busy program keeps the sweeps going too, so that its frees need not start them again. */
@@ -278,7 +304,7 @@ static uint64_t continue_recall(gpupool *pool)
             continue;
         /* Measured first, so that a lease which another thread sees pass meanwhile is not missed. */
         hopeful |= poll_allocator(allocator) && allocator_measure(allocator).awaits_gpu;
-        hand_back(allocator, 0);
+        hand_back_in_background(allocator, 0);
     }
     if (hopeful && now_ns() < upkeep->recall.deadline)
         return now_ns() + FIRST_POLL_NS;
@@ -311,8 +337,11 @@ static void on_event(gpupool *pool, const Wire__Event *event)
 
 static bool end_orphans(gpupool *pool)
 {
-    for_each_allocator(allocator, pool)
+    for_each_allocator(allocator, pool) {
+        pthread_mutex_lock(&allocator->handing_back);
         attachments_end_orphans(allocator);
+        pthread_mutex_unlock(&allocator->handing_back);
+    }
     return false;
 }
 
@@ -362,7 +391,7 @@ static void on_reconnected(gpupool *pool, bool resumed)
     (void)resumed;
     for_each_allocator(allocator, pool) {
         poll_allocator(allocator);
-        hand_back(allocator, 0);
+        hand_back_in_background(allocator, 0);
     }
     for (struct device *device = NULL; (device = device_after(pool, device));)
         device->reported_bytes = 0;

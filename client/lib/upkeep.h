@@ -20,3 +20,6 @@ int upkeep_synchronize(gpupool *pool, struct error *err);
 
 /* The same, if it is due and no capture is known of. Makes the barrier only if something needs it. */
 int upkeep_catch_up(gpupool *pool, struct error *err);
+
+/* For a call that has itself just waited for the allocator's CUDA context: hands back what is idle or recalled. */
+void upkeep_after_wait(struct allocator *allocator);

@@ -26,6 +26,12 @@ foreach(target _core gpupool-client gpupoold gpupoolctl)
     target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
+if(TARGET gpupool-preload)
+    set_target_properties(gpupool-preload PROPERTIES INSTALL_RPATH $ORIGIN)
+    target_link_options(gpupool-preload PRIVATE LINKER:--disable-new-dtags)
+    install(TARGETS gpupool-preload LIBRARY DESTINATION lib)
+endif()
+
 install(TARGETS _core DESTINATION .)
 install(TARGETS gpupool-client LIBRARY DESTINATION lib NAMELINK_SKIP)
 install(CODE "set(programs $<TARGET_FILE:gpupoold> $<TARGET_FILE:gpupoolctl>)")

@@ -2,6 +2,13 @@
  */
 #include "common/backend/cuda_driver.h"
 
+static atomic_bool only_borrows;
+
+void gpu_borrow_contexts(void)
+{
+    only_borrows = true;
+}
+
 /* The driver may count from 0, which to us means none. */
 static uint64_t our_id(unsigned long long id)
 {
@@ -15,15 +22,19 @@ static int find_primary(struct cuda_gpu *gpu, bool create, struct gpu_context *o
     int active = 0;
 
     int rc = CUDA_CALL(err, cuDevicePrimaryCtxGetState, gpu->device, &flags, &active);
-    if (rc != 0 || (!active && !create))
+    if (rc != 0 || (!active && (!create || only_borrows)))
         return rc;
 
     /* A reset leaves the handle valid but inactive, until the next retain. */
     if (!active || !atomic_load(&gpu->context)) {
         pthread_mutex_lock(&gpu->retain_lock);
         CUcontext context = atomic_load(&gpu->context);
-        if (!active || !context)
+        if (!active || !context) {
             rc = CUDA_CALL(err, cuDevicePrimaryCtxRetain, &context, gpu->device);
+            /* There is no other way to learn the handle. */
+            if (rc == 0 && only_borrows)
+                cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
+        }
         if (rc == 0)
             atomic_store(&gpu->context, context);
         pthread_mutex_unlock(&gpu->retain_lock);
@@ -119,7 +130,8 @@ int cuda_working_context(struct gpu *gpu, struct gpu_context *out, struct error 
 {
     int rc = cuda_current_context(out, err);
 
-    return rc != 0 || out->gpu == gpu ? rc : cuda_primary_context(gpu, true, out, err);
+    return rc != 0 || out->gpu == gpu || (only_borrows && out->id != 0) ? rc
+                                                                        : cuda_primary_context(gpu, true, out, err);
 }
 
 int scope_enter_quickly(const struct gpu_context *context, struct scope *scope, struct error *err)

@@ -129,6 +129,12 @@ int gpu_count_if_loaded(void);
 /* The GPU of this thread's current context; ordinal 0 if it has none, as in the CUDA runtime. */
 int gpu_current(struct gpu **out, struct error *err);
 
+/*
+ * From now on no call makes a primary context or keeps one retained, so the program's last release still ends it. Work
+ * for a GPU goes to the thread's current context, on whichever GPU that is. Call it before any other function here.
+ */
+void gpu_borrow_contexts(void);
+
 /* Whether the driver is loaded and exit() has begun, so that nobody can tell any more whether GPU work has finished. */
 bool gpu_process_is_exiting(void);
 

@@ -8,7 +8,7 @@
 
 /* Sealing scans the node's pages, so it runs on the host's worker. It may outlive the draft. */
 struct sealing {
-    struct job job;
+    struct task task;
     struct bundle *draft; /* NULL once cancelled */
     struct node *node;
     int status;
@@ -181,9 +181,9 @@ static int publish(struct bundle *bundle, struct error *err)
     return 0;
 }
 
-static bool sealing_step(struct job *job)
+static bool sealing_step(struct task *task)
 {
-    struct sealing *sealing = container_of(job, struct sealing, job);
+    struct sealing *sealing = container_of(task, struct sealing, task);
     int fd = sealing->node->backing.handle.fd;
     int seals = fcntl(fd, F_GET_SEALS);
 
@@ -193,9 +193,9 @@ static bool sealing_step(struct job *job)
     return true;
 }
 
-static void sealing_done(struct job *job)
+static void sealing_done(struct task *task)
 {
-    struct sealing *sealing = container_of(job, struct sealing, job);
+    struct sealing *sealing = container_of(task, struct sealing, task);
     struct bundle *draft = sealing->draft;
 
     if (draft) {
@@ -213,12 +213,12 @@ static int start_sealing(struct bundle *draft, struct error *err)
     if (!sealing)
         return error_no_heap(err);
     *sealing = (struct sealing){
-        .job = {.step = sealing_step, .done = sealing_done},
+        .task = {.step = sealing_step, .done = sealing_done},
         .draft = draft,
         .node = node_ref(draft->node),
     };
     draft->sealing = sealing;
-    worker_submit(draft->node->device->worker, &sealing->job);
+    worker_submit(draft->node->device->worker, &sealing->task);
     return 0;
 }
 

@@ -15,7 +15,7 @@ struct move {
     uint64_t room_deadline; /* of the claim; 0 if it does not wait */
     struct node *from, *to;
 
-    struct job job;
+    struct task task;
     atomic_bool cancelled;
     struct driver_copy copy; /* the worker's, from the submit to done() */
 };
@@ -90,16 +90,16 @@ static int swap_nodes(struct move *move, struct error *err)
     return 0;
 }
 
-static bool move_step(struct job *job)
+static bool move_step(struct task *task)
 {
-    struct move *move = container_of(job, struct move, job);
+    struct move *move = container_of(task, struct move, task);
 
     return driver_copy_step(move->gpu->driver, &move->copy, atomic_load(&move->cancelled));
 }
 
-static void move_done(struct job *job)
+static void move_done(struct task *task)
 {
-    struct move *move = container_of(job, struct move, job);
+    struct move *move = container_of(task, struct move, task);
     struct error *err = &move->copy.err;
     struct device *gpu = move->gpu;
 
@@ -136,8 +136,8 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
         .host_fd = on_host->backing.handle.fd,
         .size = move->bundle->size,
     };
-    move->job = (struct job){.step = move_step, .done = move_done, .lengthy = true};
-    worker_submit(move->gpu->worker, &move->job);
+    move->task = (struct task){.step = move_step, .done = move_done, .lengthy = true};
+    worker_submit(move->gpu->worker, &move->task);
 }
 
 static int move_start(struct bundle *bundle, struct claim_spec spec, uint64_t room_deadline, struct error *err)

@@ -32,7 +32,7 @@ static void finish(struct claim *claim)
     struct claim_spec spec = claim->spec;
     struct node *node = claim->node;
 
-    if (node) {
+    if (claim->granted) {
         claim_free(claim);
         spec.done(spec.arg, node, NULL);
     } else {
@@ -55,6 +55,8 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
     list_init(&line.waiters);
     list_for_each_safe(struct claim, claim, &device->claims, link) {
         claim_step(claim, &line);
+        /* What the driver had free is good for one pass only. */
+        claim->check = claim->check == CHECKED ? UNCHECKED : claim->check;
         if (claim->ended) {
             list_remove(&claim->link);
             list_append(&ended, &claim->link);
@@ -80,19 +82,26 @@ static void on_retry(evutil_socket_t fd, short what, void *arg)
     claims_advance(device);
 }
 
-/* Rounds refusal->size up to a node size, and refuses it if it exceeds the whole cap or the whole quota. */
+static uint64_t unit_of(const struct claim_spec *spec)
+{
+    return spec->pledge ? 1 : spec->device->granularity;
+}
+
+/* Rounds refusal->size up to a node size, and refuses it if it exceeds a whole limit, quota or cap. */
 static int check_size(const struct claim_spec *spec, struct refusal *refusal, struct error *err)
 {
     struct device *device = spec->device;
 
     if (spec->min_size == 0)
-        return error_set(err, GPUPOOL_E_INVALID, "a node of 0 bytes was asked for");
+        return error_set(err, GPUPOOL_E_INVALID, "0 bytes were asked for");
     if (spec->min_size <= INT64_MAX)
-        refusal->size = round_up(spec->min_size, device->granularity);
-    if (refusal->size <= min_u64(device->limit, INT64_MAX / 4) && refusal->size <= tenant_quota(spec->tenant, device))
+        refusal->size = round_up(spec->min_size, unit_of(spec));
+
+    if (refusal->size <= (spec->budget ? budget_ceiling(spec->budget) : tenant_ceiling(spec->tenant, device)))
         return 0;
-    device->refusals++;
-    return refusal->size <= device->limit ? refuse_for_quota(refusal, err) : refuse_for_cap(refusal, err);
+    refuse_for_ceiling(refusal, err);
+    claim_count_refusal(spec, err);
+    return (int)err->status;
 }
 
 /* The asker's word is good for no more than its session's life. */
@@ -100,6 +109,8 @@ static uint64_t time_of_arrival(const struct claim_spec *spec)
 {
     uint64_t now = now_ns(), most_ms = spec->asker ? excess(now, spec->asker->started) / NS_PER_MS : 0;
 
+    if (spec->pledge && spec->pledge->reserves)
+        return spec->budget->job->arrived;
     return now - min_u64(spec->waited_ms, most_ms) * NS_PER_MS;
 }
 
@@ -117,10 +128,12 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     struct device *device = spec->device;
     struct refusal refusal = {.device = device,
                               .tenant = spec->tenant,
+                              .budget = spec->budget,
                               .admin = spec->asker && spec->asker->peer.admin,
                               .size = spec->min_size};
 
-    int rc = device_check(device, err);
+    /* A job goes on while the daemon starts its driver again. */
+    int rc = spec->pledge && !spec->pledge->reserves ? 0 : device_check(device, err);
     if (rc == 0)
         rc = check_size(spec, &refusal, err);
     if (rc != 0)
@@ -140,7 +153,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
 
     claim->spec = *spec;
     claim->spec.min_size = refusal.size;
-    claim->spec.size = max_u64(refusal.size, round_up(min_u64(spec->size, device->size), device->granularity));
+    claim->spec.size = max_u64(refusal.size, round_up(min_u64(spec->size, device->size), unit_of(spec)));
     claim->spec.max_size = spec->max_size > 0 ? max_u64(spec->max_size, refusal.size) : 0;
     claim->refusal = refusal;
     claim->asker = spec->asker ? session_id(spec->asker) : 0;
@@ -149,6 +162,11 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     claim->is_patient = spec->timeout_ms != 0 || spec->will_wait;
     claim->capacity = UINT64_MAX;
     list_init(&claim->probe.link);
+    if (spec->driver_refused) {
+        claim->frees_awaited = device->frees_finished;
+        claim->efforts.driver_refusals = 1;
+        error_set(&claim->err, GPUPOOL_E_NO_MEMORY, "the driver is out of memory");
+    }
     take_place(claim);
     claims_advance(device);
     *out = claim;
@@ -161,6 +179,7 @@ void claim_cancel(struct claim *claim)
         return;
     struct device *device = claim->spec.device;
 
+    budget_drop_node(claim->node);
     node_unref(claim->node);
     claim_free(claim);
     claims_advance(device);
@@ -173,6 +192,15 @@ size_t claims_waiting(const struct device *device)
     list_for_each(struct claim, claim, &device->claims, link)
         count += claim->waiting;
     return count;
+}
+
+uint64_t claims_waiting_bytes(const struct budget *budget)
+{
+    uint64_t bytes = 0;
+
+    list_for_each(struct claim, claim, &budget->device->claims, link)
+        bytes += claim->waiting && claim->spec.budget == budget ? claim->spec.min_size : 0;
+    return bytes;
 }
 
 int claims_init(struct device *device, struct error *err)

@@ -3,32 +3,44 @@
  * node if one fits, and otherwise has the device's worker make one. If there is no room, the daemon frees idle nodes,
  * recalls empty leases, spills bundles and tries the least size that the claim accepts. Only then does the claim wait,
  * if it has a timeout, or get refused. turn.h says which claims may go ahead of one that waits.
+ *
+ * A claim with a pledge asks for room alone, which a job then fills from the driver itself. It is served in the same
+ * way.
  */
 #pragma once
 
 #include "daemon/core/node.h"
 
+struct budget;
+struct pledge;
+
 struct claim_spec {
     struct device *device;
     struct tenant *tenant;       /* who pays */
     const struct session *asker; /* read only during claim_start(); may be NULL */
+    struct budget *budget;       /* of the job whose limit and reservation apply; may be NULL */
+    struct pledge *pledge;       /* if and only if the use is NODE_JOB */
     enum node_kind kind;
     enum node_use use; /* only NODE_LEASED takes idle nodes; any other gets a fresh one, which is never recycled */
-    uint64_t min_size; /* rounded up to the device's granularity */
+    uint64_t min_size; /* of a node: rounded up to the device's granularity */
     uint64_t size;     /* preferred; 0 for min_size */
     uint64_t max_size; /* no larger idle node is lent; raised to the rounded min_size; 0 for twice `size` */
     int64_t timeout_ms;
-    uint64_t waited_ms; /* how long the asker was in line before it left for a moment */
-    uint32_t thread;    /* of the asker, or 0 */
-    bool will_wait;     /* if this is refused, the asker comes back with a timeout */
-    bool sealable;      /* see struct backing */
-    bool after_frees;   /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
+    uint64_t waited_ms;  /* how long the asker was in line before it left for a moment */
+    uint32_t thread;     /* of the asker, or 0 */
+    bool will_wait;      /* if this is refused, the asker comes back with a timeout */
+    bool sealable;       /* see struct backing */
+    bool after_frees;    /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
+    bool driver_refused; /* the driver has just refused the job this much */
 
     /*
      * Called once, from the event loop and never from within claim_start(), unless the claim is cancelled first. It
-     * gets a reference to a node, all zero if fresh; or NULL and the reason. The claim no longer exists by then.
+     * gets a reference to a node, all zero if fresh; or NULL and the reason. A granted pledge gets neither.
+     * The claim no longer exists by then.
      */
     void (*done)(void *arg, struct node *node, const struct error *err);
+    /* Called when it begins to wait; may be NULL. It must not start or cancel a claim. */
+    void (*waits)(void *arg, const char *why);
     void *arg;
 };
 
@@ -43,6 +55,9 @@ void claims_advance(struct device *device);
 
 /* How many have found no room, or stand behind one that has found none. */
 size_t claims_waiting(const struct device *device);
+
+/* What those of one job ask for. */
+uint64_t claims_waiting_bytes(const struct budget *budget);
 
 /*
  * Checks the device's counters against its nodes, its users' charges and its line of claims, and says what is wrong if

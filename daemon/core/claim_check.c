@@ -27,6 +27,22 @@ static bool node_is_valid(const struct node *node, struct error *why)
     return true;
 }
 
+static bool budget_is_valid(const struct budget *budget, struct error *why)
+{
+    uint64_t charged = 0, leased = 0;
+
+    list_for_each(struct account, account, &budget->accounts, link)
+        charged += account->charged;
+    map_for_each(struct node, node, &budget->device->core->nodes, link)
+        leased += node->budget == budget ? node->size : 0;
+    list_for_each(struct claim, claim, &budget->device->claims, link)
+        leased += claim->growth && claim->spec.budget == budget ? claim->growth_size : 0;
+    REQUIRE(budget->charged == charged && budget->leased == leased && budget->taken == charged + leased);
+    REQUIRE(budget_held(budget) == max_u64(budget->reserved, charged + leased));
+    REQUIRE(budget->reserved <= budget_limit(budget));
+    return true;
+}
+
 /* A node that is being freed has left core->nodes, so only the counters know of it. */
 static bool counters_match_nodes(const struct device *device, struct error *why)
 {
@@ -41,6 +57,11 @@ static bool counters_match_nodes(const struct device *device, struct error *why)
         bytes[node->use] += node->size;
         n_idle += node->use == NODE_IDLE;
         n_nodes++;
+    }
+    list_for_each(struct budget, budget, &device->budgets, device_link) {
+        if (!budget_is_valid(budget, why))
+            return false;
+        bytes[NODE_JOB] += budget->beyond_nodes;
     }
     for (int use = 0; use < NODE_USE_COUNT; use++) {
         REQUIRE(device->bytes[use] == bytes[use]);
@@ -86,6 +107,8 @@ static struct debt debt_of(const struct tenant *tenant, const struct device *dev
             debt.descriptors += node->descriptor.amount;
         }
     }
+    list_for_each(struct budget, budget, &device->budgets, device_link)
+        debt.in_use += budget->job->tenant == tenant ? budget->beyond_nodes : 0;
     list_for_each(struct claim, claim, &device->claims, link) {
         if (claim->spec.tenant == tenant) {
             debt.growing += claim->growth ? claim->growth_size : 0;
@@ -125,14 +148,14 @@ static bool state_is_valid(const struct claim *claim, const struct device *devic
 
     REQUIRE(spec->device == device);
     REQUIRE(spec->min_size > 0 && spec->min_size <= spec->size);
-    REQUIRE(spec->min_size % device->granularity == 0 && spec->size % device->granularity == 0);
+    REQUIRE(spec->pledge || (spec->min_size % device->granularity == 0 && spec->size % device->granularity == 0));
     REQUIRE(spec->max_size == 0 || spec->max_size >= spec->min_size);
     REQUIRE(claim->descriptor.tenant == spec->tenant && claim->descriptor.amount == 1);
     REQUIRE(claim->frees_awaited <= device->frees_started);
     REQUIRE(!claim->waiting || claim->deadline != 0);
     REQUIRE(!claim->growth || (!claim->recall && !claim->ended));
     REQUIRE(!claim->growth || (claim->growth_size >= spec->min_size && claim->growth_size <= spec->size));
-    REQUIRE(claim->node ? claim->ended : !claim->ended || claim->err.status != GPUPOOL_OK);
+    REQUIRE(claim->granted ? claim->ended : !claim->ended || claim->err.status != GPUPOOL_OK);
     REQUIRE(!claim->node || (node_suits(claim->node, spec) && claim->node->references > 0));
     return true;
 }
@@ -143,6 +166,7 @@ static bool has_idle_node_for(const struct claim *claim)
     uint64_t max_size = spec->max_size > 0 ? spec->max_size : 2 * spec->size;
 
     max_size = min_u64(max_size, min_u64(claim->allowance, tenant_room(spec->tenant, spec->device)));
+    max_size = min_u64(max_size, claim->need == 0 ? budget_credit(spec->budget) : budget_room(spec->budget));
     list_for_each(struct node, node, &spec->device->idle, idle_link)
         if (spec->use == NODE_LEASED && node_suits(node, spec) && node->size <= max_size)
             return true;
@@ -155,9 +179,9 @@ static bool could_grow(const struct claim *claim, uint64_t promised)
     const struct claim_spec *spec = &claim->spec;
     const struct device *device = spec->device;
 
-    return !claim->recall && claim->efforts.driver_refusals == 0 && device->frees_finished >= claim->frees_awaited &&
-           tenant_room(spec->tenant, device) >= spec->min_size &&
-           device->reserved + device->growing + promised + spec->min_size <= device->limit;
+    return !claim->recall && claim->check != CHECKING && claim->efforts.driver_refusals == 0 &&
+           device->frees_finished >= claim->frees_awaited && tenant_room(spec->tenant, device) >= claim->need &&
+           device->reserved + device->growing + promised + claim->need <= device->limit;
 }
 
 /* With no pass due, each claim must have a reason to be in line, and something must be under way that ends in a pass.
@@ -171,14 +195,16 @@ static bool nothing_is_stuck(const struct device *device, struct error *why)
     list_for_each(struct claim, claim, &device->claims, link) {
         REQUIRE(!claim->ended);
         REQUIRE(!claim->waiting || evtimer_pending(device->retry, NULL));
-        REQUIRE(claim->allowance > 0 || (claim->waiting && has_waiter_ahead));
+        /* Its job has grown since the last pass, or it is waiting to hear whether the job can shrink. */
+        bool is_beyond_limit = claim->recall && budget_room(claim->spec.budget) < claim->spec.min_size;
+        REQUIRE(claim->allowance > 0 || is_beyond_limit || (claim->waiting && has_waiter_ahead));
         has_waiter_ahead |= claim->waiting;
         if (claim->growth || claim->allowance == 0)
             continue;
-        REQUIRE(claim->recall || claim->waiting || device_is_busy || promised > 0);
+        REQUIRE(claim->recall || claim->check == CHECKING || claim->waiting || device_is_busy || promised > 0);
         REQUIRE(!has_idle_node_for(claim));
         REQUIRE(!could_grow(claim, promised));
-        promised += claim->spec.min_size;
+        promised += claim->need;
     }
     return true;
 }

@@ -1,13 +1,18 @@
 /*
  * What one claim does when a pass over the line reaches it. In order, it:
- *  1. stays behind an earlier claim that is waiting, if turn.h says so;
- *  2. takes an idle node that fits;
- *  3. has a new node made, if the quota and the device's cap leave room;
- *  4. makes room: it retires idle nodes, then recalls empty leases, then spills bundles;
- *  5. waits if it has a timeout, and is otherwise refused.
+ *  1. is refused, if it is beyond its job's limit;
+ *  2. stays behind an earlier claim that is waiting, if turn.h says so;
+ *  3. takes an idle node that fits;
+ *  4. has a new node made, or its pledge granted, if the quota and the device's cap leave room;
+ *  5. makes room: it takes back unused charges, retires idle nodes, then recalls empty leases, then spills bundles;
+ *  6. waits if it has a timeout, and is otherwise refused.
  * Recalls, spills, frees and new nodes take time. Each starts another pass when it ends, which begins again at 1.
+ *
+ * What a job has reserved is counted already, so only the rest of a claim has to find room, or wait its turn.
  */
 #include "daemon/core/claim_step.h"
+
+#include "daemon/core/claim_driver.h"
 
 /*
  * After the driver has refused a claim, it is asked again each time that a node has been freed. On a busy device that
@@ -22,13 +27,31 @@ static uint64_t device_room(const struct device *device)
     return excess(device->limit, device->reserved + device->growing);
 }
 
+static uint64_t credit_of(const struct claim *claim)
+{
+    const struct claim_spec *spec = &claim->spec;
+
+    return spec->pledge && spec->pledge->reserves ? 0 : budget_credit(spec->budget);
+}
+
+/* Comes before the bytes are counted for the job. */
+static void date_budget(const struct claim *claim)
+{
+    struct budget *budget = claim->spec.budget;
+
+    if (budget && budget_held(budget) == 0) {
+        budget->lent_at = now_ns();
+        budget->took_spare_room = claim->takes_spare_room;
+    }
+}
+
 static void grant(struct claim *claim, struct node *node)
 {
     node->lent_at = now_ns();
     node->lent_to = claim->spec.thread;
     node->took_spare_room = claim->takes_spare_room;
     claim->node = node;
-    claim->ended = true;
+    claim->ended = claim->granted = true;
 }
 
 /*
@@ -60,6 +83,7 @@ static void on_recalled(void *arg, bool any_busy)
 
     claim->recall = NULL;
     claim->efforts.recalled &= !any_busy;
+    claim->efforts.recalled_job &= !any_busy;
     /* What has come back is a reason to ask the driver again, however often it has refused. */
     if (claim->efforts.driver_refusals > 1)
         claim->efforts.driver_refusals = 1;
@@ -69,7 +93,8 @@ static void on_recalled(void *arg, bool any_busy)
 enum recall_reach {
     ASK_OFFERS_GENTLY,
     ASK_OFFERS,
-    ASK_ALL
+    ASK_ALL,
+    ASK_JOB
 };
 
 /* Returns true if any session was asked, and so the claim has answers to wait for. */
@@ -81,7 +106,8 @@ static bool recall_for(struct claim *claim, const struct tenant *tenant, enum re
                                                        .device = claim->spec.device,
                                                        .tenant = tenant,
                                                        .spared = reach == ASK_OFFERS_GENTLY ? claim->asker : 0,
-                                                       .offers_only = reach != ASK_ALL,
+                                                       .job = reach == ASK_JOB ? claim->spec.budget->job : NULL,
+                                                       .offers_only = reach < ASK_ALL,
                                                        .gentle = reach == ASK_OFFERS_GENTLY,
                                                        .yield = claim->turn.is_on,
                                                        .busy_deadline = claim->efforts.busy_deadline,
@@ -126,21 +152,15 @@ static bool make_room(struct claim *claim, struct tenant *tenant, uint64_t bytes
     return device->spilling > 0;
 }
 
-static void on_grown(void *arg, struct node *node, const struct error *err)
+/* The reason is in claim->err. */
+static void note_driver_refusal(struct claim *claim)
 {
-    struct claim *claim = arg;
     struct claim_spec *spec = &claim->spec;
     struct device *device = spec->device;
 
-    claim->growth = NULL;
-    if (node) {
-        grant(claim, node);
-        return;
-    }
-    claim->err = *err;
     claim->efforts.driver_refusals++;
     /* Freeing idle nodes helps when the daemon is short of memory or of descriptors. Any other error is final. */
-    if (err->status != GPUPOOL_E_NO_MEMORY && err->status != GPUPOOL_E_LIMIT) {
+    if (claim->err.status != GPUPOOL_E_NO_MEMORY && claim->err.status != GPUPOOL_E_LIMIT) {
         claim->ended = true;
         return;
     }
@@ -153,22 +173,50 @@ static void on_grown(void *arg, struct node *node, const struct error *err)
     }
 }
 
+static void on_grown(void *arg, struct node *node, const struct error *err)
+{
+    struct claim *claim = arg;
+
+    claim->growth = NULL;
+    if (node) {
+        grant(claim, node);
+    } else {
+        claim->err = *err;
+        note_driver_refusal(claim);
+    }
+}
+
 static void grow(struct claim *claim, struct line *line, uint64_t room)
 {
     const struct claim_spec *spec = &claim->spec;
-    struct node_spec node = {.device = spec->device,
-                             .tenant = spec->tenant,
-                             .kind = spec->kind,
-                             .use = spec->use,
-                             .size = spec->size <= room ? spec->size : spec->min_size};
+    uint64_t credit = credit_of(claim), in_driver;
 
+    if (!claim_check_driver(claim, credit, &in_driver))
+        return;
     claim->frees_awaited = spec->device->frees_finished;
-    claim->growth_size = node.size;
-    claim->growth = growth_start(&node, spec->sealable, on_grown, claim);
-    if (claim->growth)
-        turns_note_taken(claim, line, node.size);
-    else
-        claim->ended = error_no_heap(&claim->err);
+    if (in_driver < spec->min_size) {
+        note_driver_refusal(claim);
+        claims_advance(spec->device);
+        return;
+    }
+
+    /* A charge can be taken back at any time, so it may have all the room that is left. A node cannot. */
+    uint64_t most = min_u64(room, in_driver);
+    uint64_t size = spec->size <= most ? spec->size : spec->pledge ? max_u64(most, spec->min_size) : spec->min_size;
+    date_budget(claim);
+    if (spec->pledge) {
+        pledge_grant(spec->pledge, size);
+        claim->ended = claim->granted = true;
+    } else {
+        struct node_spec node = {
+            .device = spec->device, .tenant = spec->tenant, .kind = spec->kind, .use = spec->use, .size = size};
+
+        claim->growth_size = size;
+        claim->growth = growth_start(&node, spec->budget, spec->sealable, on_grown, claim);
+        claim->ended = !claim->growth && error_no_heap(&claim->err);
+    }
+    if (claim->growth || claim->granted)
+        turns_note_taken(claim, line, excess(size, credit));
 }
 
 /*
@@ -198,7 +246,16 @@ static bool avoid_growing(struct claim *claim)
 
 static bool may_wait(const struct claim *claim, const struct line *line)
 {
-    return claim->deadline > line->now;
+    const struct budget *budget = claim->spec.budget;
+
+    return claim->deadline > line->now && !(budget && line->now < budget->job->impatient_until);
+}
+
+void claim_count_refusal(const struct claim_spec *spec, const struct error *err)
+{
+    spec->device->refusals++;
+    if (spec->budget && !spec->will_wait)
+        job_note_refusal(spec->budget->job, err);
 }
 
 /* Ends the claim with the refusal that is in claim->err. */
@@ -207,47 +264,62 @@ static void refuse(struct claim *claim, const struct line *line)
     if (claim->deadline != 0 && claim->deadline <= line->now)
         error_append(&claim->err, " (waited %jd ms)",
                      (intmax_t)((uint64_t)claim->spec.timeout_ms + claim->spec.waited_ms));
-    claim->spec.device->refusals++;
+    claim_count_refusal(&claim->spec, &claim->err);
     claim->ended = true;
 }
 
-/* The driver has just refused the claim, so there is less room than that, whatever it says is free. */
-static void on_probed(struct probe *probe, uint64_t free_bytes, const struct error *err)
+/* Says what is in the way of a claim that has found no room, or that has to stay behind a waiter. */
+static enum obstacle obstacle_of(const struct claim *claim)
 {
-    struct claim *claim = container_of(probe, struct claim, probe);
+    const struct claim_spec *spec = &claim->spec;
 
-    claim->capacity = claim->spec.device->reserved + (err ? 0 : min_u64(free_bytes, claim->spec.min_size - 1));
+    if (tenant_room(spec->tenant, spec->device) < claim->need)
+        return OBSTACLE_QUOTA;
+    if (claim->allowance > 0)
+        return claim->efforts.driver_refusals > 0 ? OBSTACLE_DRIVER : OBSTACLE_CAP;
+    return device_bytes_in_use(spec->device) + claim->need > spec->device->limit ? OBSTACLE_CAP : OBSTACLE_TURN;
 }
 
-/* Programs outside the pool may leave it less than its cap, and a waiter's turns depend on how much. */
-static void measure_capacity(struct claim *claim)
+static void tell_wait(struct claim *claim)
 {
-    if (claim->capacity == UINT64_MAX)
-        claim->capacity = claim->spec.device->reserved;
-    claim->probe.done = on_probed;
-    if (list_is_empty(&claim->probe.link))
-        probe_start(&claim->probe, claim->spec.device);
+    struct error why;
+    size_t n_ahead = 0;
+
+    if (!claim->spec.waits || claim->has_told_wait)
+        return;
+    claim->has_told_wait = true;
+    for (const struct list *link = claim->link.prev; link != &claim->spec.device->claims; link = link->prev)
+        n_ahead++;
+    explain_wait(&claim->refusal, obstacle_of(claim), n_ahead, &why);
+    claim->spec.waits(claim->spec.arg, why.text);
 }
 
-/* For a claim that has found no way to make room. */
-static void wait_or_refuse(struct claim *claim, struct line *line, bool for_quota)
+/* For a claim that has found no way to make room, or that has to stay behind `waiter`. */
+static void wait_or_refuse(struct claim *claim, struct line *line, const struct claim *waiter)
 {
-    bool for_driver = !for_quota && claim->efforts.driver_refusals > 0;
+    enum obstacle obstacle = obstacle_of(claim);
+    bool for_driver = obstacle == OBSTACLE_DRIVER;
 
-    claim->waiting = may_wait(claim, line) && !(for_driver && claim->err.status == GPUPOOL_E_LIMIT);
-    if (claim->waiting) {
+    claim->waiting = may_wait(claim, line) &&
+                     !(for_driver && (claim->err.status == GPUPOOL_E_LIMIT || claim_is_in_its_own_way(claim)));
+    if (claim->waiting && claim->allowance > 0) {
         if (!for_driver)
             claim->capacity = UINT64_MAX;
         else if (!claim->efforts.probed)
-            measure_capacity(claim);
+            claim_measure_capacity(claim);
         claim->efforts.probed = for_driver;
+    }
+    if (claim->waiting) {
+        tell_wait(claim);
         return;
     }
     struct error cause = claim->err;
-    if (for_quota)
+    if (obstacle == OBSTACLE_QUOTA)
         refuse_for_quota(&claim->refusal, &claim->err);
     else if (for_driver)
         refuse_for_driver(&claim->refusal, &cause, &claim->err);
+    else if (obstacle == OBSTACLE_TURN && waiter)
+        refuse_for_turn(&claim->refusal, &waiter->refusal, waiter->asker, &claim->err);
     else
         refuse_for_cap(&claim->refusal, &claim->err);
     refuse(claim, line);
@@ -268,69 +340,102 @@ static void step_after_driver_refusal(struct claim *claim, struct line *line, ui
     } else if (may_ask && device->bytes[NODE_FREEING] > 0) {
         claim->frees_awaited = device->frees_started - 1;
     } else if (!(may_ask ? make_room(claim, NULL, claim->spec.min_size) : try_recall(claim, NULL))) {
-        wait_or_refuse(claim, line, false);
+        wait_or_refuse(claim, line, NULL);
     }
 }
 
 /* Returns true if the claim has to stay behind a waiter. It then waits, or is refused. */
 static bool stays_behind(struct claim *claim, struct line *line)
 {
-    const struct claim_spec *spec = &claim->spec;
     const struct claim *waiter = turns_admit(claim, line);
 
     if (!waiter && !(may_wait(claim, line) && turns_have_tried(claim, line)))
         return false;
     claim->allowance = 0;
-    claim->waiting = may_wait(claim, line);
-    if (claim->waiting)
-        return true;
-    if (tenant_room(spec->tenant, spec->device) < spec->min_size)
-        refuse_for_quota(&claim->refusal, &claim->err);
-    else if (device_bytes_in_use(spec->device) + spec->min_size > spec->device->limit)
-        refuse_for_cap(&claim->refusal, &claim->err);
-    else
-        refuse_for_turn(&claim->refusal, &waiter->refusal, waiter->asker, &claim->err);
-    refuse(claim, line);
+    wait_or_refuse(claim, line, waiter);
     return true;
 }
 
+/*
+ * Returns true if the claim is more than its job could have with the GPU to itself. It never waits for that, since
+ * frameworks need the refusal to empty their caches.
+ */
+static bool is_beyond_limit(struct claim *claim, const struct line *line)
+{
+    struct budget *budget = claim->spec.budget;
+
+    if (budget_room(budget) < claim->spec.min_size)
+        budget_settle(budget);
+    if (budget_room(budget) >= claim->spec.min_size)
+        return false;
+    if (!claim->recall && !claim->efforts.recalled_job) {
+        claim->efforts.recalled_job = true;
+        recall_for(claim, NULL, ASK_JOB);
+    }
+    if (!claim->recall) {
+        refuse_for_ceiling(&claim->refusal, &claim->err);
+        refuse(claim, line);
+    }
+    return true;
+}
+
+/* Sets claim->need. Jobs keep their unused charges only for as long as there is room for everyone. */
+static void measure_need(struct claim *claim, struct line *line)
+{
+    const struct claim_spec *spec = &claim->spec;
+    uint64_t room = min_u64(tenant_room(spec->tenant, spec->device), excess(device_room(spec->device), line->promised));
+
+    if (spec->budget && spec->budget->reserved > 0 && spec->min_size > credit_of(claim))
+        budget_settle(spec->budget);
+    if (!line->settled && excess(spec->min_size, credit_of(claim)) > room) {
+        line->settled = true;
+        budgets_settle(spec->device);
+    }
+    claim->need = excess(spec->min_size, credit_of(claim));
+}
+
 /* Returns false if it is the quota that has no room. */
-static bool seek_node(struct claim *claim, struct line *line)
+static bool seek_room(struct claim *claim, struct line *line)
 {
     const struct claim_spec *spec = &claim->spec;
     struct device *device = spec->device;
-    uint64_t allowed = min_u64(tenant_room(spec->tenant, device), claim->allowance);
+    uint64_t credit = credit_of(claim), in_quota = tenant_room(spec->tenant, device);
+    /* A claim that its job's credit covers has not been through the line, so it takes nothing beyond that. */
+    uint64_t beyond_credit = claim->need == 0 ? 0 : min_u64(min_u64(in_quota, claim->allowance), INT64_MAX);
+    uint64_t allowed = min_u64(credit + beyond_credit, budget_room(spec->budget));
 
     struct node *idle = spec->use == NODE_LEASED ? best_idle_node(spec, allowed) : NULL;
     if (idle) {
         node_revive(idle);
+        date_budget(claim);
+        budget_add_node(spec->budget, idle);
         grant(claim, idle);
-        turns_note_taken(claim, line, idle->size);
+        turns_note_taken(claim, line, excess(idle->size, credit));
         return true;
     }
-    if (allowed < spec->min_size) {
-        if (!claim->recall && !make_room(claim, spec->tenant, spec->min_size - allowed))
-            wait_or_refuse(claim, line, true);
+    if (in_quota < claim->need) {
+        if (!claim->recall && !make_room(claim, spec->tenant, claim->need - in_quota))
+            wait_or_refuse(claim, line, NULL);
         return false;
     }
 
     /* The claims ahead are served from the frees and spills under way first, so this one need not wait those out. */
     uint64_t room = device_room(device);
     uint64_t unpromised = excess(room, excess(line->promised, device->bytes[NODE_FREEING] + device->spilling));
-    if (claim->recall || (room >= spec->min_size && avoid_growing(claim))) {
+    if (claim->recall || (room >= claim->need && avoid_growing(claim))) {
         /* Wait for the recall, because a lease that it brings back may fit. */
-    } else if (room < spec->min_size) {
+    } else if (room < claim->need) {
         uint64_t missing =
-            excess(device->reserved + device->growing + spec->min_size, device->limit + device->bytes[NODE_FREEING]);
+            excess(device->reserved + device->growing + claim->need, device->limit + device->bytes[NODE_FREEING]);
         missing = excess(missing, nodes_retire_idle(device, missing));
         claim->efforts.driver_refusals = 0;
         if (missing > 0 && !make_room(claim, NULL, missing))
-            wait_or_refuse(claim, line, false);
-    } else if (unpromised >= spec->min_size && device->frees_finished >= claim->frees_awaited) {
+            wait_or_refuse(claim, line, NULL);
+    } else if (unpromised >= claim->need && device->frees_finished >= claim->frees_awaited) {
         if (claim->efforts.driver_refusals > 0)
-            step_after_driver_refusal(claim, line, min_u64(unpromised, allowed));
+            step_after_driver_refusal(claim, line, min_u64(credit + unpromised, allowed));
         else
-            grow(claim, line, min_u64(unpromised, allowed));
+            grow(claim, line, min_u64(credit + unpromised, allowed));
     }
     return true;
 }
@@ -340,9 +445,16 @@ void claim_step(struct claim *claim, struct line *line)
     const struct claim_spec *spec = &claim->spec;
     bool was_refused_by_driver = claim->capacity != UINT64_MAX;
 
-    if (claim->ended || (!claim->growth && stays_behind(claim, line)))
+    if (claim->ended)
         return;
-    bool within_quota = claim->growth || seek_node(claim, line);
+    if (!claim->growth) {
+        if (is_beyond_limit(claim, line))
+            return;
+        measure_need(claim, line);
+        if (stays_behind(claim, line))
+            return;
+    }
+    bool within_quota = claim->growth || seek_room(claim, line);
     if (claim->ended)
         return;
 
@@ -353,6 +465,6 @@ void claim_step(struct claim *claim, struct line *line)
         turn_join(claim, line);
     /* If it is about to be served, not even the claims that may pass it take the room that it needs. */
     if (within_quota && !claim->growth &&
-        (!waits || device_bytes_in_use(spec->device) + spec->min_size <= min_u64(spec->device->limit, claim->capacity)))
-        line->promised += spec->min_size;
+        (!waits || device_bytes_in_use(spec->device) + claim->need <= min_u64(spec->device->limit, claim->capacity)))
+        line->promised += claim->need;
 }

@@ -1,6 +1,7 @@
 /* The state of a claim, and the step that moves it on. Only claim*.c and turn.c include this. */
 #pragma once
 
+#include "daemon/core/account.h"
 #include "daemon/core/claim.h"
 #include "daemon/core/growth.h"
 #include "daemon/core/probe.h"
@@ -10,7 +11,7 @@
 
 /* What a claim has already tried in order to make room. It is cleared at each retry of a waiting claim. */
 struct efforts {
-    bool asked_offers, recalled, spilled, probed;
+    bool asked_offers, recalled, recalled_job, spilled, probed;
     unsigned driver_refusals;
     uint64_t busy_deadline; /* for its recalls; 0 before the first */
 };
@@ -33,16 +34,24 @@ struct claim {
     struct growth *growth; /* under way, or NULL */
     uint64_t growth_size;  /* of the node that `growth` is making */
 
+    uint64_t need; /* as of this pass: its least size, less what its job has reserved and not taken */
     struct standing standing;
-    uint64_t allowance;    /* the most that those ahead of it let it take; 0 while it has to stay behind them */
+    uint64_t allowance;    /* the most that those ahead let it take beyond its job's credit; 0 while it stays behind */
     bool takes_spare_room; /* see struct node */
     struct turn turn;
     uint64_t capacity;  /* bytes that the driver lets the pool have; UINT64_MAX until it has refused this claim */
     struct probe probe; /* measures that */
+    enum {
+        UNCHECKED,
+        CHECKING,
+        CHECKED
+    } check;           /* see claim_driver.h */
+    uint64_t measured; /* at that check: what the pool and its jobs had of the driver, and what was free */
 
-    bool ended;
-    struct node *node; /* if it ended with a grant */
-    struct error err;  /* why the driver last refused; once the claim has ended without a node, why it failed */
+    bool ended, granted;
+    bool has_told_wait;
+    struct node *node; /* if it was granted one */
+    struct error err;  /* why the driver last refused; once the claim has ended without a grant, why it failed */
 };
 
 /* What the claims that a pass has visited so far mean for those behind them. */
@@ -50,7 +59,11 @@ struct line {
     uint64_t now;
     uint64_t promised;   /* bytes that earlier claims are making room for, which later ones must leave to them */
     struct list waiters; /* the earlier claims that have found no room, and wait */
+    bool settled;        /* the jobs' unused charges have been taken back */
 };
+
+/* Counts it for the device and the job. */
+void claim_count_refusal(const struct claim_spec *spec, const struct error *err);
 
 /* Takes the claim as far as it can go without blocking. It may end the claim, but neither frees it nor calls done(). */
 void claim_step(struct claim *claim, struct line *line);

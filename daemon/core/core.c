@@ -39,6 +39,7 @@ int core_new(struct event_base *loop, const struct config *config, struct ledger
         return error_no_heap(err);
     }
     *core = (struct core){.loop = loop, .config = config, .hooks = hooks, .ledger = ledger, .silence_fd = -1};
+    core->serving_since = NEVER;
     list_init(&core->recalls);
     list_init(&core->offers);
 
@@ -88,8 +89,10 @@ void core_free(struct core *core)
     for (size_t i = 0; i < core->n_devices; i++)
         device_free(core->devices[i]);
     assert(core->nodes.count == 0 && core->sessions.count == 0 && core->shares.count == 0);
-    map_for_each(struct tenant, tenant, &core->tenants, link)
+    map_for_each(struct tenant, tenant, &core->tenants, link) {
+        map_clear(&tenant->jobs);
         free(tenant);
+    }
     map_clear(&core->tenants);
     map_clear(&core->nodes);
     map_clear(&core->sessions);

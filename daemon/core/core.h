@@ -1,6 +1,6 @@
 /*
  * The core owns the devices, nodes, tenants and sessions, and knows no socket and no protobuf. All of it runs on the
- * event loop's thread, which never blocks; only a job's step() runs elsewhere.
+ * event loop's thread, which never blocks; only a task's step() runs elsewhere.
  */
 #pragma once
 
@@ -11,6 +11,7 @@
 #include "daemon/config/config.h"
 
 struct device;
+struct job;
 struct recall_spec;
 struct session;
 struct tenant;
@@ -33,6 +34,8 @@ struct core_hooks {
     void (*make_room)(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes);
     /* A GPU has become available or unavailable, or some of its nodes absent. May be NULL. */
     void (*device_changed)(void *arg, struct device *device);
+    /* Its limit has changed. */
+    void (*job_revised)(struct job *job);
     void *arg;
 };
 
@@ -58,7 +61,8 @@ struct core {
     struct map senders;  /* of stays, by session id */
     struct map watches;
     struct list recalls;
-    struct list offers; /* sessions that have had memory to spare since they were last asked, the latest last */
+    struct list offers;     /* sessions that have had memory to spare since they were last asked, the latest last */
+    uint64_t serving_since; /* when clients could first be heard; NEVER until then */
     uint64_t last_id;
     uint64_t last_recall;
     uint64_t last_visit; /* see node->visit */
@@ -72,7 +76,7 @@ int core_new(struct event_base *loop, const struct config *config, struct ledger
 /* Ends every session with HOLD_SHUTDOWN, and leaves the ledger as it is for the next run. */
 void core_stop(struct core *core);
 
-/* Blocks until no worker has a job. After core_stop(), a driver that hangs delays that only by seconds. */
+/* Blocks until no worker has a task. After core_stop(), a driver that hangs delays that only by seconds. */
 void core_drain(struct core *core);
 
 /* After core_stop() and core_drain(), once nobody holds a node. */

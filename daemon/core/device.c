@@ -5,6 +5,7 @@
 
 #include "common/backend/host.h"
 #include "common/units.h"
+#include "daemon/core/budget.h"
 #include "daemon/core/claim.h"
 #include "daemon/core/probe.h"
 #include "daemon/core/recovery.h"
@@ -46,6 +47,7 @@ int device_new(struct core *core, const struct uuid *uuid, struct device **out, 
     name_after_uuid(device);
     list_init(&device->idle);
     list_init(&device->claims);
+    list_init(&device->budgets);
 
     int rc = worker_new(core->loop, device->name, &device->worker, err);
     if (gpu)
@@ -101,6 +103,7 @@ void device_set_available(struct device *device, const struct gpu_facts *facts)
     device->size = facts->size;
     device->granularity = facts->granularity;
     device_configure(device);
+    budgets_settle(device);
     log_info("serving %s (%s, %s), up to %s of %s", device->name, facts->model, uuid_text(&device->uuid).chars,
              size_text(device->limit).chars, size_text(device->size).chars);
     device_announce(device);

@@ -19,6 +19,7 @@ enum node_use {
     NODE_LEASED,
     NODE_BUNDLE,
     NODE_CHANNEL,
+    NODE_JOB, /* no node has this use: it is what jobs hold beyond their nodes; see budget.h */
     NODE_IDLE,
     NODE_FREEING,
     NODE_USE_COUNT
@@ -50,6 +51,7 @@ struct device {
 
     struct list idle;              /* nodes, the longest idle first */
     struct list claims;            /* in order of arrival */
+    struct list budgets;           /* of jobs */
     uint64_t spilling;             /* bytes; see core_hooks.make_room */
     struct event *advance, *retry; /* claim.c's */
     struct prober *prober;
@@ -74,7 +76,8 @@ static inline bool device_is_available(const struct device *device)
 /* Whether it is worth reporting and looking for. One that only the ledger knew stops mattering once it is empty. */
 static inline bool device_matters(const struct device *device)
 {
-    return device->size > 0 || (device->listed && !device->left_out) || device->n_nodes > 0 || device->n_bundles > 0;
+    return device->size > 0 || (device->listed && !device->left_out) || device->n_nodes > 0 || device->n_bundles > 0 ||
+           device->bytes[NODE_JOB] > 0;
 }
 
 /* What neither is idle nor on its way back to the driver. */

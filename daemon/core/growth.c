@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "daemon/core/budget.h"
 #include "daemon/core/claim.h"
 #include "daemon/core/files.h"
 #include "daemon/core/recovery.h"
@@ -14,7 +15,7 @@ struct growth {
     void *arg;
     atomic_bool cancelled;
 
-    struct job job;
+    struct task task;
     bool created, undoing;
     struct error err;
 };
@@ -27,9 +28,9 @@ static int grow_on_host(struct growth *growth)
     return rc != 0 ? rc : backend->fill(&growth->node->backing, &growth->err);
 }
 
-static bool grow_slice(struct job *job)
+static bool grow_slice(struct task *task)
 {
-    struct growth *growth = container_of(job, struct growth, job);
+    struct growth *growth = container_of(task, struct growth, task);
     struct node *node = growth->node;
 
     growth->undoing |= atomic_load(&growth->cancelled);
@@ -46,9 +47,9 @@ static bool grow_slice(struct job *job)
     return rc == 0 && node->backing.filled == node->size;
 }
 
-static void on_grown(struct job *job)
+static void on_grown(struct task *task)
 {
-    struct growth *growth = container_of(job, struct growth, job);
+    struct growth *growth = container_of(task, struct growth, task);
     struct node *node = growth->node;
     struct device *device = node->device;
 
@@ -60,6 +61,7 @@ static void on_grown(struct job *job)
     device->growing -= node->size;
     node->tenant->bytes[device->index] -= node->size;
     if (growth->undoing) {
+        budget_drop_node(node);
         free(node);
         node = NULL;
     } else {
@@ -77,7 +79,8 @@ static void on_grown(struct job *job)
     free(growth);
 }
 
-struct growth *growth_start(const struct node_spec *spec, bool sealable, growth_done *done, void *arg)
+struct growth *growth_start(const struct node_spec *spec, struct budget *budget, bool sealable, growth_done *done,
+                            void *arg)
 {
     struct growth *growth = calloc(1, sizeof(*growth));
 
@@ -88,17 +91,20 @@ struct growth *growth_start(const struct node_spec *spec, bool sealable, growth_
     growth->node->backing.sealable = sealable;
     growth->done = done;
     growth->arg = arg;
-    growth->job = (struct job){.step = grow_slice, .done = on_grown};
+    growth->task = (struct task){.step = grow_slice, .done = on_grown};
 
     spec->device->growing += spec->size;
     spec->tenant->bytes[spec->device->index] += spec->size;
+    budget_add_node(budget, growth->node);
     upkeep_note_use(spec->device);
-    worker_submit(spec->device->worker, &growth->job);
+    worker_submit(spec->device->worker, &growth->task);
     return growth;
 }
 
 void growth_cancel(struct growth *growth)
 {
-    if (growth)
-        atomic_store(&growth->cancelled, true);
+    if (!growth)
+        return;
+    budget_drop_node(growth->node);
+    atomic_store(&growth->cancelled, true);
 }

@@ -108,16 +108,16 @@ bool node_destroy_slice(struct node *node, bool unused)
     return true;
 }
 
-static bool destroy_slice(struct job *job)
+static bool destroy_slice(struct task *task)
 {
-    struct node *node = container_of(job, struct node, job);
+    struct node *node = container_of(task, struct node, task);
 
     return node_destroy_slice(node, !node->tainted);
 }
 
-static void on_destroyed(struct job *job)
+static void on_destroyed(struct task *task)
 {
-    struct node *node = container_of(job, struct node, job);
+    struct node *node = container_of(task, struct node, task);
     struct device *device = node->device;
 
     recovery_notice_loss(device);
@@ -151,8 +151,8 @@ void node_retire(struct node *node)
     }
     count_as(node, NODE_FREEING);
     device->frees_started++;
-    node->job = (struct job){.step = destroy_slice, .done = on_destroyed, .background = true};
-    worker_submit(device->reaper, &node->job);
+    node->task = (struct task){.step = destroy_slice, .done = on_destroyed, .background = true};
+    worker_submit(device->reaper, &node->task);
 }
 
 uint64_t nodes_retire_idle(struct device *device, uint64_t bytes)
@@ -214,7 +214,9 @@ void node_unref(struct node *node)
 
     /* Only a lease is known to be unmapped everywhere once it has been handed back. */
     node->tainted |= node->use != NODE_LEASED;
-    if (node->tainted || device->core->stopping || device->reserved - device->bytes[NODE_FREEING] > device->limit) {
+    /* The cap may have been lowered, or a job's reservation may have taken this node's room back. */
+    bool is_over_cap = device->reserved + device->growing - device->bytes[NODE_FREEING] > device->limit;
+    if (node->tainted || device->core->stopping || is_over_cap) {
         node_retire(node);
         return;
     }

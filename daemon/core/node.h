@@ -14,11 +14,11 @@ struct node {
     enum node_kind kind;
     enum node_use use;
     uint64_t size;
-    struct backing backing;         /* constant while referenced, so a job may read it */
+    struct backing backing;         /* constant while referenced, so a task may read it */
     struct driver_object in_driver; /* of NODE_IPC; likewise */
     unsigned references;
 
-    bool tainted;  /* someone may have it mapped without a reference, so it is never lent again */
+    bool tainted;  /* it is never lent again, as when someone may have it mapped without a reference */
     bool replaced; /* idle, and to go back to the driver before its client makes the pool grow */
     bool recycled; /* it has been on the free list */
     bool absent;   /* of an earlier run or a lost driver process: counted, but this daemon does not have its memory */
@@ -28,6 +28,7 @@ struct node {
     uint32_t lent_to;     /* that claim's thread, or 0 */
     bool took_spare_room; /* it was lent during a waiter's turn, from room that the waiter did not need */
 
+    struct budget *budget;   /* of the job that it counts for, or NULL */
     bool is_leased;          /* some session has it as a lease */
     struct list attachments; /* of those who have opened its tickets */
 
@@ -35,7 +36,7 @@ struct node {
     uint64_t visit; /* marks it as counted, while a session's nodes are summed */
     uint64_t idle_since;
     struct list idle_link;
-    struct job job;
+    struct task task;
 };
 
 static inline uint64_t node_id(const struct node *node)

@@ -10,15 +10,15 @@ struct prober {
     struct device *device;
     struct list waiting, served; /* for the next measurement, and for the one under way */
     bool measuring;
-    struct job job;
+    struct task task;
     uint64_t free_bytes;
     int rc;
     struct error err;
 };
 
-static bool measure(struct job *job)
+static bool measure(struct task *task)
 {
-    struct prober *prober = container_of(job, struct prober, job);
+    struct prober *prober = container_of(task, struct prober, task);
     struct driver *driver = prober->device->driver;
 
     prober->rc = driver ? driver_free_memory(driver, &prober->free_bytes, &prober->err)
@@ -34,12 +34,12 @@ static void start_measuring(struct prober *prober)
         list_append(&prober->served, list_shift(&prober->waiting));
     prober->measuring = true;
     upkeep_note_use(prober->device);
-    worker_submit(prober->device->worker, &prober->job);
+    worker_submit(prober->device->worker, &prober->task);
 }
 
-static void answer(struct job *job)
+static void answer(struct task *task)
 {
-    struct prober *prober = container_of(job, struct prober, job);
+    struct prober *prober = container_of(task, struct prober, task);
 
     recovery_notice_loss(prober->device);
     while (!list_is_empty(&prober->served)) {
@@ -63,7 +63,7 @@ int prober_new(struct device *device, struct error *err)
     if (!prober)
         return error_no_heap(err);
     prober->device = device;
-    prober->job = (struct job){.step = measure, .done = answer};
+    prober->task = (struct task){.step = measure, .done = answer};
     list_init(&prober->waiting);
     list_init(&prober->served);
     return 0;

@@ -21,7 +21,8 @@ struct recall {
 static bool concerns(const struct recall_spec *spec, const struct session *session)
 {
     return session->state != SESSION_DETACHED && session_id(session) != spec->spared &&
-           (!spec->tenant || session->tenant == spec->tenant) && session_has_mapped(session, spec->device);
+           (!spec->tenant || session->tenant == spec->tenant) && (!spec->job || session->job == spec->job) &&
+           session_has_mapped(session, spec->device);
 }
 
 /* One that has hung up is most often exiting, so its exit is waited for like an answer. */

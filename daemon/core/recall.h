@@ -16,6 +16,7 @@ struct recall_spec {
     struct core *core;
     const struct device *device; /* NULL for all */
     const struct tenant *tenant; /* NULL for all */
+    const struct job *job;       /* likewise */
     uint64_t spared;             /* the id of a session that is not asked, or 0 */
     bool offers_only;            /* asks only the last few sessions that have said that they have memory to spare */
     bool gentle, yield;          /* see Recall in gpupool.proto */

@@ -17,10 +17,10 @@ struct recovery {
 
     uint64_t call_logged, call_spared; /* the silent call that the log has told of, and of keeping its process */
 
-    struct job check;
+    struct task check;
     bool checking, check_again;
 
-    struct job start;
+    struct task start;
     bool starting;
     uint64_t losses_at_start;
     struct gpu_facts facts;
@@ -28,9 +28,9 @@ struct recovery {
     struct error err;
 };
 
-static bool start_process(struct job *job)
+static bool start_process(struct task *task)
 {
-    struct recovery *recovery = container_of(job, struct recovery, start);
+    struct recovery *recovery = container_of(task, struct recovery, start);
 
     recovery->rc = driver_start(recovery->device->driver, &recovery->facts, &recovery->err);
     return true;
@@ -52,9 +52,9 @@ bool recovery_is_starting(const struct device *device)
     return device->recovery->starting;
 }
 
-static void on_started(struct job *job)
+static void on_started(struct task *task)
 {
-    struct recovery *recovery = container_of(job, struct recovery, start);
+    struct recovery *recovery = container_of(task, struct recovery, start);
     struct device *device = recovery->device;
 
     recovery_notice_loss(device);
@@ -91,9 +91,9 @@ void recovery_notice_loss(struct device *device)
     recovery_start(device);
 }
 
-static bool check_process(struct job *job)
+static bool check_process(struct task *task)
 {
-    driver_check(container_of(job, struct recovery, check)->device->driver);
+    driver_check(container_of(task, struct recovery, check)->device->driver);
     return true;
 }
 
@@ -105,9 +105,9 @@ static void check(struct recovery *recovery)
     recovery->checking = true;
 }
 
-static void on_checked(struct job *job)
+static void on_checked(struct task *task)
 {
-    struct recovery *recovery = container_of(job, struct recovery, check);
+    struct recovery *recovery = container_of(task, struct recovery, check);
 
     recovery->checking = false;
     recovery_notice_loss(recovery->device);
@@ -180,8 +180,8 @@ int recovery_new(struct device *device, struct error *err)
     if (!recovery)
         return error_no_heap(err);
     recovery->device = device;
-    recovery->check = (struct job){.step = check_process, .done = on_checked};
-    recovery->start = (struct job){.step = start_process, .done = on_started};
+    recovery->check = (struct task){.step = check_process, .done = on_checked};
+    recovery->start = (struct task){.step = start_process, .done = on_started};
     return 0;
 }
 

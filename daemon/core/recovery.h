@@ -14,7 +14,7 @@ void recovery_free(struct recovery *recovery); /* accepts NULL */
 void recovery_start(struct device *device);
 bool recovery_is_starting(const struct device *device);
 
-/* Call it first in the done() of a job that has used the driver. It may end bundles. Does nothing on the host. */
+/* Call it first in the done() of a task that has used the driver. It may end bundles. Does nothing on the host. */
 void recovery_notice_loss(struct device *device);
 
 /* A child of the daemon has ended, and may be a driver process. */

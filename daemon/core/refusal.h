@@ -6,9 +6,13 @@
 struct refusal {
     const struct device *device;
     const struct tenant *tenant;
-    bool admin; /* other users' processes may be named */
+    const struct budget *budget; /* of the job that asks, or NULL */
+    bool admin;                  /* other users' processes may be named */
     uint64_t size;
 };
+
+/* It would not fit with the device to itself: under its job's limit, the cap or the quota. */
+int refuse_for_ceiling(const struct refusal *refusal, struct error *err);
 
 int refuse_for_quota(const struct refusal *refusal, struct error *err);
 int refuse_for_cap(const struct refusal *refusal, struct error *err);
@@ -18,3 +22,13 @@ int refuse_for_turn(const struct refusal *refusal, const struct refusal *waiter,
 
 /* `cause` is what the driver or the kernel said. */
 int refuse_for_driver(const struct refusal *refusal, const struct error *cause, struct error *err);
+
+enum obstacle {
+    OBSTACLE_QUOTA,
+    OBSTACLE_CAP,
+    OBSTACLE_DRIVER,
+    OBSTACLE_TURN
+};
+
+/* The same facts, for a request that waits instead. Sets only the text. */
+void explain_wait(const struct refusal *refusal, enum obstacle obstacle, size_t n_ahead, struct error *out);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/core/account.h"
 #include "daemon/core/files.h"
 #include "daemon/core/hold.h"
 #include "daemon/core/presence.h"
@@ -132,6 +133,7 @@ void session_free(struct session *session)
         hold_end(hold, core->stopping ? HOLD_SHUTDOWN : HOLD_ABANDONED);
     map_clear(&session->holds);
     shares_disown(session);
+    job_leave(session);
 
     session_unrecord(session);
     map_remove(&core->sessions, &session->link);
@@ -169,6 +171,10 @@ struct usage session_usage(const struct session *session, const struct device *d
         usage.kinds |= 1U << node->kind;
         node->visit = visit;
     }
+    const struct budget *budget = budget_find(session, device);
+    if (budget)
+        list_for_each(struct account, account, &budget->accounts, link)
+            usage.bytes += account->session == session ? account_use(account) : 0;
     return usage;
 }
 

@@ -43,6 +43,9 @@ struct session {
     gpupool_sharing sharing;
     uint64_t started;
 
+    struct job *job; /* or NULL */
+    struct list job_link;
+
     struct program program;
     struct presence *presence; /* NULL until it uses tickets */
     struct map holds;
@@ -64,7 +67,7 @@ struct session {
     bool silent;         /* it let a recall time out, so nobody waits for it until it has answered */
 
     struct session_device {
-        uint64_t n_mapped;       /* leases and attachments */
+        uint64_t n_mapped;       /* leases, attachments and accounts: what a recall can make it look at */
         uint64_t last_held;      /* when it last let go of a node */
         uint64_t deferred_bytes; /* that wait for the program's next call, as it last said */
     } devices[];
@@ -96,11 +99,11 @@ void session_unrecord(struct session *session);
 /* Ends every hold, with HOLD_SHUTDOWN if the core is stopping and HOLD_ABANDONED if not. */
 void session_free(struct session *session);
 
-/* Whether it has a lease or an attachment on the device, or on any if that is NULL. */
+/* Whether it has a lease, an attachment or an account on the device, or on any if that is NULL. */
 bool session_has_mapped(const struct session *session, const struct device *device);
 
 struct usage {
-    uint64_t bytes; /* of the nodes that it holds, shared ones in full */
+    uint64_t bytes; /* of the nodes that it holds, shared ones in full, and of its account */
     uint64_t leased_bytes;
     unsigned kinds; /* a bit for each enum node_kind */
 };

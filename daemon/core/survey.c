@@ -30,7 +30,7 @@ struct survey {
     struct event *timer;
     uint64_t trouble_since; /* 0 without any */
 
-    struct job job;
+    struct task task;
     bool running, wanted_again;
     atomic_bool cancelled;
     struct answer coming; /* the worker's */
@@ -158,15 +158,15 @@ static void begin(struct survey *survey)
         *last = (struct answer){.rc = (int)last->err.status, .err = last->err};
     } else {
         survey->running = true;
-        worker_submit(survey->worker, &survey->job);
+        worker_submit(survey->worker, &survey->task);
         return;
     }
     apply_answer(survey);
 }
 
-static bool ask_driver(struct job *job)
+static bool ask_driver(struct task *task)
 {
-    struct survey *survey = container_of(job, struct survey, job);
+    struct survey *survey = container_of(task, struct survey, task);
     struct driver_process process = {0};
     struct driver_reply reply = {0};
 
@@ -177,9 +177,9 @@ static bool ask_driver(struct job *job)
     return true;
 }
 
-static void on_answer(struct job *job)
+static void on_answer(struct task *task)
 {
-    struct survey *survey = container_of(job, struct survey, job);
+    struct survey *survey = container_of(task, struct survey, task);
 
     survey->running = false;
     if (survey->core->stopping)
@@ -316,7 +316,7 @@ int survey_new(struct core *core, struct error *err)
     if (!survey)
         return error_no_heap(err);
     survey->core = core;
-    survey->job = (struct job){.step = ask_driver, .done = on_answer};
+    survey->task = (struct task){.step = ask_driver, .done = on_answer};
     survey->config_fits = true;
     survey->last.rc = error_set(&survey->last.err, GPUPOOL_E_NO_DEVICE, "the driver is still starting");
     survey->timer = evtimer_new(core->loop, on_timer, survey);

@@ -29,9 +29,21 @@ uint64_t tenant_quota(const struct tenant *tenant, const struct device *device)
     return config_user_bytes(tenant->core->config, tenant->uid, &name);
 }
 
+uint64_t tenant_ceiling(const struct tenant *tenant, const struct device *device)
+{
+    return min_u64(min_u64(device->limit, tenant_quota(tenant, device)), INT64_MAX / 4);
+}
+
 uint64_t tenant_room(const struct tenant *tenant, const struct device *device)
 {
     return excess(tenant_quota(tenant, device), tenant->bytes[device->index]);
+}
+
+uint64_t tenant_trust(const struct tenant *tenant, const struct device *device)
+{
+    uint64_t room = excess(max_u64(device->size, device->limit), device_bytes_in_use(device));
+
+    return min_u64(tenant_room(tenant, device), device->size == 0 ? UNLIMITED : room);
 }
 
 int tenant_check_quota(const struct tenant *tenant, enum resource resource, uint64_t amount, struct error *err)

@@ -1,6 +1,7 @@
 /* A tenant is a uid, and what it is charged for. Tenants live as long as the core. */
 #pragma once
 
+#include "common/job_terms.h"
 #include "daemon/core/core.h"
 
 enum resource {
@@ -11,13 +12,21 @@ enum resource {
     RESOURCE_COUNT
 };
 
+enum {
+    REMEMBERED_JOBS = 64
+};
+
 struct tenant {
     struct map_link link; /* its key is the uid */
     struct core *core;
     uid_t uid;
     uint64_t used[RESOURCE_COUNT];
     uint64_t n_greeting; /* connections that have not said hello yet */
-    uint64_t bytes[];    /* by device index: nodes in use, and those being allocated */
+    struct map jobs;     /* by id */
+    /* The latest jobs that ended with a changed limit, for their processes that connect only afterwards. */
+    struct job_terms ended_jobs[REMEMBERED_JOBS];
+    uint64_t n_ended_jobs;
+    uint64_t bytes[]; /* by device index: nodes in use, those being allocated, and what its jobs hold besides */
 };
 
 /* A field of whatever it pays for, so that freeing that refunds it. All zero is no charge. */
@@ -32,8 +41,17 @@ int tenant_get(struct core *core, uid_t uid, struct tenant **out, struct error *
 /* In bytes, or UNLIMITED. */
 uint64_t tenant_quota(const struct tenant *tenant, const struct device *device);
 
-/* What is left of that. */
+/* The least of that and the cap. */
+uint64_t tenant_ceiling(const struct tenant *tenant, const struct device *device);
+
+/* What is left of the quota. */
 uint64_t tenant_room(const struct tenant *tenant, const struct device *device);
+
+/*
+ * How much a client is believed when it says that it holds memory which the daemon has not counted: what it could have
+ * asked for. The driver may be down, and then the GPU's size need not be known yet.
+ */
+uint64_t tenant_trust(const struct tenant *tenant, const struct device *device);
 
 /* Fails with GPUPOOL_E_QUOTA unless there is room for this much more. */
 int tenant_check_quota(const struct tenant *tenant, enum resource resource, uint64_t amount, struct error *err);

@@ -13,7 +13,7 @@ static bool holds_on(const struct session *session, const struct device *device)
     map_for_each(struct hold, hold, &session->holds, link)
         if (hold->node && hold->node->device == device)
             return true;
-    return false;
+    return budget_held(budget_find(session, device)) > 0;
 }
 
 /* A program may have several contexts, as PyTorch's allocator has one of its own. A pid of 0 is an unknown one. */
@@ -40,7 +40,7 @@ static const struct standing *standing_of(struct claim *claim)
     if (!asker)
         return standing;
     standing->process_holds = holds_on(asker, device) || process_holds_on(asker, device);
-    standing->leased = session_usage(asker, device).leased_bytes;
+    standing->leased = claim->spec.budget ? budget_held(claim->spec.budget) : session_usage(asker, device).leased_bytes;
     return standing;
 }
 
@@ -53,24 +53,30 @@ struct ages {
     uint64_t all;
 };
 
+static void count(struct ages *ages, const struct turn *turn, uint64_t lent_at, enum node_use use, uint64_t bytes)
+{
+    if (lent_at <= turn->since) {
+        ages->older += bytes;
+        ages->older_bundles += use == NODE_BUNDLE ? bytes : 0;
+    } else if (lent_at <= turn->began) {
+        ages->before_turn += bytes;
+    }
+}
+
 static struct ages measure(const struct claim *waiter)
 {
     const struct turn *turn = &waiter->turn;
     const struct device *device = waiter->spec.device;
-    struct ages ages = {.all =
-                            turn->for_quota ? waiter->spec.tenant->bytes[device->index] : device_bytes_in_use(device)};
+    const struct tenant *tenant = waiter->spec.tenant;
+    struct ages ages = {.all = turn->for_quota ? tenant->bytes[device->index] : device_bytes_in_use(device)};
 
     ages.all -= waiter->growth ? waiter->growth_size : 0;
-    map_for_each(struct node, node, &device->core->nodes, link) {
-        if (node->device != device || node->references == 0 || (turn->for_quota && node->tenant != waiter->spec.tenant))
-            continue;
-        if (node->lent_at <= turn->since) {
-            ages.older += node->size;
-            ages.older_bundles += node->use == NODE_BUNDLE ? node->size : 0;
-        } else if (node->lent_at <= turn->began) {
-            ages.before_turn += node->size;
-        }
-    }
+    map_for_each(struct node, node, &device->core->nodes, link)
+        if (node->device == device && node->references > 0 && (!turn->for_quota || node->tenant == tenant))
+            count(&ages, turn, node->lent_at, node->use, node->size);
+    list_for_each(struct budget, budget, &device->budgets, device_link)
+        if (!turn->for_quota || budget->job->tenant == tenant)
+            count(&ages, turn, budget->lent_at, NODE_JOB, budget->beyond_nodes);
     return ages;
 }
 
@@ -99,17 +105,17 @@ void turn_join(struct claim *waiter, struct line *line)
     }
 
     struct ages ages = measure(waiter);
-    bool is_due = ages.older + spec->min_size <= capacity;
+    bool is_due = ages.older + waiter->need <= capacity;
     if (is_due && !turn->is_due) {
         begin_turn(waiter, line->now);
         ages = measure(waiter);
     }
     turn->is_due = is_due;
 
-    /* What will still be in use when the jobs that it waits for have ended. */
+    /* What will still be in use when the holders that it waits for have ended. */
     uint64_t staying =
         is_due ? ages.all - ages.before_turn : ages.all - ages.older + ages.older_bundles + standing_of(waiter)->leased;
-    turn->spare = excess(capacity, staying + spec->min_size);
+    turn->spare = excess(capacity, staying + waiter->need);
     list_append(&line->waiters, &turn->link);
 }
 
@@ -117,29 +123,35 @@ void turn_join(struct claim *waiter, struct line *line)
 
 static bool concerns(const struct claim *waiter, const struct claim *claim)
 {
-    return !waiter->turn.for_quota || waiter->spec.tenant == claim->spec.tenant;
+    return claim->need > 0 && (!waiter->turn.for_quota || waiter->spec.tenant == claim->spec.tenant);
 }
 
 bool turns_have_tried(const struct claim *claim, const struct line *line)
 {
     for_each_waiter(waiter, line)
-        if (concerns(waiter, claim) && waiter->spec.min_size <= claim->spec.min_size)
+        if (concerns(waiter, claim) && waiter->spec.min_size <= claim->need)
             return true;
     return false;
 }
 
 /*
  * Until the waiter is due, it waits for whoever has held memory since it came. From then on it waits for those who hold
- * younger memory, unless that is only spare room of this turn: or each new job could get in by asking for a little
+ * younger memory, unless that is only spare room of this turn: or each newcomer could get in by asking for a little
  * first. The threads of a pool would always hold some between them, so each that can wait answers for its own leases.
+ *
+ * A job of `gpupoolctl run` has one age for all its memory, that of its first byte. It is let go on at any age, since
+ * it grows in many small steps, and the waiter would gain nothing by stopping it halfway.
  */
 static bool is_in_the_way(const struct turn *turn, const struct claim *claim, const struct session *asker)
 {
     const struct device *device = claim->spec.device;
+    const struct budget *budget = claim->spec.budget;
     uint32_t thread = claim->is_patient ? claim->spec.thread : 0;
 
     if (!turn->is_due)
         return asker->devices[device->index].last_held > turn->since || holds_on(asker, device);
+    if (budget_held(budget) > 0)
+        return budget->lent_at <= turn->began || !budget->took_spare_room;
     map_for_each(struct hold, hold, &asker->holds, link) {
         const struct node *node = hold->node;
 
@@ -170,7 +182,7 @@ static bool may_pass(const struct turn *turn, struct claim *claim, uint64_t now)
     if (is_in_the_way(turn, claim, asker))
         return true;
     /*
-     * The waiter needs a running program's memory after all if the jobs in its way do not end. So that waits only a
+     * The waiter needs a running program's memory after all if the holders in its way do not end. So that waits only a
      * moment. Each thread may do so once in a turn, or programs that never let go of everything could go ahead for
      * good.
      */
@@ -181,7 +193,7 @@ static bool may_pass(const struct turn *turn, struct claim *claim, uint64_t now)
 
 const struct claim *turns_admit(struct claim *claim, struct line *line)
 {
-    uint64_t least = claim->spec.min_size, allowance = UINT64_MAX;
+    uint64_t least = claim->need, allowance = UINT64_MAX;
     bool is_spare = false, passes = false;
 
     for_each_waiter(waiter, line) {

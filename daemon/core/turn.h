@@ -1,14 +1,14 @@
 /*
- * Who may go ahead of a claim that waits for memory. Nobody knows when a job will end, or whether it is a server that
- * never does. So keeping everyone behind a waiter can deadlock, and letting them by can starve it. The rule is:
+ * Who may go ahead of a claim that waits for memory. Nobody knows when a holder will end, or whether it is a server
+ * that never does. So keeping everyone behind a waiter can deadlock, and letting them by can starve it. The rule is:
  *
- *     During a waiter's turn its room is kept for it, except from the jobs that it is waiting for.
+ *     During a waiter's turn its room is kept for it, except from the holders that it is waiting for.
  *
  * A waiter has a turn when it reaches the front of the line, and again whenever it is *due*: when it would fit, but for
  * memory that was lent after it came. Between turns anything that fits goes ahead, as the waiter could not use the
  * room.
  *
- * A turn lasts twice as long as the waiter has waited, so it outlasts jobs like those that have run meanwhile. If it
+ * A turn lasts twice as long as the waiter has waited, so it outlasts holders like those that have run meanwhile. If it
  * ends without success, the memory in the way counts as older than the waiter from then on, and so a server that has
  * slipped in holds up the others only once.
  */
@@ -20,7 +20,7 @@
 struct standing {
     bool known;
     bool process_holds; /* by any of its sessions */
-    uint64_t leased;    /* by the asker, which will not give that back while it waits */
+    uint64_t leased;    /* by the asker or its job, which will not give that back while it waits */
 };
 
 /* A waiter's state. All zero until it first finds no room. */

@@ -18,7 +18,7 @@ struct upkeep {
     uint64_t armed_for; /* NEVER if not armed */
 
     uint64_t last_use;
-    struct job release;
+    struct task release;
     bool releasing;
 
     struct probe probe;
@@ -72,15 +72,15 @@ void upkeep_note_use(struct device *device)
     upkeep_schedule(device);
 }
 
-static bool release_context(struct job *job)
+static bool release_context(struct task *task)
 {
-    driver_rest(container_of(job, struct upkeep, release)->device->driver);
+    driver_rest(container_of(task, struct upkeep, release)->device->driver);
     return true;
 }
 
-static void on_context_released(struct job *job)
+static void on_context_released(struct task *task)
 {
-    struct upkeep *upkeep = container_of(job, struct upkeep, release);
+    struct upkeep *upkeep = container_of(task, struct upkeep, release);
 
     recovery_notice_loss(upkeep->device);
     upkeep->releasing = false;

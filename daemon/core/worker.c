@@ -11,9 +11,9 @@
 struct worker {
     pthread_t thread;
     bool has_thread;
-    int wake_fd; /* readable while `finished` may have jobs */
+    int wake_fd; /* readable while `finished` may have tasks */
     struct event *wake;
-    size_t n_jobs; /* submitted and not yet done; the event loop's */
+    size_t n_tasks; /* submitted and not yet done; the event loop's */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -23,17 +23,17 @@ struct worker {
 
 static void run_one_step(struct worker *worker, struct list *line)
 {
-    struct job *job = list_first(line, struct job, link);
+    struct task *task = list_first(line, struct task, link);
 
     pthread_mutex_unlock(&worker->lock);
-    bool was_last = job->step(job);
+    bool was_last = task->step(task);
     pthread_mutex_lock(&worker->lock);
 
-    /* A background job keeps its place, so that those finish in order. */
-    if (!was_last && job->background)
+    /* A background task keeps its place, so that those finish in order. */
+    if (!was_last && task->background)
         return;
-    list_remove(&job->link);
-    list_append(was_last ? &worker->finished : line, &job->link);
+    list_remove(&task->link);
+    list_append(was_last ? &worker->finished : line, &task->link);
     if (was_last) {
         pthread_cond_broadcast(&worker->changed);
         pthread_mutex_unlock(&worker->lock);
@@ -49,8 +49,8 @@ static void *work(void *arg)
 
     pthread_mutex_lock(&worker->lock);
     while (!worker->stopping) {
-        struct job *next =
-            list_is_empty(&worker->foreground) ? NULL : list_first(&worker->foreground, struct job, link);
+        struct task *next =
+            list_is_empty(&worker->foreground) ? NULL : list_first(&worker->foreground, struct task, link);
         bool is_lengthy = next && next->lengthy;
         uint64_t now = is_lengthy ? now_ns() : 0;
 
@@ -73,13 +73,13 @@ static bool finish_one(struct worker *worker, bool wait)
     pthread_mutex_lock(&worker->lock);
     while (wait && list_is_empty(&worker->finished))
         pthread_cond_wait(&worker->changed, &worker->lock);
-    struct job *job = list_is_empty(&worker->finished) ? NULL : list_pop(&worker->finished, struct job, link);
+    struct task *task = list_is_empty(&worker->finished) ? NULL : list_pop(&worker->finished, struct task, link);
     pthread_mutex_unlock(&worker->lock);
 
-    if (!job)
+    if (!task)
         return false;
-    worker->n_jobs--;
-    job->done(job);
+    worker->n_tasks--;
+    task->done(task);
     return true;
 }
 
@@ -128,22 +128,22 @@ int worker_new(struct event_base *loop, const char *name, struct worker **out, s
     return 0;
 }
 
-void worker_submit(struct worker *worker, struct job *job)
+void worker_submit(struct worker *worker, struct task *task)
 {
-    worker->n_jobs++;
+    worker->n_tasks++;
     pthread_mutex_lock(&worker->lock);
-    list_append(job->background ? &worker->background : &worker->foreground, &job->link);
+    list_append(task->background ? &worker->background : &worker->foreground, &task->link);
     pthread_mutex_unlock(&worker->lock);
     pthread_cond_broadcast(&worker->changed);
 }
 
 bool worker_drain(struct worker *worker)
 {
-    bool had_jobs = worker->n_jobs > 0;
+    bool had_tasks = worker->n_tasks > 0;
 
-    while (worker->n_jobs > 0)
+    while (worker->n_tasks > 0)
         finish_one(worker, true);
-    return had_jobs;
+    return had_tasks;
 }
 
 void worker_free(struct worker *worker)

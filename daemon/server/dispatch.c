@@ -5,6 +5,7 @@
 #include "daemon/core/recall.h"
 #include "daemon/core/stay.h"
 #include "daemon/server/hello.h"
+#include "daemon/server/job.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/notes.h"
 #include "daemon/server/prolong.h"
@@ -59,6 +60,8 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
         return handle_in_feature(request, FEATURE_CHANNELS, err);
     if (message->body_case == WIRE__REQUEST__BODY_PROLONG)
         return prolong_handle(request, err);
+    if (message->body_case == WIRE__REQUEST__BODY_JOB)
+        return job_handle(request, err);
     if (request->n_fds > 0)
         return error_set(err, GPUPOOL_E_PROTOCOL, "this request takes no descriptors, and came with %u",
                          request->n_fds);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/server/job.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/record.h"
@@ -75,14 +76,21 @@ static void count_declared(struct server *server, struct session *session, const
         lease_inherit(session, held->id, node, true, 0);
 }
 
+static int introduce(struct session *session, const Wire__Hello *hello, struct error *err)
+{
+    struct job_terms terms = job_terms_from_wire(hello->job);
+
+    snprintf(session->label, sizeof(session->label), "%s", hello->label);
+    snprintf(session->command, sizeof(session->command), "%s", hello->command);
+    return job_join(session, &terms, err);
+}
+
 static void attach(struct client *client, struct session *session, const Wire__Hello *hello)
 {
     session->peer = client->peer;
     session->state = SESSION_CONNECTED;
     session->client = client;
     session->sharing = (gpupool_sharing)hello->sharing;
-    snprintf(session->label, sizeof(session->label), "%s", hello->label);
-    snprintf(session->command, sizeof(session->command), "%s", hello->command);
     peer_read_cgroup(&session->peer, session->cgroup);
 
     client->peer.groups = NULL;
@@ -156,9 +164,13 @@ int hello_handle(struct client *client, struct request *request, struct error *e
         rc = begin_session(client, hello, process, &session, &mark, err);
     else
         close(process);
+    if (rc == 0 && (rc = introduce(session, hello, err)) != 0 && !resumed)
+        session_free(session);
     if (rc == 0) {
         attach(client, session, hello);
         welcome(session, request->message, resumed || missed_nothing(core, hello), mark, devices);
+        if (session->job && hello->job && hello->job->revision < session->job->terms.revision)
+            job_send_terms(session);
         end_undeclared(session, hello);
         for (size_t i = 0; i < hello->n_held; i++)
             count_declared(client->server, session, hello->held[i]);

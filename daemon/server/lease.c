@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "daemon/core/budget.h"
 #include "daemon/core/claim.h"
 #include "daemon/core/recall.h"
 #include "daemon/server/client.h"
@@ -41,6 +42,7 @@ static void lease_end(struct hold *hold, enum hold_end how)
         list_remove(&lease->node_link);
     }
     if (hold->node && hold->type->is_lease) {
+        budget_drop_node(hold->node);
         hold->node->is_leased = false;
         if (how != HOLD_SHUTDOWN)
             tell_attachments(hold->node);
@@ -149,6 +151,8 @@ int lease_handle(struct request *request, struct error *err)
         return rc;
     rc = device_choose_kind(spec.device, message->sharing ? (gpupool_sharing)message->sharing : session->sharing,
                             &spec.kind, err);
+    if (rc == 0)
+        rc = budget_get(session, spec.device, &spec.budget, err);
     if (rc != 0)
         return rc;
 
@@ -237,11 +241,15 @@ struct node *lease_node(struct session *session, uint64_t id)
 bool lease_inherit(struct session *session, uint64_t id, struct node *node, bool is_lease, ledger_slot slot)
 {
     struct lease *lease = node->tenant == session->tenant ? calloc(1, sizeof(*lease)) : NULL;
+    struct budget *budget = NULL;
+    struct error ignored;
 
-    if (!lease) {
+    if (!lease || (is_lease && budget_get(session, node->device, &budget, &ignored) != 0)) {
+        free(lease);
         node_unref(node);
         return false;
     }
+    budget_add_node(budget, node);
     node->tainted = true;
     lease->inherited = true;
     lease->hold.slot = slot;

@@ -6,6 +6,7 @@
 
 #include "daemon/core/survey.h"
 #include "daemon/log.h"
+#include "daemon/server/account.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/prolong.h"
@@ -25,9 +26,14 @@ static int record_session(struct session *session, struct error *err)
     struct core *core = session->core;
     Wire__SessionRecord info = WIRE__SESSION_RECORD__INIT;
     Wire__Record record = WIRE__RECORD__INIT;
+    struct described_terms terms;
 
     if (session->slot)
         return 0;
+    if (session->job) {
+        info.job = job_terms_to_wire(&session->job->terms, &terms);
+        info.job->is_runner = session == session->job->runner;
+    }
     info.uid = session->peer.uid;
     info.pid = (uint32_t)session->peer.pid;
     info.label = session->label;
@@ -76,11 +82,7 @@ bool record_may_count(struct server *server, const Wire__Node *declared, const s
 
     if ((may_add ? record_device : server_device)(server, declared->device, &device, &ignored) != 0)
         return false;
-    if (map_find(&core->nodes, declared->id))
-        return true;
-    return declared->size <= tenant_room(tenant, device) &&
-           (device->size == 0 ||
-            declared->size <= excess(max_u64(device->size, device->limit), device_bytes_in_use(device)));
+    return map_find(&core->nodes, declared->id) || declared->size <= tenant_trust(tenant, device);
 }
 
 struct node *record_restore_node(struct server *server, const Wire__Node *described, enum node_use use)
@@ -122,6 +124,10 @@ static bool restore_session(struct core *core, const Wire__Record *record, ledge
     snprintf(session->label, sizeof(session->label), "%s", info->label);
     snprintf(session->command, sizeof(session->command), "%s", info->command);
     peer_read_cgroup(&session->peer, session->cgroup);
+
+    /* Only a full heap makes this fail, and then the daemon does not start. */
+    struct job_terms terms = job_terms_from_wire(info->job);
+    job_join(session, &terms, &err);
     return true;
 }
 
@@ -145,6 +151,8 @@ static bool restore(struct server *server, const Wire__Record *record, ledger_sl
         return restore_in_feature(server, FEATURE_BUNDLES, record, slot, session);
     if (record->body_case == WIRE__RECORD__BODY_CHANNEL)
         return restore_in_feature(server, FEATURE_CHANNELS, record, slot, session);
+    if (record->body_case == WIRE__RECORD__BODY_ACCOUNT)
+        return session && account_handle_record(server, session, record, slot);
 
     bool is_lease = record->body_case == WIRE__RECORD__BODY_LEASE;
     if (!session || !(is_lease || record->body_case == WIRE__RECORD__BODY_ATTACHMENT))

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "daemon/core/claim.h"
+#include "daemon/server/job_report.h"
 #include "daemon/server/reply.h"
 
 static bool may_see(const struct session *viewer, const struct tenant *tenant)
@@ -25,6 +26,7 @@ static void describe_device(const struct device *device, Wire__DeviceStats *out)
     out->idle_bytes = device->bytes[NODE_IDLE];
     out->bundle_bytes = device->bytes[NODE_BUNDLE];
     out->channel_bytes = device->bytes[NODE_CHANNEL];
+    out->job_bytes = device->bytes[NODE_JOB];
     out->ticket_bytes = device->ticket_bytes;
     out->freeing_bytes = device->bytes[NODE_FREEING];
     out->nodes = device->n_nodes;
@@ -165,6 +167,7 @@ static bool describe_client(const struct session *session, uint64_t now, Wire__C
     out->command = (char *)session->command;
     out->cgroup = (char *)session->cgroup;
     out->age_ms = (now - session->started) / NS_PER_MS;
+    out->job = session->job ? session->job->terms.id : 0;
     out->state = (Wire__Client__State)session->state;
     out->silent = session->silent && session->state == SESSION_CONNECTED;
     out->usage = (Wire__Usage **)repeated_new(core->n_devices, &wire__usage__descriptor);
@@ -255,7 +258,7 @@ int report_handle_clients(struct request *request, struct error *err)
 
     clients.clients = report_clients(request->session, false, &clients.n_clients);
     clients.senders = (Wire__Sender **)repeated_new(core->senders.count, &wire__sender__descriptor);
-    bool whole = clients.clients && clients.senders;
+    bool whole = clients.clients && clients.senders && jobs_describe(request->session, &clients);
 
     map_for_each(struct sender, sender, &core->senders, link)
         if (whole && may_see(request->session, sender->tenant))
@@ -269,6 +272,7 @@ int report_handle_clients(struct request *request, struct error *err)
     for (size_t i = 0; i < clients.n_senders; i++)
         free((void *)clients.senders[i]->usage);
     free((void *)clients.senders);
+    jobs_free_described(&clients);
     report_free_clients(clients.clients, clients.n_clients);
     return whole ? 0 : error_no_heap(err);
 }

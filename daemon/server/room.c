@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "daemon/core/budget.h"
 #include "daemon/core/probe.h"
 #include "daemon/core/recall.h"
 #include "daemon/server/client.h"
@@ -37,6 +38,7 @@ static void end_waiting(const struct hold *hold)
 struct inquiry {
     struct hold hold;
     struct device *device;
+    struct budget *budget; /* or NULL */
     struct probe probe;
 };
 
@@ -57,14 +59,15 @@ static void on_probed(struct probe *probe, uint64_t free_bytes, const struct err
     struct inquiry *inquiry = container_of(probe, struct inquiry, probe);
     const struct device *device = inquiry->device;
     struct session *session = inquiry->hold.session;
-    uint64_t obtainable = free_bytes + device->bytes[NODE_IDLE] + device->bytes[NODE_FREEING];
-    uint64_t allowed =
-        min_u64(excess(device->limit, device_bytes_in_use(device)), tenant_room(session->tenant, device));
+    const struct budget *budget = inquiry->budget;
+    uint64_t obtainable =
+        excess(free_bytes + device->bytes[NODE_IDLE] + device->bytes[NODE_FREEING], budgets_promised(device, budget));
+    uint64_t allowed = budget ? budget_available(budget) : budgets_leave(device, session->tenant);
     Wire__Room room = WIRE__ROOM__INIT;
     struct reply reply = {REPLY_INIT};
 
     room.available = min_u64(obtainable, allowed) / device->granularity * device->granularity;
-    room.limit = min_u64(device->limit, tenant_quota(session->tenant, device));
+    room.limit = budget ? budget_ceiling(budget) : tenant_ceiling(session->tenant, device);
     reply.message.body_case = WIRE__REPLY__BODY_ROOM;
     reply.message.room = &room;
     if (err)
@@ -77,18 +80,22 @@ static void on_probed(struct probe *probe, uint64_t free_bytes, const struct err
 int room_handle_mem_info(struct request *request, struct error *err)
 {
     struct device *device;
+    struct budget *budget;
 
     int rc = server_device(request->server, request->message->mem_info->device, &device, err);
     if (rc == 0)
         rc = device_check(device, err);
     if (rc == 0)
         rc = check_waiting(request->session, err);
+    if (rc == 0)
+        rc = budget_get(request->session, device, &budget, err);
     if (rc != 0)
         return rc;
     struct inquiry *inquiry = calloc(1, sizeof(*inquiry));
     if (!inquiry)
         return error_no_heap(err);
     inquiry->device = device;
+    inquiry->budget = budget;
     inquiry->probe.done = on_probed;
     begin_waiting(&inquiry->hold, &inquiry_type, request);
     probe_start(&inquiry->probe, device);
@@ -196,6 +203,7 @@ static void recall_then_free(void *arg, bool should_recall)
         struct device *device = session->core->devices[i];
         if (!covers(reclaim, device))
             continue;
+        budgets_settle(device);
         list_for_each_safe(struct node, node, &device->idle, idle_link)
             if (session->peer.admin || node->tenant == session->tenant)
                 node_retire(node);

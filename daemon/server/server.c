@@ -6,8 +6,10 @@
 #include "daemon/core/recall.h"
 #include "daemon/core/survey.h"
 #include "daemon/server/client.h"
+#include "daemon/server/job.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/pledge.h"
 #include "daemon/server/prolong.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
@@ -74,6 +76,12 @@ static void on_resolve(evutil_socket_t fd, short what, void *arg)
     tickets_resolve(arg);
 }
 
+static void on_jobs_returned(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    pledges_start_early(arg);
+}
+
 int server_new(struct event_base *loop, const struct config *config, struct ledger *ledger, struct server **out,
                struct error *err)
 {
@@ -83,6 +91,7 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
                                      .close = close_session,
                                      .make_room = make_room,
                                      .device_changed = device_changed,
+                                     .job_revised = job_announce_terms,
                                      .arg = server};
 
     if (!server) {
@@ -93,9 +102,12 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
     list_init(&server->clients);
     list_init(&server->opens);
     list_init(&server->invited);
+    list_init(&server->early_pledges);
 
     int rc = core_new(loop, config, ledger, hooks, &server->core, err);
     if (rc == 0 && !(server->resolve = evtimer_new(loop, on_resolve, server)))
+        rc = error_no_heap(err);
+    if (rc == 0 && !(server->jobs_returned = evtimer_new(loop, on_jobs_returned, server)))
         rc = error_no_heap(err);
     for (size_t i = 0; rc == 0 && i < FEATURE_COUNT; i++)
         rc = features[i]->start(server, &server->features[i], err);
@@ -114,6 +126,7 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
 
 int server_listen(struct server *server, int fd, struct error *err)
 {
+    server->core->serving_since = now_ns();
     /* From now on there are clients, who must not wait for systemd. */
     int rc = outbox_run_on(ledger_outbox(server->core->ledger), server->core->loop, err);
 
@@ -144,6 +157,7 @@ void server_free(struct server *server)
     if (server->core)
         stop(server);
     timer_free(server->resolve);
+    timer_free(server->jobs_returned);
     free(server);
 }
 

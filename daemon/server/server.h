@@ -19,8 +19,10 @@ struct server {
     struct list clients;
     struct list opens; /* Open requests that wait for other clients' earlier messages to be read */
     struct event *resolve;
-    struct list invited;  /* readers of notes */
-    uint64_t last_moment; /* orders the reading of notes */
+    struct list invited;         /* readers of notes */
+    struct list early_pledges;   /* of jobs, held back in the first second */
+    struct event *jobs_returned; /* the end of that second */
+    uint64_t last_moment;        /* orders the reading of notes */
     uint64_t started;
 };
 
@@ -36,7 +38,7 @@ struct request {
 /* A part of the daemon with requests, objects and records of its own. */
 struct feature {
     int (*start)(struct server *server, void **state, struct error *err);
-    /* Every session has ended, and the ledger is frozen. Cancels its claims and drops its nodes; jobs finish later. */
+    /* Every session has ended, and the ledger is frozen. Cancels its claims and drops its nodes; tasks finish later. */
     void (*stop)(void *state);
     /* The workers have drained. */
     void (*free)(void *state);

@@ -14,11 +14,18 @@ _gpupoolctl_ask() {
     timeout 2 "${ctl[@]}" "$@" 2>/dev/null
 }
 
+# The ids of the jobs, and those labels that JSON does not escape.
+_gpupoolctl_jobs() {
+    _gpupoolctl_ask clients --json | sed -nE '/^  "jobs"/,$s/^ +"(id|label)": "([^\\]*)",$/\2/p'
+}
+
 _gpupoolctl_value() {
     case $1 in
     --socket) compopt -o default ;;
     --device) _gpupoolctl_offer < <(_gpupoolctl_ask stats | awk 'NR > 1 { if (!NF) exit; print $1 }') ;;
-    --pid) _gpupoolctl_offer < <(_gpupoolctl_ask clients | awk '$1 ~ /^[0-9]+$/ { print $1 }') ;;
+    --pid) _gpupoolctl_offer < <(_gpupoolctl_ask clients --json | sed -nE '/^  "senders"/q; s/^ +"pid": ([0-9]+),$/\1/p') ;;
+    --job) _gpupoolctl_offer < <(_gpupoolctl_jobs) ;;
+    --wait) _gpupoolctl_offer <<<forever ;;
     --name) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names) ;;
     --user) _gpupoolctl_offer < <(compgen -u) ;;
     --group) _gpupoolctl_offer < <(compgen -g) ;;
@@ -31,7 +38,10 @@ _gpupoolctl_value() {
 _gpupoolctl_argument() {
     case ${arguments[0]:-}/${#arguments[@]} in
     /0 | help/1) _gpupoolctl_offer < <("${ctl[0]}" --help | sed -nE '/^Commands:/,/^$/s/^  ([a-z]+).*/\1/p') ;;
-    load/1 | save/2) compopt -o default ;;
+    run/1) if [[ $current == */* ]]; then compopt -o default; else _gpupoolctl_offer < <(compgen -c -- "$current"); fi ;;
+    load/1 | save/2 | run/*) compopt -o default ;;
+    limit/1) _gpupoolctl_offer < <(_gpupoolctl_jobs) ;;
+    limit/2) _gpupoolctl_offer <<<unlimited ;;
     ls/1 | cat/1 | save/1 | spill/* | rm/*) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names) ;;
     cat/2) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names -- "${arguments[1]}") ;;
     esac
@@ -46,7 +56,9 @@ _gpupoolctl() {
     current=${words[-1]%x}
     [[ -z $current ]] || printf -v current %q "$current"
     for word in "${words[@]:1:${#words[@]}-2}"; do
-        if [[ $option ]]; then
+        if [[ ${arguments[0]:-}/${#arguments[@]} == run/2 ]]; then
+            break # the rest is the program's
+        elif [[ $option ]]; then
             [[ $option != --socket ]] || ctl+=(--socket "$word")
             option=''
         elif [[ $word == --socket=* ]]; then
@@ -59,7 +71,10 @@ _gpupoolctl() {
     done
 
     COMPREPLY=()
-    if [[ $current == --*=* ]]; then
+    if [[ ${arguments[0]:-}/${#arguments[@]} == run/2 ]]; then
+        _gpupoolctl_argument
+        return
+    elif [[ $current == --*=* ]]; then
         option=${current%%=*} current=${current#*=}
     fi
     if [[ $option ]]; then

@@ -6,11 +6,19 @@ _gpupoolctl_offer() {
     compadd -a found
 }
 
+# The ids of the jobs, and those labels that JSON does not escape.
+_gpupoolctl_jobs() {
+    filter='/^  "jobs"/ { on = 1 } on && /^ +"(id|label)": "[^\\]*",$/ { split($0, part, "\""); print part[4] }' \
+        _gpupoolctl_offer clients --json
+}
+
 _gpupoolctl_value() {
     case $1 in
     --socket) _files ;;
     --device) filter='NR > 1 { if (!NF) exit; print $1 }' _gpupoolctl_offer stats ;;
-    --pid) filter='$1 ~ /^[0-9]+$/ { print $1 }' _gpupoolctl_offer clients ;;
+    --pid) filter='/^  "senders"/ { exit } /^ +"pid": / { print $2 + 0 }' _gpupoolctl_offer clients --json ;;
+    --job) _gpupoolctl_jobs ;;
+    --wait) compadd forever ;;
     --name) _gpupoolctl_offer ls --names ;;
     --user) _users ;;
     --group) _groups ;;
@@ -21,13 +29,20 @@ _gpupoolctl_value() {
 _gpupoolctl() {
     local -a ctl=(${(Q)words[1]}) arguments entries
     local word option filter
+    local -i i
 
-    for word in ${(Q)words[2,CURRENT-1]}; do
+    for ((i = 2; i < CURRENT; i++)); do
+        word=${(Q)words[i]}
         if [[ -n $option ]]; then
             [[ $option != --socket ]] || ctl+=(--socket $word)
             option=
         elif [[ $word == --socket=* ]]; then
             ctl+=($word)
+        elif [[ $word != -* && $arguments[1] == run ]]; then
+            # The rest is the program's own command line.
+            compset -n $i
+            _normal
+            return
         elif [[ $word != -* ]]; then
             arguments+=($word)
         elif [[ $($ctl[1] $arguments[1] --help 2>/dev/null) == *$'\n  '$word' '[A-Z]* ]]; then
@@ -51,6 +66,12 @@ _gpupoolctl() {
             entries=(${(f)"$($ctl[1] --help | sed -nE '/^Commands:/,/^$/s/^  ([a-z]+)[^a-z]+/\1:/p')"})
             _describe command entries
             ;;
+        run/1)
+            compset -n $CURRENT
+            _normal
+            ;;
+        limit/1) _gpupoolctl_jobs ;;
+        limit/2) compadd unlimited ;;
         load/1 | save/2) _files ;;
         ls/1 | cat/1 | save/1 | spill/* | rm/*) _gpupoolctl_offer ls --names ;;
         cat/2) _gpupoolctl_offer ls --names -- $arguments[2] ;;

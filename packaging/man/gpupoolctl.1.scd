@@ -11,8 +11,9 @@ gpupoolctl - inspect and control the GPU memory pool
 # DESCRIPTION
 
 *gpupoolctl* shows who holds the memory of *gpupoold*, gives idle memory back,
-and loads models into _bundles_: named, read-only groups of blocks that any
-number of processes open without a copy.
+runs unmodified CUDA programs as _jobs_ under the pool's rules, and loads models
+into _bundles_: named, read-only groups of blocks that any number of processes
+open without a copy.
 
 It is an ordinary client. It reads files and sends signals with your own rights.
 Root and the daemon's user see everything; others see their own clients, and the
@@ -23,6 +24,10 @@ daemon numbers them, whatever *CUDA_VISIBLE_DEVICES* says. A _TIME_ is written
 like 500ms, 30s or 5min; a bare number is seconds. Another user's bundle or
 channel is '~_USER_/_NAME_', in quotes. Put *--* before a name or tag that
 starts with a dash.
+
+A _SIZE_ is written like 512MiB, 8GiB or 30%, which is a share of the GPU. A
+_JOB_ is a job's label, the pid of its *gpupoolctl run*, or its id, of which a
+unique start is enough.
 
 # OPTIONS
 
@@ -57,13 +62,16 @@ Freed memory that waits for a client's next call is listed under the table. So a
 the held tickets, by sender: memory that has been sent and not yet received,
 such as arrays on a Python queue.
 
+Jobs come first, with their state, use, peak, limit and reservation on each GPU.
+What a client in a job has allocated on a GPU is a part of that job's use.
+
 *--json*
 	Print JSON.
 
 ## top
 
-Show devices, clients, bundles and channels until *q* or Ctrl-C. If the daemon
-goes away, wait for it.
+Show devices, jobs, clients, bundles and channels until *q* or Ctrl-C. If the
+daemon goes away, wait for it.
 
 *--interval* _TIME_
 	Between updates: at least 50ms, and by default 1s.
@@ -90,13 +98,17 @@ is still reserved, and who did not answer. Memory in use is never touched.
 ## evict
 
 End clients with SIGTERM and then SIGKILL, and report what came back. Committed
-bundles stay. It must run in the daemon's pid namespace.
+bundles stay. It must run in the daemon's pid namespace. A job ends with all its
+processes, also those that use no GPU.
 
 *--pid* _PID_
-	The client with this pid.
+	The client with this pid. The pid of a *gpupoolctl run* stands for its job.
+
+*--job* _JOB_
+	This job.
 
 *--user* _USER_
-	Every client of this user, by name or uid.
+	Every job and client of this user, by name or uid.
 
 *--dry-run*
 	Only say what would be ended.
@@ -116,6 +128,51 @@ and in the container, that has the trouble.
 
 *--json*
 	Print JSON.
+
+## run PROGRAM [ARG...]
+
+Run a program and all its descendants as one job. A preloaded library counts
+their GPU memory against the job's limit, your quota and the pool's cap. The
+limits are cooperative: a program that drops *LD_PRELOAD* is not counted. The
+options end at _PROGRAM_. Jobs do not nest.
+
+The program has the terminal, the descriptors and the signal settings that it
+would have under *env*(1). *run* passes on the signals that it is sent, stops
+and continues with the program, and ends as it does. Killing *run* kills the
+program. If the program fails after a refusal, *run* says who held the memory.
+
+*--max-size* _SIZE_
+	The most that the job may use on each GPU, and the size that it sees. With 0
+	it can allocate nothing.
+
+*--reserve* _SIZE_
+	Wait in line until this much is the job's own, and keep it until the job
+	ends. It applies to each GPU of *--device*, or else to the program's device
+	0. It sets no limit.
+
+*--wait* _TIME_
+	How long the reservation, and then each allocation, may wait for memory that
+	others hold; or *forever*. By default the reservation waits for good, and an
+	allocation does not wait.
+
+*--device* _DEVICE_[,_DEVICE_...]
+	Show the program only these GPUs, in this order; at most 16.
+
+*--label* _TEXT_
+	The job's name; by default the program's.
+
+*--pool*
+	Also serve cuMemAlloc and cuMemAllocPitch from the pool, for a program that
+	allocates in its inner loop.
+
+## limit JOB SIZE
+
+Change a job's limit on each GPU. _SIZE_ may be *unlimited*. A lower limit takes
+no memory away: the job is refused more until it is below. It also lowers a
+reservation that is above it.
+
+*--json*
+	Print the job as JSON.
 
 ## load PATH
 
@@ -218,6 +275,9 @@ or consumer, it is removed with the cells that wait in it.
 	The daemon's socket, unless *--socket* is given. By default
 	/run/gpupool/gpupool.sock.
 
+*GPUPOOL_JOB*, *LD_PRELOAD*, *CUDA_VISIBLE_DEVICES*
+	*run* sets these for its program, the last only with *--device*.
+
 *NO_COLOR*
 	If set and not empty, *top* uses no colour.
 
@@ -226,11 +286,19 @@ or consumer, it is removed with the cells that wait in it.
 0 for success, 1 for a failure, and 2 for wrong usage. A failed check of
 *doctor* is a failure; a warning is not.
 
+*run* ends with its program's status, or by the same signal. It ends with 125 if
+it fails itself or is used wrongly, 126 if the program cannot be run, and 127 if
+there is no such program.
+
 # EXAMPLES
 
 Load a model onto the first GPU, unless it is there already:
 
 	gpupoolctl load ./gpt2 --name gpt2 --device 0 --if-changed
+
+Start a simulation once 40 GiB are its own, unless that takes over two hours:
+
+	gpupoolctl run --reserve 40GiB --wait 2h -- ./simulate
 
 Find who holds the memory, and end a forgotten job:
 
@@ -241,4 +309,5 @@ gpupoolctl evict --pid 4242
 
 *gpupoold*(8), *nvidia-smi*(1)
 
-The manual's cli.md gives the JSON keys, the metrics and the limits.
+The manual's cli.md gives the JSON keys, the metrics and the limits, and jobs.md
+is the guide to *run*.

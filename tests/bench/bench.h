@@ -61,7 +61,7 @@ struct figure {
     double peer_value;
     enum goal goal;
     double target;
-    bool not_speed; /* a count or a size: unlike a speed, it also means something on the fake driver */
+    bool not_speed; /* it means something on the fake driver too: a count, a size, or a time without its calls */
 };
 
 /* Prints one line, as text or as a JSON object. A missed target is reported, and is no failure. */

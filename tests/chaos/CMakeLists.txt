@@ -12,3 +12,11 @@ else()
             GPUPOOL_TEST_DEVICE=auto LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
     endif()
 endif()
+
+if(TARGET gpupool-preload)
+    add_executable(gpupool-chaos-limits limits.c)
+    gpupool_use_targets(gpupool-chaos-limits gpupool-test-support gpupool-client PkgConfig::CMOCKA gpupoold gpupoolctl)
+    add_dependencies(gpupool-chaos-limits fakecuda)
+    gpupool_add_test(chaos/limits "gpupool-chaos-limits;150" "proof;vmm"
+        GPUPOOL_TEST_DEVICE=vmm LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
+endif()

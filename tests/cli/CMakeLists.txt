@@ -10,13 +10,18 @@ endif()
 
 set(pytest ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
-# gpupoolctl's own code has a second thread only in top.
+# gpupoolctl's own code has a second thread only in top, and in reservations, which need a GPU.
+# And FFmpeg cannot load a fake driver that was built with ThreadSanitizer.
 set(selection "")
+set(gpu_selection "")
 if(GPUPOOL_SANITIZE MATCHES thread)
     set(selection ";-k;test_top")
+    set(gpu_selection ";-k;not test_ffmpeg")
 endif()
 gpupool_add_test(cli/host "${pytest};-m;not gpu${selection}" "cli;host" ${environment})
 if(TARGET fakecuda)
     add_dependencies(cli-holder fakecuda)
-    gpupool_add_test(cli/gpu "${pytest};-m;gpu" "cli;gpu" ${environment})
+    add_executable(cli-allocator allocator.c)
+    target_link_libraries(cli-allocator PRIVATE cuda-header fakecuda)
+    gpupool_add_test(cli/gpu "${pytest};-m;gpu${gpu_selection}" "cli;gpu" ${environment})
 endif()

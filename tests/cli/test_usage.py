@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from job_runner import LIBRARY, SITTER, Runner
 from model_files import tensor, write
 from private_daemon import CTL, ROOT, private_daemon
 from terminal import open_terminal
@@ -15,6 +16,8 @@ def daemon():
         path = write(daemon.folder / "m.safetensors", {"wte.weight": tensor(), "wpe.weight": tensor()})
         daemon.load(path, name="gpt2")
         daemon.load(path, name="two $(words)")
+        if LIBRARY.exists():
+            Runner(daemon, "--label", "trainer", *SITTER).line()
         yield daemon
 
 
@@ -40,7 +43,10 @@ def daemon():
         ("load file --name a --ttl soon", "soon"),
         ("load file --name a --spillable", "add --device"),
         ("top --interval 1ms", "at least 50ms"),
-        ("evict", "either --pid or --user"),
+        ("limit job", "needs JOB SIZE"),
+        ("limit job 12", "did you mean 12GiB"),
+        ("evict", "one of --pid, --job and --user"),
+        ("evict --job a --pid 1", "one of --pid, --job and --user"),
         ("evict --pid 0", "not a pid"),
         ("evict --pid -1", "not a pid"),
         ("evict --user no-such-user", "no user"),
@@ -80,7 +86,14 @@ COMPLETIONS = {
     r"cat two\ \$\(words\) wt": r"cat two\ \$\(words\) wte.weight",
     "--socket socket ls --json g": "--socket socket ls --json gpt2",
     "load --name x m.s": "load --name x m.safetensors",
+    "run --max-s": "run --max-size",
+    "run --wait f": "run --wait forever",
+    "run --label x -- sha256s": "run --label x -- sha256sum",
+    "run --pool some-program --max-size m.s": "run --pool some-program --max-size m.safetensors",
+    "limit x unl": "limit x unlimited",
 }
+if LIBRARY.exists():
+    COMPLETIONS |= {"limit tr": "limit trainer", "evict --job=tr": "evict --job=trainer"}
 
 
 @pytest.mark.parametrize("shell", SETUP)

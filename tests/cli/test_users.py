@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from job_runner import SITTER, Runner, needs_jobs
 from model_files import tensor, write
 from private_daemon import CTL, MIB
 
@@ -40,11 +41,21 @@ def test_doctor_names_the_group_to_join(shared, outsider, member):
 
 def test_another_users_clients_are_hidden_and_safe(shared, member):
     holder = shared.hold("alloc", MIB, label="secret")
-    assert shared.json("clients", **member) == {"clients": [], "senders": []}
+    assert shared.json("clients", **member) == {"clients": [], "senders": [], "jobs": []}
     assert "shown only to root" in shared.text("clients", **member)
     assert "secret" not in shared.text("stats", "--prometheus", **member)
     assert "only root" in shared.error("evict", "--pid", str(holder.pid), **member)
     assert holder.poll() is None
+
+
+@needs_jobs
+def test_another_users_jobs_are_hidden_and_safe(shared, member):
+    job = Runner(shared, "--label", "secret", *SITTER)
+    job.line()
+    assert "secret" not in shared.text("clients", **member) + shared.text("stats", "--prometheus", **member)
+    for words in (["limit", "secret", "0"], ["evict", "--job", job.info()["id"]]):
+        assert "no job of yours" in shared.error(*words, **member)
+    assert job.info()["max_size_bytes"] is None
 
 
 def test_bundles_follow_their_mode(shared, member):

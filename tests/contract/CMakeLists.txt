@@ -9,6 +9,7 @@ target_link_libraries(contract-peer PUBLIC gpu-test-support)
 file(GLOB sources CONFIGURE_DEPENDS test_*.c)
 add_executable(driver-contract ${sources})
 target_link_libraries(driver-contract PRIVATE contract-peer gpupool-test-support gpupool-client PkgConfig::CMOCKA)
+add_dependencies(driver-contract fakenvml)
 
 file(GLOB sources CONFIGURE_DEPENDS questions/*.c)
 add_executable(driver-questions ${sources})

@@ -20,6 +20,19 @@
 #define assert_cuda(call, expected) assert_int_equal(call, expected)
 #define assert_refused(call) assert_in_range(call, CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_UNKNOWN)
 
+#define FAKE_TEST(name) CLAUSE_ON(ON_FAKE, name)
+
+/* Also forgives it, as the harness would otherwise fail the test. */
+static inline void assert_misuse(const char *part)
+{
+    struct path path = scratch_path("fakecuda/misuse");
+    char *text = file_read(path.chars);
+
+    assert_contains(text, part);
+    free(text);
+    unlink(path.chars);
+}
+
 /* So large that a context, or whatever else the driver keeps, does not blur it in the GPU's free memory. */
 #define NOTICEABLE_SIZE (2 * GIB)
 
@@ -37,4 +50,20 @@ static inline struct peer exporter_start(step_fn *create, size_t size, struct it
     CU_MUST(peer_do(&exporter, create));
     item_hand_over(item, &exporter.item);
     return exporter;
+}
+
+static inline void *look_up(const char *name, int version, cuuint64_t flags)
+{
+    void *call = NULL;
+
+    CU_MUST(CU(cuGetProcAddress)(name, &call, version, flags, NULL));
+    return call;
+}
+
+static inline void *graph_of_capture(void *stream)
+{
+    void *graph = device_capture_end(0, stream);
+
+    assert_non_null(graph);
+    return graph;
 }

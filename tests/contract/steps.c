@@ -103,6 +103,40 @@ CUmemAllocationProp vmm_properties(void)
     };
 }
 
+CUmemPoolProps pool_properties(void)
+{
+    return (CUmemPoolProps){.allocType = CU_MEM_ALLOCATION_TYPE_PINNED, .location = vmm_properties().location};
+}
+
+CUmemoryPool pool_current(void)
+{
+    CUmemoryPool pool = NULL;
+
+    CU_MUST(CU(cuDeviceGetMemPool)(&pool, 0));
+    return pool;
+}
+
+uint64_t pool_reserved(CUmemoryPool pool)
+{
+    cuuint64_t bytes = 0;
+
+    CU_MUST(CU(cuMemPoolGetAttribute)(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes));
+    return bytes;
+}
+
+uint64_t graphs_reserved(void)
+{
+    cuuint64_t bytes = 0;
+
+    CU_MUST(CU(cuDeviceGetGraphMemAttribute)(0, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &bytes));
+    return bytes;
+}
+
+CUDA_ARRAY3D_DESCRIPTOR array_shape(size_t width, size_t height)
+{
+    return (CUDA_ARRAY3D_DESCRIPTOR){.Width = width, .Height = height, .Format = CU_AD_FORMAT_FLOAT, .NumChannels = 1};
+}
+
 int gpu_attribute(CUdevice_attribute attribute)
 {
     int value = 0;

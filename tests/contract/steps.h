@@ -67,4 +67,9 @@ step_fn event_record_stalled; /* behind work that never ends */
 step_fn event_open, event_query;
 
 CUmemAllocationProp vmm_properties(void);
-int gpu_attribute(CUdevice_attribute attribute); /* of GPU 0, in this process */
+CUmemPoolProps pool_properties(void);
+CUmemoryPool pool_current(void); /* of GPU 0, as are the graphs below */
+uint64_t pool_reserved(CUmemoryPool pool);
+uint64_t graphs_reserved(void);
+CUDA_ARRAY3D_DESCRIPTOR array_shape(size_t width, size_t height); /* four bytes a texel */
+int gpu_attribute(CUdevice_attribute attribute);                  /* of GPU 0, in this process */

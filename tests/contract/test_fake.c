@@ -3,19 +3,6 @@
 
 #include "tests/contract/contract.h"
 
-#define FAKE_TEST(name) CLAUSE_ON(ON_FAKE, name)
-
-/* Also forgives it, as the harness would otherwise fail the test. */
-static void assert_misuse(const char *part)
-{
-    struct path path = scratch_path("fakecuda/misuse");
-    char *text = file_read(path.chars);
-
-    assert_contains(text, part);
-    free(text);
-    unlink(path.chars);
-}
-
 static CUresult touch_with_cpu(struct item *item)
 {
     signal(SIGSEGV, SIG_DFL);
@@ -217,23 +204,4 @@ CLAUSE_ON(ON_FAKE, the_fake_can_keep_a_sticky_error_through_a_reset_or_not)
         assert_cuda(context_start(item), unforgiving ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS);
         peer_start(NULL);
     }
-}
-
-static void *look_up(const char *name, int version)
-{
-    void *call = NULL;
-
-    CU_MUST(CU(cuGetProcAddress)(name, &call, version, CU_GET_PROC_ADDRESS_DEFAULT, NULL));
-    return call;
-}
-
-TEST_ON(ON_FAKE, the_fake_finds_calls_by_name_and_has_a_stub_for_those_that_it_lacks)
-{
-    assert_ptr_equal(look_up("cuMemAlloc", 12000), CU(cuMemAlloc));
-    assert_ptr_equal(look_up("cuCtxSynchronize", 12000), device_driver_symbol("cuCtxSynchronize"));
-    assert_null(look_up("malloc", 12000));
-
-    step_fn *stub = (step_fn *)look_up("cuTexObjectCreate", 12000);
-    assert_cuda(stub(NULL), CUDA_ERROR_NOT_SUPPORTED);
-    assert_ptr_equal(look_up("cuCtxSynchronize", 13000), stub);
 }

@@ -21,7 +21,9 @@ static CUresult map_block(struct entry *entry, int fd, struct block **out)
 CUresult block_new(int gpu, uint64_t size, uint64_t charge, struct block **out)
 {
     machine_lock();
-    struct entry *entry = ledger_add(gpu, size, charge);
+    struct entry *entry = gpu == NO_GPU ? ledger_add(0, size, 0) : ledger_add(gpu, size, charge);
+    if (entry)
+        entry->on_host = gpu == NO_GPU;
     machine_unlock();
     REQUIRE(entry, CUDA_ERROR_OUT_OF_MEMORY);
 

@@ -2,8 +2,8 @@
 #ifndef FAKECUDA_BLOCK_H
 #define FAKECUDA_BLOCK_H
 
-#include "tests/fakecuda/call.h"
 #include "tests/fakecuda/content.h"
+#include "tests/fakecuda/location.h"
 #include "tests/fakecuda/machine.h"
 
 struct block {
@@ -13,7 +13,7 @@ struct block {
     struct range *ipc_mapping;
 };
 
-CUresult block_new(int gpu, uint64_t size, uint64_t charge, struct block **out);
+CUresult block_new(int gpu, uint64_t size, uint64_t charge, struct block **out); /* NO_GPU is never charged */
 /* With the machine locked. `fd` is borrowed; -1 opens the entry's file by name. */
 CUresult block_attach(struct entry *entry, int fd, struct block **out);
 void block_release(struct block *block);

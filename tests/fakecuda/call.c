@@ -75,19 +75,21 @@ void *zalloc(size_t size)
     return memory;
 }
 
+const char *call_name_at(int index)
+{
+    const char *name = first_call[index];
+    return strncmp(name, "export_", strlen("export_")) == 0 ? name + strlen("export_") : name;
+}
+
 int call_index(const char *name)
 {
     size_t length = strlen(name);
-    for (const char **call = first_call; call < end_of_calls; call++) {
-        if (strncmp(*call, name, length) == 0 && ((*call)[length] == '\0' || strcmp(*call + length, "_v2") == 0))
-            return (int)(call - first_call);
+    for (int index = 0; index < end_of_calls - first_call; index++) {
+        const char *call = call_name_at(index);
+        if (strncmp(call, name, length) == 0 && (call[length] == '\0' || strcmp(call + length, "_v2") == 0))
+            return index;
     }
     fatal("there is no call named %s", name);
-}
-
-const char *call_name_at(int index)
-{
-    return first_call[index];
 }
 
 static void before_fork(void)
@@ -165,8 +167,8 @@ static CUresult count_and_strike(int index)
 CUresult call_enter(const char **name, unsigned needs)
 {
     pthread_mutex_lock(&driver_lock);
-    current_call = *name;
-    this_caller = (struct caller){.thread = pthread_self(), .call = *name, .next = callers};
+    current_call = call_name_at((int)(name - first_call));
+    this_caller = (struct caller){.thread = pthread_self(), .call = current_call, .next = callers};
     callers = &this_caller;
     if (in_host_function) {
         misuse("a host function may make no driver call");

@@ -32,6 +32,14 @@ void call_leave(const CUresult *entered);
     const CUresult entered __attribute__((cleanup(call_leave))) = call_enter(&call_name, needs);                       \
     TRY(entered)
 
+/*
+ * Begins the definition of a call that some cuda.h lacks, or whose name it gives to a newer form. In C it is then named
+ * export_<symbol>. A form that passes on to another, without ENTER, is counted and made to fail as that one.
+ */
+#define EXPORT(symbol, ...)                                                                                            \
+    FAKECUDA_API CUresult export_##symbol(__VA_ARGS__) __asm__(#symbol);                                               \
+    CUresult export_##symbol(__VA_ARGS__)
+
 #define TRY(expression)                                                                                                \
     do {                                                                                                               \
         CUresult tried = (expression);                                                                                 \
@@ -56,6 +64,11 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit)
 static inline uint64_t smaller(uint64_t a, uint64_t b)
 {
     return a < b ? a : b;
+}
+
+static inline uint64_t larger(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
 }
 
 static inline void *as_pointer(uint64_t address)

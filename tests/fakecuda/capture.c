@@ -2,11 +2,7 @@
 
 #include <stdlib.h>
 
-#include "tests/fakecuda/handle.h"
-
-struct graph {
-    struct operation *first, *last;
-};
+#include "tests/fakecuda/graph.h"
 
 struct capture {
     uint64_t id, thread;
@@ -14,31 +10,12 @@ struct capture {
     bool spoilt;
     struct stream *origin; /* the head of the list of its streams */
     struct graph *graph;
+    CUgraphNode last_node; /* the list that cuStreamGetCaptureInfo lends out */
     struct capture *next;
 };
 
 static struct capture *captures;
-static struct handles graphs = HANDLES("graph", 2);
-static struct handles runnable_graphs = HANDLES("executable graph", 3);
 static _Thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
-
-static void graph_add(struct graph *graph, struct operation *operation)
-{
-    if (graph->first)
-        graph->last->next = operation;
-    else
-        graph->first = operation;
-    graph->last = operation;
-}
-
-static void graph_free(struct graph *graph)
-{
-    for (struct operation *operation = graph->first, *next; operation; operation = next) {
-        next = operation->next;
-        free(operation);
-    }
-    free(graph);
-}
 
 static CUresult spoil(struct capture *capture, CUresult error)
 {
@@ -121,9 +98,9 @@ uint64_t capture_id(const struct capture *capture)
     return capture->id;
 }
 
-void capture_add(struct capture *capture, struct operation *operation)
+struct graph *capture_graph(const struct capture *capture)
 {
-    graph_add(capture->graph, operation);
+    return capture->graph;
 }
 
 CUresult capture_join(struct stream *stream, uint64_t capture_id)
@@ -191,7 +168,7 @@ CUresult cuStreamBeginCapture_v2(CUstream handle, CUstreamCaptureMode mode)
 
     struct capture *capture = zalloc(sizeof(*capture));
     *capture = (struct capture){.id = ++last_id, .thread = thread_number(), .mode = mode, .origin = stream};
-    capture->graph = zalloc(sizeof(*capture->graph));
+    capture->graph = graph_new();
     capture->next = captures;
     captures = stream->capture = capture;
     stream->next_in_capture = NULL;
@@ -214,66 +191,80 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *out)
         *out = NULL;
         return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     }
-    *out = as_pointer(handle_new(&graphs, end_capture(capture)));
+    *out = as_pointer(end_capture(capture)->handle);
+    return CUDA_SUCCESS;
+}
+
+static CUresult find_status(CUstream handle, CUstreamCaptureStatus *status, struct stream **out)
+{
+    REQUIRE(status, CUDA_ERROR_INVALID_VALUE);
+    TRY(stream_find(handle, out));
+    REQUIRE(!blocking_capture(*out), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    const struct capture *capture = (*out)->capture;
+    if (!capture)
+        *status = CU_STREAM_CAPTURE_STATUS_NONE;
+    else
+        *status = capture->spoilt ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status)
 {
     ENTER(NEEDS_INIT);
-    REQUIRE(status, CUDA_ERROR_INVALID_VALUE);
     struct stream *stream = NULL;
-    TRY(stream_find(handle, &stream));
-    REQUIRE(!blocking_capture(stream), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-    if (!stream->capture)
-        *status = CU_STREAM_CAPTURE_STATUS_NONE;
-    else
-        *status = stream->capture->spoilt ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    return CUDA_SUCCESS;
+    return find_status(handle, status, &stream);
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph handle, unsigned long long flags)
+/* A graph is one chain here, so the next node depends on the last. */
+static CUresult describe(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                         const CUgraphNode **dependencies, const void **edges, size_t *count)
 {
-    ENTER(NEEDS_CONTEXT);
-    const struct graph *graph = handle_get(&graphs, (uintptr_t)handle);
-    REQUIRE(out && graph && flags == 0, CUDA_ERROR_INVALID_VALUE);
-    struct graph *copy = zalloc(sizeof(*copy));
-    for (const struct operation *operation = graph->first; operation; operation = operation->next)
-        graph_add(copy, operation_new(operation, operation->data));
-    *out = as_pointer(handle_new(&runnable_graphs, copy));
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphLaunch(CUgraphExec runnable, CUstream handle)
-{
-    ENTER(NEEDS_CONTEXT);
-    const struct graph *graph = handle_get(&runnable_graphs, (uintptr_t)runnable);
-    REQUIRE(graph, CUDA_ERROR_INVALID_VALUE);
+    static const uint64_t plain_edge;
     struct stream *stream = NULL;
-    TRY(stream_use(handle, &stream));
-    TRY(capture_forbid(stream));
-    for (const struct operation *operation = graph->first; operation; operation = operation->next)
-        TRY(stream_submit(stream, operation, operation->data));
+    TRY(find_status(handle, status, &stream));
+    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        return CUDA_SUCCESS;
+    struct capture *capture = stream->capture;
+    capture->last_node = (CUgraphNode)capture->graph->last;
+    if (id)
+        *id = capture->id;
+    if (graph)
+        *graph = as_pointer(capture->graph->handle);
+    if (dependencies)
+        *dependencies = &capture->last_node;
+    if (edges)
+        *edges = &plain_edge;
+    if (count)
+        *count = capture->last_node ? 1 : 0;
     return CUDA_SUCCESS;
 }
 
-static CUresult destroy_graph(struct handles *handles, uint64_t handle)
-{
-    struct graph *graph = handle_get(handles, handle);
-    REQUIRE(graph, CUDA_ERROR_INVALID_VALUE);
-    handle_free(handles, handle);
-    graph_free(graph);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphDestroy(CUgraph handle)
+EXPORT(cuStreamGetCaptureInfo_v3, CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+       const CUgraphNode **dependencies, const void **edges, size_t *count)
 {
     ENTER(NEEDS_INIT);
-    return destroy_graph(&graphs, (uintptr_t)handle);
+    return describe(handle, status, id, graph, dependencies, edges, count);
 }
 
-CUresult cuGraphExecDestroy(CUgraphExec handle)
+EXPORT(cuStreamGetCaptureInfo_v2, CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+       const CUgraphNode **dependencies, size_t *count)
 {
     ENTER(NEEDS_INIT);
-    return destroy_graph(&runnable_graphs, (uintptr_t)handle);
+    return describe(handle, status, id, graph, dependencies, NULL, count);
 }
+
+EXPORT(cuStreamGetCaptureInfo, CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id)
+{
+    return export_cuStreamGetCaptureInfo_v2(handle, status, id, NULL, NULL, NULL);
+}
+
+PER_THREAD(cuStreamGetCaptureInfo_ptsz, export_cuStreamGetCaptureInfo(handle, status, id), CUstream handle,
+           CUstreamCaptureStatus *status, cuuint64_t *id)
+PER_THREAD(cuStreamGetCaptureInfo_v2_ptsz,
+           export_cuStreamGetCaptureInfo_v2(handle, status, id, graph, dependencies, count), CUstream handle,
+           CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **dependencies,
+           size_t *count)
+PER_THREAD(cuStreamGetCaptureInfo_v3_ptsz,
+           export_cuStreamGetCaptureInfo_v3(handle, status, id, graph, dependencies, edges, count), CUstream handle,
+           CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **dependencies,
+           const void **edges, size_t *count)

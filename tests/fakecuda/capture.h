@@ -1,4 +1,4 @@
-/* Stream capture: what it forbids, and the graphs that it makes. A graph replays its work in the order of capture. */
+/* Stream capture: what it forbids, and which streams take part in it. */
 #ifndef FAKECUDA_CAPTURE_H
 #define FAKECUDA_CAPTURE_H
 
@@ -12,7 +12,7 @@ CUresult capture_forbid(const struct stream *stream);
 CUresult capture_check_event(uint64_t capture_id); /* for an event last recorded in that capture; 0 for none */
 
 uint64_t capture_id(const struct capture *capture);
-void capture_add(struct capture *capture, struct operation *operation); /* takes it */
+struct graph *capture_graph(const struct capture *capture);
 CUresult capture_join(struct stream *stream, uint64_t capture_id);
 void capture_abandon(struct stream *stream);
 

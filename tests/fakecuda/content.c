@@ -55,7 +55,7 @@ bool content_read_label(int fd, struct content_label *label)
 
 bool content_map(struct content *content, int fd, uint64_t size)
 {
-    content->mapped = file_size(size);
+    *content = (struct content){.mapped = file_size(size)};
     content->mapping = map_untracked(content->mapped, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
     if (!content->mapping)
         return false;
@@ -81,6 +81,13 @@ __attribute__((no_sanitize("thread"))) static unsigned state_at(const struct con
 __attribute__((no_sanitize("thread"))) static void set_state(struct content *content, uint64_t offset, unsigned state)
 {
     atomic_store_explicit(&content->chunks[offset / CHUNK], (uint16_t)state, memory_order_release);
+}
+
+void content_open_to_cpu(struct content *content, uint64_t size)
+{
+    content->is_open_to_cpu = true;
+    for (uint64_t offset = 0; offset < size; offset += CHUNK)
+        set_state(content, offset, STORED);
 }
 
 static uint64_t piece_at(uint64_t offset, uint64_t end)
@@ -115,7 +122,7 @@ void content_fill(struct content *content, uint64_t offset, unsigned char value,
 {
     for (uint64_t end = offset + size, piece; offset < end; offset += piece) {
         piece = piece_at(offset, end);
-        if (piece == CHUNK)
+        if (piece == CHUNK && !content->is_open_to_cpu)
             set_state(content, offset, FILLED | value);
         else if (state_at(content, offset) != (FILLED | (unsigned)value))
             memset(content_expose(content, offset, piece), value, piece);

@@ -15,6 +15,7 @@ struct content {
     size_t mapped;
     _Atomic uint16_t *chunks;
     unsigned char *bytes;
+    bool is_open_to_cpu;
 };
 
 /* The start of the file, by which an exported descriptor is recognised. */
@@ -26,6 +27,8 @@ bool content_create(int fd, uint64_t size, uint64_t id, unsigned entry);
 bool content_read_label(int fd, struct content_label *label);
 bool content_map(struct content *content, int fd, uint64_t size);
 void content_unmap(struct content *content);
+/* For new content that the program will use through `bytes`. Every chunk is stored from now on, and starts as zero. */
+void content_open_to_cpu(struct content *content, uint64_t size);
 
 /* These lock the machine when they have to. */
 void content_fill(struct content *content, uint64_t offset, unsigned char value, uint64_t size);

@@ -1,8 +1,10 @@
 #include "tests/fakecuda/context.h"
 
+#include "tests/fakecuda/array.h"
 #include "tests/fakecuda/capture.h"
 #include "tests/fakecuda/device.h"
 #include "tests/fakecuda/event.h"
+#include "tests/fakecuda/pool.h"
 #include "tests/fakecuda/range.h"
 #include "tests/fakecuda/stream.h"
 
@@ -10,10 +12,6 @@ enum {
     MAX_CONTEXTS = 64,
     MAX_DEPTH = 64
 };
-
-#if CUDA_VERSION >= 13000 /* which declares only this call's successor */
-FAKECUDA_API CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device);
-#endif
 
 static struct context contexts[MAX_CONTEXTS]; /* the primary ones first, by ordinal */
 static _Thread_local struct context *stack[MAX_DEPTH];
@@ -96,19 +94,25 @@ static void destroy(struct context *context)
         stream_free_all_of(context);
         event_free_all_of(context);
         range_free_all_of(context);
+        array_free_all_of(context);
         for (struct context *other = contexts; other < contexts + MAX_CONTEXTS; other++)
             other->peers &= ~bit_of(context);
     }
     machine_self()->contexts[context->gpu]--;
 }
 
+/* What each primary context starts with. */
+static unsigned primary_flags[FAKECUDA_GPUS];
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
 {
     ENTER(NEEDS_INIT);
     REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
-    if (!contexts[device].alive)
+    if (!contexts[device].alive) {
         TRY(start(&contexts[device], device));
+        contexts[device].flags = primary_flags[device];
+    }
     contexts[device].retains++;
     *out = (CUcontext)&contexts[device];
     return CUDA_SUCCESS;
@@ -139,9 +143,23 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *activ
     ENTER(NEEDS_INIT);
     REQUIRE(flags && active, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
-    *flags = 0;
+    *flags = contexts[device].alive ? contexts[device].flags : primary_flags[device];
     *active = contexts[device].alive;
     return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice device, unsigned flags)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE((flags & ~(unsigned)CU_CTX_FLAGS_MASK) == 0, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(gpu_of_ordinal(device) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    contexts[device].flags = primary_flags[device] = flags;
+    return CUDA_SUCCESS;
+}
+
+EXPORT(cuDevicePrimaryCtxSetFlags, CUdevice device, unsigned flags)
+{
+    return cuDevicePrimaryCtxSetFlags_v2(device, flags);
 }
 
 static void push(struct context *context)
@@ -151,7 +169,7 @@ static void push(struct context *context)
     stack[depth++] = context;
 }
 
-CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device)
+EXPORT(cuCtxCreate_v2, CUcontext *out, unsigned flags, CUdevice device)
 {
     ENTER(NEEDS_INIT);
     REQUIRE(out && (flags & ~(unsigned)CU_CTX_FLAGS_MASK) == 0, CUDA_ERROR_INVALID_VALUE);
@@ -160,6 +178,7 @@ CUresult cuCtxCreate_v2(CUcontext *out, unsigned flags, CUdevice device)
         if (context->alive)
             continue;
         TRY(start(context, device));
+        context->retains = 0;
         push(context);
         *out = (CUcontext)context;
         return CUDA_SUCCESS;
@@ -177,6 +196,67 @@ CUresult cuCtxDestroy_v2(CUcontext handle)
         depth--;
     destroy(context);
     return CUDA_SUCCESS;
+}
+
+/* Affinity and sharing with graphics are what the newer forms add, and the fake has neither. */
+EXPORT(cuCtxCreate_v3, CUcontext *out, const void *affinities, int count, unsigned flags, CUdevice device)
+{
+    REQUIRE(!affinities || count == 0, CUDA_ERROR_NOT_SUPPORTED);
+    return export_cuCtxCreate_v2(out, flags, device);
+}
+
+/* The start of CUctxCreateParams, which the headers of 12.0 lack. */
+struct creation {
+    const void *affinities;
+    int count;
+    const void *graphics;
+};
+
+EXPORT(cuCtxCreate_v4, CUcontext *out, const struct creation *how, unsigned flags, CUdevice device)
+{
+    REQUIRE(!how || (!how->graphics && how->count == 0), CUDA_ERROR_NOT_SUPPORTED);
+    return export_cuCtxCreate_v2(out, flags, device);
+}
+
+EXPORT(cuCtxAttach, CUcontext *out, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(out && flags == 0, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(context_current() >= contexts + FAKECUDA_GPUS, CUDA_ERROR_INVALID_CONTEXT);
+    context_current()->retains++;
+    *out = (CUcontext)context_current();
+    return CUDA_SUCCESS;
+}
+
+EXPORT(cuCtxDetach, CUcontext handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    TRY(context_find(handle, &context));
+    REQUIRE(context == context_current() && context >= contexts + FAKECUDA_GPUS, CUDA_ERROR_INVALID_CONTEXT);
+    if (context->retains > 0) {
+        context->retains--;
+        return CUDA_SUCCESS;
+    }
+    depth--;
+    destroy(context);
+    return CUDA_SUCCESS;
+}
+
+/* These older forms take the same parameters. NVIDIA's runtime still asks for those of the primary context. */
+EXPORT(cuCtxDestroy, CUcontext handle)
+{
+    return cuCtxDestroy_v2(handle);
+}
+
+EXPORT(cuDevicePrimaryCtxRelease, CUdevice device)
+{
+    return cuDevicePrimaryCtxRelease_v2(device);
+}
+
+EXPORT(cuDevicePrimaryCtxReset, CUdevice device)
+{
+    return cuDevicePrimaryCtxReset_v2(device);
 }
 
 CUresult cuCtxPushCurrent_v2(CUcontext handle)
@@ -219,35 +299,71 @@ CUresult cuCtxGetCurrent(CUcontext *out)
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxGetDevice(CUdevice *out)
+/* NULL names the current one. */
+static CUresult find_living(CUcontext handle, struct context **out)
+{
+    *out = context_current();
+    if (handle)
+        TRY(context_find(handle, out));
+    REQUIRE(*out, CUDA_ERROR_INVALID_CONTEXT);
+    return (*out)->alive ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED;
+}
+
+EXPORT(cuCtxGetDevice_v2, CUdevice *out, CUcontext handle)
 {
     ENTER(NEEDS_INIT);
     REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(context_current(), CUDA_ERROR_INVALID_CONTEXT);
-    REQUIRE(context_current()->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
-    *out = context_current()->ordinal;
+    struct context *context = NULL;
+    TRY(find_living(handle, &context));
+    *out = context->ordinal;
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *out)
+{
+    return export_cuCtxGetDevice_v2(out, NULL);
 }
 
 CUresult cuCtxGetId(CUcontext handle, unsigned long long *id)
 {
     ENTER(NEEDS_INIT);
     REQUIRE(id, CUDA_ERROR_INVALID_VALUE);
-    struct context *context = context_current();
-    if (handle)
-        TRY(context_find(handle, &context));
-    REQUIRE(context, CUDA_ERROR_INVALID_CONTEXT);
-    REQUIRE(context->alive, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    struct context *context = NULL;
+    TRY(find_living(handle, &context));
     *id = context->id;
     return CUDA_SUCCESS;
 }
 
-CUresult cuCtxSynchronize(void)
+CUresult cuCtxGetFlags(unsigned *flags)
 {
     ENTER(NEEDS_CONTEXT);
-    TRY(capture_check_context_wait(context_current()));
-    queue_finish_all_of(context_current());
-    return context_current()->sticky_error;
+    REQUIRE(flags, CUDA_ERROR_INVALID_VALUE);
+    *flags = context_current()->flags;
+    return CUDA_SUCCESS;
+}
+
+EXPORT(cuCtxSetFlags, unsigned flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    context_current()->flags = flags;
+    return CUDA_SUCCESS;
+}
+
+EXPORT(cuCtxSynchronize_v2, CUcontext handle)
+{
+    ENTER(NEEDS_INIT);
+    struct context *context = NULL;
+    TRY(find_living(handle, &context));
+    TRY(context->sticky_error);
+    TRY(capture_check_context_wait(context));
+    queue_finish_all_of(context);
+    pools_synchronised();
+    return context->sticky_error;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    return export_cuCtxSynchronize_v2(NULL);
 }
 
 static CUresult find_peer(CUcontext handle, struct context **out)

@@ -7,7 +7,8 @@
 struct context {
     bool alive;
     int ordinal, gpu;
-    unsigned retains;
+    unsigned retains; /* of a primary context; of another, its uses by cuCtxAttach */
+    unsigned flags;   /* from cuCtxSetFlags; they have no effect */
     uint64_t id;
     uint64_t peers; /* a bit for each context whose memory this one's kernels may use */
     CUresult sticky_error;

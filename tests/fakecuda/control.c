@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "tests/fakecuda/device.h"
 #include "tests/fakecuda/fault.h"
 #include "tests/fakecuda/ledger.h"
 #include "tests/fakecuda/range.h"
@@ -97,6 +98,29 @@ unsigned fakecuda_contexts(int gpu)
     unsigned count = machine_contexts(gpu, true);
     leave();
     return count;
+}
+
+int fakecuda_describe(int gpu, struct fakecuda_gpu *out)
+{
+    check_gpu(gpu);
+    pthread_mutex_lock(&driver_lock);
+    bool has_machine = machine_join();
+    pthread_mutex_unlock(&driver_lock);
+    if (!has_machine)
+        return 0;
+    enter();
+    ledger_sweep();
+    *out = (struct fakecuda_gpu){
+        .name = gpu_names[gpu],
+        .uuid = gpu_uuids[gpu],
+        .size = setting(FAKECUDA_MEMORY_0 + gpu),
+        .reserved = setting(FAKECUDA_NVML_RESERVED),
+        .is_missing = setting(FAKECUDA_MISSING) >> gpu & 1,
+        .is_failing = setting(FAKECUDA_FAILING) >> gpu & 1,
+    };
+    out->used = smaller(out->size, machine->used[gpu]);
+    leave();
+    return 1;
 }
 
 void fakecuda_late_fill(uint64_t address, unsigned char value, size_t size)

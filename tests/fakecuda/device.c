@@ -11,7 +11,15 @@
 #include "tests/fakecuda/call.h"
 #include "tests/fakecuda/machine.h"
 
-static const char *const uuid_texts[FAKECUDA_GPUS] = {
+/* The fake is a newer driver than some cuda.h, so it must know attributes that the header does not. */
+enum {
+    HOST_NUMA_POOLS_SUPPORTED = 142,
+    HOST_POOLS_SUPPORTED = 144,
+    ATTRIBUTE_LIMIT = 256
+};
+
+const char *const gpu_names[FAKECUDA_GPUS] = {"Fake GPU 0", "Fake GPU 1"};
+const char *const gpu_uuids[FAKECUDA_GPUS] = {
     "GPU-f0f0f0f0-f0f0-f0f0-f0f0-f0f0f0f0f0f0",
     "GPU-f1f1f1f1-f1f1-f1f1-f1f1-f1f1f1f1f1f1",
 };
@@ -43,7 +51,7 @@ static int gpu_named(const char *word, size_t length)
     for (int gpu = 0; gpu < FAKECUDA_GPUS; gpu++) {
         if (length == 1 && word[0] == '0' + gpu)
             return gpu;
-        if (length > strlen("GPU-f") && strncmp(word, uuid_texts[gpu], length) == 0)
+        if (length > strlen("GPU-f") && strncmp(word, gpu_uuids[gpu], length) == 0)
             return gpu;
     }
     return -1;
@@ -117,7 +125,7 @@ CUresult cuDriverGetVersion(int *version)
 {
     ENTER(NEEDS_NOTHING);
     REQUIRE(version, CUDA_ERROR_INVALID_VALUE);
-    *version = CUDA_VERSION;
+    *version = (int)setting(FAKECUDA_DRIVER_VERSION);
     return CUDA_SUCCESS;
 }
 
@@ -148,7 +156,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device)
 {
     ENTER(NEEDS_INIT);
     TRY(check_query(length > 0 ? name : NULL, device));
-    (void)snprintf(name, (size_t)length, "Fake GPU %d", visible[device]);
+    (void)snprintf(name, (size_t)length, "%s", gpu_names[visible[device]]);
     return CUDA_SUCCESS;
 }
 
@@ -176,7 +184,7 @@ CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device)
     return CUDA_SUCCESS;
 }
 
-static int attribute_value(CUdevice_attribute attribute, int gpu)
+static int attribute_value(unsigned attribute, int gpu)
 {
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
@@ -192,6 +200,8 @@ static int attribute_value(CUdevice_attribute attribute, int gpu)
         return (int)setting(FAKECUDA_COMPUTE_MODE);
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
         return 0xf0 + gpu;
+    case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT:
+        return 512;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
         return 9;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
@@ -199,6 +209,12 @@ static int attribute_value(CUdevice_attribute attribute, int gpu)
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:
+    case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
+    case CU_DEVICE_ATTRIBUTE_SPARSE_CUDA_ARRAY_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_DEFERRED_MAPPING_CUDA_ARRAY_SUPPORTED:
+    case HOST_NUMA_POOLS_SUPPORTED:
+    case HOST_POOLS_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         return 1;
     default:
@@ -210,7 +226,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 {
     ENTER(NEEDS_INIT);
     TRY(check_query(value, device));
-    REQUIRE(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX, CUDA_ERROR_INVALID_VALUE);
+    REQUIRE(attribute > 0 && (unsigned)attribute < ATTRIBUTE_LIMIT, CUDA_ERROR_INVALID_VALUE);
     *value = attribute_value(attribute, visible[device]);
     return CUDA_SUCCESS;
 }

@@ -6,6 +6,7 @@
 #include "tests/fakecuda/capture.h"
 #include "tests/fakecuda/handle.h"
 #include "tests/fakecuda/machine.h"
+#include "tests/fakecuda/pool.h"
 
 #define MAGIC UINT64_C(0x746e657665637069)
 
@@ -102,8 +103,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle)
     return CUDA_SUCCESS;
 }
 
-#if CUDA_VERSION >= 12050
-CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle)
+EXPORT(cuCtxRecordEvent, CUcontext context_handle, CUevent handle)
 {
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
@@ -120,7 +120,6 @@ CUresult cuCtxRecordEvent(CUcontext context_handle, CUevent handle)
     event->count = event->queue->submitted;
     return CUDA_SUCCESS;
 }
-#endif
 
 CUresult cuEventQuery(CUevent handle)
 {
@@ -149,6 +148,7 @@ CUresult cuEventSynchronize(CUevent handle)
     } else if (event->queue) {
         queue_finish(event->queue, event->count);
     }
+    pools_synchronised();
     return context->sticky_error;
 }
 

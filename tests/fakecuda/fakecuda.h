@@ -7,7 +7,18 @@
  * last as long as the process. A child forked after cuInit gets error 3 from every driver call, as on hardware; the
  * controls never call cuInit.
  *
- * NVIDIA's Python bindings load it too: for a call that it lacks, cuGetProcAddress gives a function that answers 801.
+ * cuGetProcAddress gives the ABI that a version names, and with the per-thread flag a _ptsz or _ptds form, which is
+ * counted and made to fail as the plain one. For a call that the fake lacks it gives a function that answers 801, so
+ * NVIDIA's Python packages load it. NVIDIA's runtime makes its look-ups, and gives up when cuGetExportTable refuses.
+ * The same folder has a libnvidia-ml.so.1 that reports the same machine without cuInit; see nvml/nvml.h.
+ *
+ * What each call takes of a GPU's memory:
+ *  - cuMemAlloc takes its size rounded up to 512 bytes, or to 2 MiB if it is over 1 MiB. So do pitched and managed
+ *    memory, and the texels of an array that is neither sparse nor deferred. All these die with their context.
+ *  - A pool grows in chunks, and outlives contexts. What is freed serves the next allocation at once, but leaves the
+ *    pool only after the free has run and a stream, event or context has been synchronised.
+ *  - A graph's allocations take nothing until a launch or an upload, and then chunks that stay until a trim.
+ *  - Memory at a host location takes none. The CPU can use managed memory and that of a host pool, which start as zero.
  *
  * Where a driver is free to choose, the fake chooses what exposes mistakes:
  *  - Device pointers fault when the CPU touches them. New memory holds junk. Addresses and handles are reused at once.
@@ -37,8 +48,8 @@
 
 #define FAKECUDA_GPUS 2
 
-/* Each setting comes from the variable of the same name, which a process reads in cuInit. Numbers may end in K, M or G.
- * CUDA_VISIBLE_DEVICES takes indices and UUIDs. */
+/* Each setting comes from the variable of the same name, which a process reads for good in cuInit.
+ * Numbers may end in K, M or G. CUDA_VISIBLE_DEVICES takes indices and UUIDs. */
 enum fakecuda_setting {
     FAKECUDA_MEMORY_0,         /* bytes on GPU 0; by default FAKECUDA_MEMORY, or 80G */
     FAKECUDA_MEMORY_1,         /* the same for GPU 1 */
@@ -54,8 +65,15 @@ enum fakecuda_setting {
     FAKECUDA_MISSING,          /* a bit for each GPU that cuInit does not find; a process never counts them again */
     FAKECUDA_FAILING,          /* a bit for each GPU that is counted, but answers 999 to every question */
     FAKECUDA_UNFORGIVING, /* 1: a sticky error, and a cuInit that a setting has failed, last for the process's life */
+    FAKECUDA_DRIVER_VERSION, /* what cuDriverGetVersion says, and the highest that cuGetProcAddress accepts; 13050 */
+    FAKECUDA_FUTURE_ALLOC,   /* 1: for versions above 13000, "cuMemAlloc" names a fakecuda_future_alloc */
+    FAKECUDA_POOL_CHUNK,     /* the step in which pools and the memory of graphs grow and shrink; 32M */
+    FAKECUDA_NVML_RESERVED,  /* bytes that NVML says the system keeps, on top of each GPU's memory; 0 */
     FAKECUDA_SETTINGS
 };
+
+/* An ABI that no header knows: it allocates as cuMemAlloc does, and refuses any flag. */
+typedef int fakecuda_future_alloc(uint64_t *address, uint64_t flags, size_t size);
 
 #define FAKECUDA_UNSET UINT64_MAX
 
@@ -98,6 +116,14 @@ FAKECUDA_API uint64_t fakecuda_calls(pid_t pid, const char *call);
 /* Over all processes. `gpu` is the machine's index, whatever CUDA_VISIBLE_DEVICES says. */
 FAKECUDA_API uint64_t fakecuda_bytes_in_use(int gpu);
 FAKECUDA_API unsigned fakecuda_contexts(int gpu);
+
+/* What the fake NVML knows of a GPU. The call returns 0 if FAKECUDA_DIR is of no use. */
+struct fakecuda_gpu {
+    const char *name, *uuid;
+    uint64_t size, used, reserved; /* `used` is at most `size`, and neither includes `reserved` */
+    int is_missing, is_failing;
+};
+FAKECUDA_API int fakecuda_describe(int gpu, struct fakecuda_gpu *out);
 
 /* A kernel that outlives its process: the fill pins its memory, and happens when any process lands it. */
 FAKECUDA_API void fakecuda_late_fill(uint64_t address, unsigned char value, size_t size);

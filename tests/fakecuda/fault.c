@@ -18,7 +18,8 @@ void fakecuda_shield(int shielded)
 
 static bool only_gives_back(int call)
 {
-    static const char *const verbs[] = {"Free", "Release", "Destroy", "Unmap", "Close", "Unregister", "Push", "Pop"};
+    static const char *const verbs[] = {"Free",       "Release", "Destroy", "Unmap", "Close",
+                                        "Unregister", "Trim",    "Detach",  "Push",  "Pop"};
     for (size_t i = 0; i < sizeof(verbs) / sizeof(*verbs); i++) {
         if (strstr(call_name_at(call), verbs[i]))
             return true;

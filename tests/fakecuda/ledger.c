@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "tests/fakecuda/call.h"
+
 enum {
     HOLDER_WORDS = MAX_PROCESSES / 64,
     PROBES_PER_ALLOCATION = 2
@@ -100,10 +102,15 @@ void ledger_sweep(void)
     }
 }
 
-static struct entry *find_room(int gpu, uint64_t charge)
+static bool fits(int gpu, uint64_t charge)
 {
     uint64_t total = setting(FAKECUDA_MEMORY_0 + gpu);
-    if (charge > total || machine->used[gpu] > total - charge)
+    return charge == 0 || (charge <= total && machine->used[gpu] <= total - charge);
+}
+
+static struct entry *find_room(int gpu, uint64_t charge)
+{
+    if (!fits(gpu, charge))
         return NULL;
     while (machine->first_free_entry < MAX_BLOCKS && machine->entries[machine->first_free_entry].id != 0)
         machine->first_free_entry++;
@@ -132,6 +139,19 @@ struct entry *ledger_add(int gpu, uint64_t size, uint64_t charge)
     ledger_hold(entry);
     entry->id = ++machine->last_id;
     return entry;
+}
+
+bool ledger_recharge(struct entry *entry, uint64_t charge)
+{
+    uint64_t before = entry->charge, more = charge - smaller(charge, before);
+    if (!fits(entry->gpu, more))
+        ledger_sweep();
+    if (!fits(entry->gpu, more))
+        return false;
+    machine->used[entry->gpu] += more;
+    entry->charge = charge;
+    machine->used[entry->gpu] -= before + more - charge;
+    return true;
 }
 
 void ledger_hold(struct entry *entry)

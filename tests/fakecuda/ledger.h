@@ -5,6 +5,7 @@
 #include "tests/fakecuda/machine.h"
 
 struct entry *ledger_add(int gpu, uint64_t size, uint64_t charge); /* held by this process; NULL if it does not fit */
+bool ledger_recharge(struct entry *entry, uint64_t charge);        /* false if it does not fit */
 void ledger_hold(struct entry *entry);
 void ledger_release(struct entry *entry);
 bool ledger_is_held_by(const struct entry *entry, unsigned slot); /* and that process is alive */

@@ -22,7 +22,6 @@ struct machine *machine;
 static char folder[PATH_MAX - 64];
 static int state_fd = -1;
 static struct process *self;
-static uint64_t settings[FAKECUDA_SETTINGS];
 
 int machine_open(const char *name, int flags)
 {
@@ -168,44 +167,4 @@ void machine_forget(void)
     state_fd = -1;
     machine = NULL;
     self = NULL;
-}
-
-static uint64_t number_from(const char *variable, uint64_t otherwise)
-{
-    const char *text = getenv(variable);
-    if (!text || !*text)
-        return otherwise;
-    static const char units[] = "KMG";
-    char *end = NULL;
-    uint64_t value = strtoull(text, &end, 10);
-    const char *unit = *end ? strchr(units, *end) : NULL;
-    if (end == text || (*end && (!unit || end[1])))
-        fatal("%s=%s is not a number such as 1, 4096, 512M or 80G", variable, text);
-    return unit ? value << (10 * (unit - units + 1)) : value;
-}
-
-void settings_read_environment(void)
-{
-#define READ(name, otherwise) settings[name] = number_from(#name, otherwise)
-    uint64_t memory = number_from("FAKECUDA_MEMORY", UINT64_C(80) << 30);
-    READ(FAKECUDA_MEMORY_0, memory);
-    READ(FAKECUDA_MEMORY_1, memory);
-    READ(FAKECUDA_GRANULARITY, 2 << 20);
-    READ(FAKECUDA_NO_VMM, 0);
-    READ(FAKECUDA_COMPUTE_MODE, 0);
-    READ(FAKECUDA_REFUSE_IPC, 0);
-    READ(FAKECUDA_IPC_ANY_UID, 0);
-    READ(FAKECUDA_PEER_ACCESS, 0);
-    READ(FAKECUDA_NO_READ_ONLY_PIN, 0);
-    READ(FAKECUDA_NO_RDMA, 0);
-    READ(FAKECUDA_NOT_READY, 0);
-    READ(FAKECUDA_MISSING, 0);
-    READ(FAKECUDA_FAILING, 0);
-    READ(FAKECUDA_UNFORGIVING, 0);
-}
-
-uint64_t setting(enum fakecuda_setting which)
-{
-    uint64_t override = machine->overrides[which];
-    return override ? override - 1 : settings[which];
 }

@@ -16,7 +16,7 @@
 enum {
     MAX_PROCESSES = 512,
     MAX_BLOCKS = 1 << 17,
-    MAX_CALLS = 160,
+    MAX_CALLS = 192,
     MAX_FAULTS = 32,
     MAX_LATE_FILLS = 64,
     MAX_SHARED_EVENTS = 1 << 15,
@@ -38,6 +38,7 @@ struct entry {
     uint64_t size;
     int gpu;
     bool exported, rdma_capable;
+    bool on_host;     /* its GPU is then 0, and its charge too */
     uint64_t owner;   /* the serial of the process whose IPC handle opens it; 0 once that has freed it */
     uint64_t address; /* in that process */
     uint64_t holders[MAX_PROCESSES / 64];
@@ -91,7 +92,7 @@ unsigned machine_own_slot(void);
 bool machine_is_alive(unsigned slot);
 unsigned machine_contexts(int gpu, bool count_own); /* with the machine locked */
 
-void settings_read_environment(void);
+void settings_read_environment(void); /* until then, each use of a setting reads its variable */
 uint64_t setting(enum fakecuda_setting which);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "tests/fakecuda/range.h"
+#include "tests/fakecuda/ordered.h"
 
 static struct context *kernel_context; /* of the stand-in that is running */
 
@@ -29,12 +29,20 @@ static struct place locate(uint64_t address, uint64_t *size)
     return (struct place){&range->block->content, address - range->base};
 }
 
+/* Work on a graph's range may be queued or captured at any time, but can run only during a life. */
+static bool is_usable(uint64_t address, uint64_t size, bool write)
+{
+    if (!range_is_accessible(address, size, write))
+        return false;
+    const struct range *range = ranges_find(&mappings, address);
+    return !range->pool || range->lives > 0;
+}
+
 static void transfer(enum operation_kind kind, uint64_t to, uint64_t from, uint64_t size, struct context *context)
 {
     bool reads_device = kind == OPERATION_DOWNLOAD || kind == OPERATION_COPY;
     bool writes_device = kind != OPERATION_DOWNLOAD;
-    if ((reads_device && !range_is_accessible(from, size, false)) ||
-        (writes_device && !range_is_accessible(to, size, true))) {
+    if ((reads_device && !is_usable(from, size, false)) || (writes_device && !is_usable(to, size, true))) {
         context->sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
         return;
     }
@@ -56,7 +64,7 @@ static void transfer(enum operation_kind kind, uint64_t to, uint64_t from, uint6
 static const struct range *find_for_kernel(const struct context *context, uint64_t address, uint64_t size, bool write)
 {
     const struct range *range = ranges_find(&mappings, address);
-    bool fits = range && size <= range->base + range->size - address;
+    bool fits = range && size <= range->base + range->size - address && (!range->pool || range->lives > 0);
     return fits && range_allows_kernel(range, context, write) ? range : NULL;
 }
 
@@ -87,6 +95,14 @@ int fakecuda_kernel_can_reach(uint64_t address, size_t size, int writable)
     bool can = find_for_kernel(context, address, size, writable) || range_is_pinned(as_pointer(address), size);
     pthread_mutex_unlock(&driver_lock);
     return can;
+}
+
+static void fill_pinned(const struct operation *operation, struct context *context)
+{
+    if (range_is_pinned(as_pointer(operation->to), operation->size))
+        memset(as_pointer(operation->to), (int)operation->value, operation->size);
+    else
+        context->sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
 static void run_kernel(struct operation *operation, struct context *context)
@@ -128,6 +144,10 @@ static bool run_on_value(const struct operation *operation, struct context *cont
 
 bool operation_run(struct operation *operation, struct context *context)
 {
+    if (operation->kind == OPERATION_FREE) {
+        ordered_run_free(operation->to);
+        return true;
+    }
     if (context->sticky_error != CUDA_SUCCESS)
         return true;
     if (operation->kind == OPERATION_WRITE_VALUE || operation->kind == OPERATION_WAIT_VALUE)
@@ -135,6 +155,8 @@ bool operation_run(struct operation *operation, struct context *context)
 
     if (operation->kind == OPERATION_KERNEL)
         run_kernel(operation, context);
+    else if (operation->kind == OPERATION_FILL && operation->on_host)
+        fill_pinned(operation, context);
     else if (operation->kind == OPERATION_FILL)
         transfer(OPERATION_FILL, operation->to, operation->value, operation->size, context);
     else if (operation->data_size > 0)

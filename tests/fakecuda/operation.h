@@ -20,6 +20,8 @@ enum operation_kind {
     OPERATION_WAIT_QUEUE,
     OPERATION_HOST_FUNCTION,
     OPERATION_CALLBACK,
+    OPERATION_ALLOCATE, /* only as a node: a launch allocates at once */
+    OPERATION_FREE,
 };
 
 struct kernel {
@@ -35,7 +37,7 @@ struct operation {
     uint64_t to, from, size;
     uint32_t value;
     unsigned comparison;
-    bool on_host;         /* where the value lies */
+    bool on_host;         /* where the value lies, or what is filled */
     struct queue *queue;  /* waited for, and referenced */
     uint64_t queue_count; /* of its operations that must be done */
     const struct kernel *kernel;

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "tests/fakecuda/context.h"
+#include "tests/fakecuda/pool.h"
 
 #define REGION_SIZE (UINT64_C(256) << 30)
 #define STAGGER (UINT64_C(2) << 20)
@@ -30,6 +31,9 @@ static size_t position(const struct ranges *ranges, uint64_t address)
 
 void ranges_add(struct ranges *ranges, struct range *range)
 {
+    static uint64_t last_id;
+    if (!range->id)
+        range->id = ++last_id;
     if (ranges->count == ranges->capacity) {
         ranges->capacity = ranges->capacity * 2 + 64;
         ranges->items = reallocarray(ranges->items, ranges->capacity, sizeof(struct range *));
@@ -106,8 +110,55 @@ struct range *range_reserve(enum range_kind kind, uint64_t size, uint64_t alignm
     return range;
 }
 
+static uint64_t alignment_for(uint64_t size)
+{
+    return size > LARGE_PAGE / 2 ? LARGE_PAGE : SMALL_ALIGNMENT;
+}
+
+uint64_t range_charge(uint64_t size)
+{
+    return round_up(size, alignment_for(size));
+}
+
+CUresult range_place(enum range_kind kind, struct block *block, struct range **out)
+{
+    struct range *range = range_reserve(kind, block->entry->size, alignment_for(block->entry->size));
+    if (!range) {
+        block_release(block);
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    }
+    range->block = block;
+    ranges_add(&mappings, range);
+    *out = range;
+    return CUDA_SUCCESS;
+}
+
+struct range *range_open_to_cpu(enum range_kind kind, struct block *block)
+{
+    uint64_t size = block->entry->size;
+    content_open_to_cpu(&block->content, size);
+    struct range *range = zalloc(sizeof(*range));
+    *range = (struct range){.base = (uintptr_t)block->content.bytes, .size = size, .kind = kind, .block = block};
+    ranges_add(&mappings, range);
+    return range;
+}
+
+struct range *range_to_free(uint64_t base)
+{
+    struct range *range = ranges_find(&mappings, base);
+    if (!range || range->base != base || range->is_freed)
+        return NULL;
+    return range->kind == RANGE_OPENED || range->kind == RANGE_MAPPED ? NULL : range;
+}
+
+static bool is_open_to_cpu(const struct range *range)
+{
+    return range->block && range->block->content.is_open_to_cpu;
+}
+
 void range_free(struct range *range)
 {
+    bool is_in_region = range->kind != RANGE_MAPPED && !is_open_to_cpu(range);
     if (range->block) {
         if (range->kind == RANGE_ALLOCATED)
             range->block->entry->owner = 0;
@@ -119,7 +170,7 @@ void range_free(struct range *range)
         ranges_remove(&pinned, range);
         if (range->kind == RANGE_HOST_ALLOCATED)
             munmap(as_pointer(range->base), range->size);
-    } else if (range->kind != RANGE_MAPPED) {
+    } else if (is_in_region) {
         ranges_remove(&reservations, range);
         search_from = smaller(search_from, range->base);
     }
@@ -147,14 +198,24 @@ static bool access_allows(CUmemAccess_flags access, bool write)
 
 bool range_allows(const struct range *range, bool write)
 {
-    return range->kind != RANGE_MAPPED || access_allows(range->access[range->block->entry->gpu], write);
+    if (range->kind != RANGE_MAPPED)
+        return true;
+    const struct entry *entry = range->block->entry;
+    for (int gpu = 0; gpu < FAKECUDA_GPUS; gpu++) {
+        if ((entry->on_host || gpu == entry->gpu) && access_allows(range->access[gpu], write))
+            return true;
+    }
+    return false;
 }
 
 bool range_allows_kernel(const struct range *range, const struct context *context, bool write)
 {
     if (range->kind == RANGE_MAPPED)
         return access_allows(range->access[context->gpu], write);
-    return range->context->gpu == context->gpu || context_has_peer(context, range->context);
+    if (range->pool)
+        return access_allows(range->pool->access[context->gpu], write);
+    return range->kind == RANGE_MANAGED || range->context->gpu == context->gpu ||
+           context_has_peer(context, range->context);
 }
 
 /* Only VMM mappings join up with their neighbours. */
@@ -177,5 +238,7 @@ bool range_is_accessible(uint64_t address, uint64_t size, bool write)
 bool range_is_pinned(const void *address, uint64_t size)
 {
     const struct range *range = ranges_find(&pinned, (uintptr_t)address);
+    if (!range && (range = ranges_find(&mappings, (uintptr_t)address)) && !is_open_to_cpu(range))
+        return false;
     return range && size <= range->base + range->size - (uintptr_t)address;
 }

@@ -3,13 +3,17 @@
 #include <stdlib.h>
 
 #include "tests/fakecuda/capture.h"
+#include "tests/fakecuda/graph.h"
 #include "tests/fakecuda/handle.h"
+#include "tests/fakecuda/pool.h"
 #include "tests/fakecuda/range.h"
 
 enum {
     GREATEST_PRIORITY = -5, /* lower numbers go first */
     LEAST_PRIORITY = 0
 };
+
+_Thread_local bool in_per_thread_form;
 
 static struct handles streams = HANDLES("stream", 1);
 
@@ -72,7 +76,8 @@ CUresult stream_find(CUstream handle, struct stream **out)
     TRY(context_check(context));
     if (!context->legacy_stream)
         context->legacy_stream = stream_new(context, QUEUE_LEGACY);
-    *out = handle == CU_STREAM_PER_THREAD ? per_thread_stream(context) : context->legacy_stream;
+    bool is_own = handle == CU_STREAM_PER_THREAD || (!handle && in_per_thread_form);
+    *out = is_own ? per_thread_stream(context) : context->legacy_stream;
     return CUDA_SUCCESS;
 }
 
@@ -86,7 +91,7 @@ CUresult stream_use(CUstream handle, struct stream **out)
 CUresult stream_submit(struct stream *stream, const struct operation *model, const void *data)
 {
     if (stream->capture)
-        capture_add(stream->capture, operation_new(model, data));
+        graph_add(capture_graph(stream->capture), operation_new(model, data));
     else
         queue_submit(stream->queue, operation_new(model, data));
     return CUDA_SUCCESS;
@@ -157,7 +162,9 @@ CUresult cuStreamSynchronize(CUstream handle)
     ENTER(NEEDS_CONTEXT | NEEDS_NO_CAPTURE);
     struct stream *stream = NULL;
     TRY(stream_use(handle, &stream));
-    return stream_finish(stream);
+    TRY(stream_finish(stream));
+    pools_synchronised();
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamQuery(CUstream handle)
@@ -200,6 +207,31 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext *out)
     *out = (CUcontext)stream->queue->context;
     return CUDA_SUCCESS;
 }
+
+/* The fake has no green contexts. */
+EXPORT(cuStreamGetCtx_v2, CUstream handle, CUcontext *out, void **green)
+{
+    TRY(cuStreamGetCtx(handle, out));
+    if (green)
+        *green = NULL;
+    return CUDA_SUCCESS;
+}
+
+PER_THREAD(cuStreamGetCtx_v2_ptsz, export_cuStreamGetCtx_v2(handle, out, green), CUstream handle, CUcontext *out,
+           void **green)
+
+EXPORT(cuStreamGetDevice, CUstream handle, CUdevice *out)
+{
+    ENTER(NEEDS_INIT);
+    REQUIRE(out, CUDA_ERROR_INVALID_VALUE);
+    struct stream *stream = NULL;
+    TRY(stream_find(handle, &stream));
+    TRY(capture_forbid(stream));
+    *out = stream->queue->context->ordinal;
+    return CUDA_SUCCESS;
+}
+
+PER_THREAD(cuStreamGetDevice_ptsz, export_cuStreamGetDevice(handle, out), CUstream handle, CUdevice *out)
 
 CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void *argument)
 {

@@ -13,6 +13,18 @@ struct stream {
     struct stream *next_in_capture;
 };
 
+extern _Thread_local bool in_per_thread_form;
+
+/* Defines a _ptsz or _ptds form, which makes `call` with a NULL stream meaning the thread's own. */
+#define PER_THREAD(symbol, call, ...)                                                                                  \
+    EXPORT(symbol, __VA_ARGS__)                                                                                        \
+    {                                                                                                                  \
+        in_per_thread_form = true;                                                                                     \
+        CUresult result = call;                                                                                        \
+        in_per_thread_form = false;                                                                                    \
+        return result;                                                                                                 \
+    }
+
 uint64_t thread_number(void); /* never reused */
 CUresult stream_find(CUstream handle, struct stream **out);
 /* As stream_find, for a call that queues work or waits: that can fail, and spoil a capture. */

@@ -6,8 +6,8 @@ static CUresult spring(const char *name)
 {
     pthread_mutex_lock(&driver_lock);
     if (!machine_join())
-        fatal("%s is an old ABI; ask for %s_v2", name, name);
-    misuse("%s is an old ABI; ask for %s_v2", name, name);
+        fatal("%s is an old ABI; ask for its _v2", name);
+    misuse("%s is an old ABI; ask for its _v2", name);
     pthread_mutex_unlock(&driver_lock);
     return CUDA_ERROR_INVALID_CONTEXT;
 }
@@ -19,23 +19,23 @@ static CUresult spring(const char *name)
         return spring(#name);                                                                                          \
     }
 
+TRAP(cuArray3DCreate)
+TRAP(cuArrayCreate)
 TRAP(cuCtxCreate)
-TRAP(cuCtxDestroy)
 TRAP(cuCtxPopCurrent)
 TRAP(cuCtxPushCurrent)
 TRAP(cuDeviceGetUuid)
-TRAP(cuDevicePrimaryCtxRelease)
-TRAP(cuDevicePrimaryCtxReset)
 TRAP(cuDeviceTotalMem)
 TRAP(cuEventDestroy)
-TRAP(cuIpcOpenMemHandle)
 TRAP(cuMemAlloc)
 TRAP(cuMemAllocHost)
+TRAP(cuMemAllocPitch)
 TRAP(cuMemFree)
 TRAP(cuMemGetAddressRange)
 TRAP(cuMemGetInfo)
 TRAP(cuMemHostGetDevicePointer)
 TRAP(cuMemHostRegister)
+TRAP(cuMemcpy2DAsync)
 TRAP(cuMemcpyDtoD)
 TRAP(cuMemcpyDtoDAsync)
 TRAP(cuMemcpyDtoH)
@@ -44,6 +44,9 @@ TRAP(cuMemcpyHtoD)
 TRAP(cuMemcpyHtoDAsync)
 TRAP(cuMemsetD8)
 TRAP(cuStreamBeginCapture)
+TRAP(cuStreamBeginCapture_ptsz)
 TRAP(cuStreamDestroy)
 TRAP(cuStreamWaitValue32)
+TRAP(cuStreamWaitValue32_ptsz)
 TRAP(cuStreamWriteValue32)
+TRAP(cuStreamWriteValue32_ptsz)

@@ -7,18 +7,39 @@
 #include "tests/fakecuda/queue.h"
 #include "tests/fakecuda/range.h"
 
+/* Its handle stays its own while it is mapped, since cuMemRetainAllocationHandle can bring that back into use. */
 struct allocation {
     struct block *block;
+    CUmemAllocationProp properties;
     bool exportable;
+    unsigned retains, mappings;
 };
 
 static struct handles allocations = HANDLES("allocation handle", 5);
 
-static uint64_t allocation_new(struct block *block, bool exportable)
+static uint64_t allocation_new(struct block *block, const CUmemAllocationProp *properties, bool exportable)
 {
     struct allocation *allocation = zalloc(sizeof(*allocation));
-    *allocation = (struct allocation){block, exportable};
+    *allocation = (struct allocation){block, *properties, exportable, .retains = 1};
     return handle_new(&allocations, allocation);
+}
+
+static struct allocation *allocation_find(uint64_t handle)
+{
+    struct allocation *allocation = handle_get(&allocations, handle);
+    if (!allocation || allocation->retains > 0)
+        return allocation;
+    misuse("%p is not a live allocation handle: it is still mapped, but has been released", as_pointer(handle));
+    return NULL;
+}
+
+static void free_if_unused(struct allocation *allocation, uint64_t handle)
+{
+    if (allocation->retains > 0 || allocation->mappings > 0)
+        return;
+    handle_free(&allocations, handle);
+    block_release(allocation->block);
+    free(allocation);
 }
 
 static bool is_granular(uint64_t value)
@@ -26,14 +47,14 @@ static bool is_granular(uint64_t value)
     return value % setting(FAKECUDA_GRANULARITY) == 0;
 }
 
-static CUresult check_properties(const CUmemAllocationProp *properties)
+static CUresult check_properties(const CUmemAllocationProp *properties, struct location *out)
 {
     REQUIRE(!setting(FAKECUDA_NO_VMM), CUDA_ERROR_NOT_SUPPORTED);
     REQUIRE(properties && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
-                properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                 properties->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             CUDA_ERROR_INVALID_VALUE);
-    return gpu_of_ordinal(properties->location.id) >= 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    TRY(location_read(&properties->location, out));
+    return out->type == LOCATION_HOST && properties->requestedHandleTypes ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *out, const CUmemAllocationProp *properties,
@@ -41,7 +62,8 @@ CUresult cuMemGetAllocationGranularity(size_t *out, const CUmemAllocationProp *p
 {
     ENTER(NEEDS_INIT);
     REQUIRE(out && option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED, CUDA_ERROR_INVALID_VALUE);
-    TRY(check_properties(properties));
+    struct location location;
+    TRY(check_properties(properties, &location));
     *out = setting(FAKECUDA_GRANULARITY);
     return CUDA_SUCCESS;
 }
@@ -50,24 +72,45 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t size, const CUmem
                      unsigned long long flags)
 {
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
-    TRY(check_properties(properties));
+    struct location location;
+    TRY(check_properties(properties, &location));
     REQUIRE(out && size > 0 && is_granular(size) && flags == 0, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(!properties->allocFlags.gpuDirectRDMACapable || !setting(FAKECUDA_NO_RDMA), CUDA_ERROR_INVALID_VALUE);
     struct block *block = NULL;
-    TRY(block_new(gpu_of_ordinal(properties->location.id), size, size, &block));
+    TRY(block_new(location.gpu, size, size, &block));
     block->entry->rdma_capable = properties->allocFlags.gpuDirectRDMACapable;
-    *out = allocation_new(block, properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    *out =
+        allocation_new(block, properties, properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
 {
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
-    struct allocation *allocation = handle_get(&allocations, handle);
+    struct allocation *allocation = allocation_find(handle);
     REQUIRE(allocation, CUDA_ERROR_INVALID_VALUE);
-    handle_free(&allocations, handle);
-    block_release(allocation->block);
-    free(allocation);
+    allocation->retains--;
+    free_if_unused(allocation, handle);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle *out, void *inside)
+{
+    ENTER(NEEDS_INIT);
+    const struct range *range = ranges_find(&mappings, (uintptr_t)inside);
+    REQUIRE(out && range && range->kind == RANGE_MAPPED, CUDA_ERROR_INVALID_VALUE);
+    struct allocation *allocation = handle_get(&allocations, range->allocation);
+    allocation->retains++;
+    *out = range->allocation;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *out, CUmemGenericAllocationHandle handle)
+{
+    ENTER(NEEDS_INIT);
+    const struct allocation *allocation = allocation_find(handle);
+    REQUIRE(out && allocation, CUDA_ERROR_INVALID_VALUE);
+    *out = allocation->properties;
     return CUDA_SUCCESS;
 }
 
@@ -75,7 +118,7 @@ CUresult cuMemExportToShareableHandle(void *out, CUmemGenericAllocationHandle ha
                                       unsigned long long flags)
 {
     ENTER(NEEDS_INIT);
-    const struct allocation *allocation = handle_get(&allocations, handle);
+    const struct allocation *allocation = allocation_find(handle);
     REQUIRE(out && allocation && allocation->exportable, CUDA_ERROR_INVALID_VALUE);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, CUDA_ERROR_INVALID_VALUE);
     int fd = ledger_export(allocation->block->entry);
@@ -90,7 +133,7 @@ static CUresult attach(int fd, struct block **out)
     REQUIRE(content_read_label(fd, &label), CUDA_ERROR_OPERATING_SYSTEM);
     struct entry *entry = &machine->entries[label.entry];
     REQUIRE(entry->id == label.id && entry->exported, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(ordinal_of_gpu(entry->gpu) >= 0, CUDA_ERROR_INVALID_DEVICE);
+    REQUIRE(entry->on_host || ordinal_of_gpu(entry->gpu) >= 0, CUDA_ERROR_INVALID_DEVICE);
     return block_attach(entry, fd, out);
 }
 
@@ -104,7 +147,12 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, void 
     CUresult result = attach((int)(intptr_t)fd, &block);
     machine_unlock();
     TRY(result);
-    *out = allocation_new(block, false);
+    CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .requestedHandleTypes = type};
+    if (block->entry->on_host)
+        properties.location.type = (CUmemLocationType)LOCATION_HOST_NUMA;
+    else
+        properties.location = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, ordinal_of_gpu(block->entry->gpu)};
+    *out = allocation_new(block, &properties, false);
     return CUDA_SUCCESS;
 }
 
@@ -136,7 +184,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
                   unsigned long long flags)
 {
     ENTER(NEEDS_INIT | NEEDS_NO_CAPTURE);
-    const struct allocation *allocation = handle_get(&allocations, handle);
+    struct allocation *allocation = allocation_find(handle);
     REQUIRE(allocation && flags == 0 && is_granular(address) && is_granular(size), CUDA_ERROR_INVALID_VALUE);
     REQUIRE(offset == 0 && size == allocation->block->entry->size, CUDA_ERROR_NOT_SUPPORTED);
     const struct range *reserved = ranges_find(&reservations, address);
@@ -147,6 +195,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
     struct range *range = zalloc(sizeof(*range));
     *range = (struct range){.base = address, .size = size, .kind = RANGE_MAPPED, .block = allocation->block};
     range->block->references++;
+    range->allocation = handle;
+    allocation->mappings++;
     ranges_add(&mappings, range);
     return CUDA_SUCCESS;
 }
@@ -172,7 +222,10 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
         misuse("queued work still uses the %zu bytes at %#llx", size, address);
     for (uint64_t end = address + size; address < end;) {
         struct range *range = ranges_find(&mappings, address);
+        struct allocation *allocation = handle_get(&allocations, range->allocation);
         address += range->size;
+        allocation->mappings--;
+        free_if_unused(allocation, range->allocation);
         range_free(range);
     }
     return CUDA_SUCCESS;
@@ -180,11 +233,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
 
 static CUresult check_access(const struct range *range, const CUmemAccessDesc *wanted)
 {
-    REQUIRE(wanted->location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE);
-    REQUIRE(wanted->flags <= CU_MEM_ACCESS_FLAGS_PROT_READ || wanted->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-            CUDA_ERROR_INVALID_VALUE);
-    int gpu = gpu_of_ordinal(wanted->location.id), owner = range->block->entry->gpu;
-    return gpu == owner || (gpu >= 0 && gpus_are_peers(gpu, owner)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return location_check_access(range->block->entry->on_host ? NO_GPU : range->block->entry->gpu, wanted);
 }
 
 /* A GPU that is not named keeps the access that it had. A refused call changes nothing. */

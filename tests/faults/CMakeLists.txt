@@ -8,8 +8,8 @@ set_target_properties(fault-injector PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTO
 target_compile_options(fault-injector PRIVATE -fno-sanitize=all -fno-builtin -U_FORTIFY_SOURCE)
 target_link_options(fault-injector PRIVATE -fno-sanitize=all)
 
-add_executable(gpupool-faults main.c scenarios.c sweep.c)
-gpupool_use_targets(gpupool-faults gpupool-test-support gpupool-client PkgConfig::CMOCKA gpupoold)
+add_executable(gpupool-faults job.c main.c scenarios.c sweep.c)
+gpupool_use_targets(gpupool-faults gpupool-test-support gpupool-client PkgConfig::CMOCKA gpupoold gpupoolctl)
 add_dependencies(gpupool-faults fault-injector)
 
 include(../proof.cmake)

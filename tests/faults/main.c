@@ -24,14 +24,20 @@ static void run_current_sweep(void)
     sweep_run(sweep);
 }
 
+static const char *scenario_name(const struct sweep *wanted)
+{
+    if (wanted->victim == VICTIM_RESTART)
+        return "all";
+    return wanted->scenario == JOB_SCENARIO ? "job" : scenarios[wanted->scenario].name;
+}
+
 static void run_apart(struct sweep wanted)
 {
     char name[64];
     int status = 0;
 
     snprintf(name, sizeof(name), "%s/%s/%s/%s", victim_names[wanted.victim], kind_names[wanted.kind],
-             wanted.victim == VICTIM_RESTART ? "all" : scenarios[wanted.scenario].name,
-             wanted.onward ? "onward" : "once");
+             scenario_name(&wanted), wanted.onward ? "onward" : "once");
     wanted.step = step;
     wanted.first = 1 + (unsigned)rand_r(&seed) % step;
     if (first)
@@ -58,7 +64,11 @@ static void run_apart(struct sweep wanted)
 
 static void run_sweeps_of(enum victim victim, enum fault_kind kind)
 {
-    for (unsigned scenario = 0; scenario < (victim == VICTIM_RESTART ? 1 : SCENARIOS); scenario++)
+    /* A job shares no memory, so one kind of sharing will do, and it makes the daemon call no driver. */
+    bool has_job = test_variant == ON_VMM && !(victim == VICTIM_DAEMON && kind == FAULT_DRIVER);
+    unsigned count = victim == VICTIM_RESTART ? 1 : SCENARIOS + has_job;
+
+    for (unsigned scenario = 0; scenario < count; scenario++)
         for (int onward = 0; onward < 2; onward++)
             run_apart((struct sweep){.victim = victim, .kind = kind, .scenario = scenario, .onward = onward});
 }

@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sysexits.h>
 
+#include "tests/support/job.h"
+
 enum {
     CUDA_OUT_OF_MEMORY = 2,
     CUDA_UNKNOWN = 999,
@@ -118,12 +120,25 @@ static void check_all_is_back(struct daemon *daemon)
     assert_int_not_equal(access(scratch_path("fakecuda/misuse").chars, F_OK), 0);
 }
 
+/* The runner meets no fault. Its job's process is the role in job.c. */
+static struct child *start_in_job(struct test_job *job, const struct process_options *injected)
+{
+    job_start(job, (const char *[]){"--max-size", "128MiB", NULL});
+    WAIT_UNTIL(job_has_started(job));
+
+    struct process_options options = job_member_options(job, injected ? program_path("fault-injector.so").chars : NULL);
+    options.env[3] = injected ? injected->env[1] : NULL;
+    return child_start("job", &options);
+}
+
 static bool try_scenario(struct sweep *sweep, struct process_options injected)
 {
     bool in_daemon = sweep->victim == VICTIM_DAEMON, succeeded = false;
     struct daemon_options options = daemon_options(in_daemon ? injected : (struct process_options){0});
     struct daemon *daemon = daemon_start(&options);
-    struct child *client = child_start("client", in_daemon ? NULL : &injected);
+    struct test_job job = {0};
+    struct child *client = sweep->scenario == JOB_SCENARIO ? start_in_job(&job, in_daemon ? NULL : &injected)
+                                                           : child_start("client", in_daemon ? NULL : &injected);
 
     child_await(client);
     arm(sweep, in_daemon ? daemon->pid : client->pid);
@@ -136,6 +151,8 @@ static bool try_scenario(struct sweep *sweep, struct process_options injected)
     assert_true(struck || succeeded);
     child_signal(client);
     child_finish(client);
+    if (job.runner)
+        job_kill(&job);
     check_all_is_back(daemon);
     return struck;
 }

@@ -10,11 +10,15 @@ enum victim {
     VICTIM_RESTART, /* a daemon that is starting, and has a record to restore */
 };
 
+enum {
+    JOB_SCENARIO = SCENARIOS /* job.h, for a GPU alone */
+};
+
 struct sweep {
     enum victim victim;
     enum fault_kind kind;
     bool onward;
-    unsigned scenario; /* an index; a restart has none */
+    unsigned scenario; /* an index, or JOB_SCENARIO; a restart has none */
     unsigned first, step;
 
     /* How far it has got. */

@@ -19,7 +19,7 @@
 
 enum {
     MAX_STORED = 64,
-    TURNS = 3, /* of the event loop after each step: to accept or read, to start a job, and to act on its end */
+    TURNS = 3, /* of the event loop after each step: to accept or read, to start a task, and to act on its end */
 };
 
 static struct config *config;

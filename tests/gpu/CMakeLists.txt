@@ -14,7 +14,11 @@ foreach(kind ipc vmm)
         LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
 endforeach()
 
+add_executable(gpu-memory-used memory_used.c)
+gpupool_use_targets(gpu-memory-used gpu-test-support gpupoold gpupoolctl)
+
 if(NOT GPUPOOL_SANITIZE)
+    gpupool_add_test(gpu/jobs "${CMAKE_CURRENT_SOURCE_DIR}/test_jobs;${PROJECT_BINARY_DIR}" gpu)
     gpupool_add_test(gpu/pack "${CMAKE_CURRENT_SOURCE_DIR}/test_pack;${PROJECT_BINARY_DIR}" gpu)
 endif()
 
@@ -37,10 +41,12 @@ add_custom_command(OUTPUT ${fatbin}
     DEPENDS kernels.cu)
 add_custom_target(gpu-kernels DEPENDS ${fatbin})
 
-add_executable(runtime-open runtime_open.c)
-target_link_libraries(runtime-open PRIVATE cuda-header ${GPUPOOL_CUDART} Threads::Threads ${CMAKE_DL_LIBS} rt)
-add_executable(runtime-open-rehearsal runtime_open.c runtime_rehearsal.c)
-target_link_libraries(runtime-open-rehearsal PRIVATE gpupool-test-support cuda-header)
+foreach(name open job)
+    add_executable(runtime-${name} runtime_${name}.c)
+    target_link_libraries(runtime-${name} PRIVATE cuda-header ${GPUPOOL_CUDART} Threads::Threads ${CMAKE_DL_LIBS} rt)
+    add_executable(runtime-${name}-rehearsal runtime_${name}.c runtime_rehearsal.c)
+    target_link_libraries(runtime-${name}-rehearsal PRIVATE gpupool-test-support cuda-header)
+endforeach()
 add_dependencies(gpu-test-support gpu-kernels runtime-open runtime-open-rehearsal)
 
 add_custom_command(OUTPUT runtime_replace.o

@@ -1,8 +1,11 @@
 """The wheel, as installed."""
 
 import importlib.metadata
+import os
 import re
+import shutil
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import gpupool
@@ -29,10 +32,37 @@ def test_it_is_typed_and_has_the_librarys_version_and_the_stable_abi():
     assert (PROGRAMS.parent / "py.typed").exists()
 
 
-@pytest.mark.parametrize("file", ["bin/gpupoold", "bin/gpupoolctl", "_core.abi3.so", "lib/libgpupool-client.so.0"])
+@pytest.mark.parametrize(
+    "file",
+    ["bin/gpupoold", "bin/gpupoolctl", "_core.abi3.so", "lib/libgpupool-client.so.0", "lib/libgpupool-preload.so"],
+)
 def test_it_needs_only_the_c_library_of_the_system(file):
     listing = subprocess.run(["ldd", PROGRAMS.parent / file], check=True, capture_output=True, text=True).stdout
     libraries = dict(re.findall(r"(\S+) => (\S+)", listing))
     outside = {name for name, path in libraries.items() if not Path(path).resolve().is_relative_to(PROGRAMS.parent)}
     assert {name.partition(".")[0] for name in outside} <= {"libc", "libm", "libdl", "libpthread", "librt", "libgcc_s"}
-    assert any(name.startswith("libprotobuf-c") for name in libraries.keys() - outside)
+    # The preloaded library has its own copy inside it.
+    assert any(name.startswith("libprotobuf-c") for name in libraries.keys() - outside) == ("preload" not in file)
+
+
+def test_its_command_runs_a_job_and_leaves_no_trace_of_python(daemon):
+    command = [Path(sysconfig.get_path("scripts")) / "gpupoolctl", "run"]
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}
+
+    def output(*words):
+        return subprocess.run(words, env=plain, check=True, capture_output=True, text=True).stdout
+
+    signals = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"]
+    assert output(*command, *signals) == output(*signals)
+    added = set(output(*command, "env", "-0").split("\0")) ^ set(output("env", "-0").split("\0"))
+    assert {entry.partition("=")[0] for entry in added} == {"ASAN_OPTIONS", "GPUPOOL_JOB", "LD_PRELOAD"}
+    assert f"{PROGRAMS.parent}/lib/libgpupool-preload.so" in output(*command, "cat", "/proc/self/maps")
+
+
+def test_a_job_gets_the_preloaded_library_from_a_folder_with_a_space(daemon, tmp_path):
+    package = tmp_path / "my venv"
+    for folder in ("bin", "lib"):
+        shutil.copytree(PROGRAMS.parent / folder, package / folder)
+    command = [package / "bin/gpupoolctl", "run", "cat", "/proc/self/maps"]
+    maps = subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, text=True)
+    assert f"{package}/lib/libgpupool-preload.so" in maps

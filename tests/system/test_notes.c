@@ -1,4 +1,5 @@
 /* Notes must change nothing but the speed of tickets. */
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include "proto/notes.h"
@@ -61,6 +62,51 @@ TEST_ON(ON_HOST, more_frees_than_a_page_holds_keep_their_order)
     assert_int_equal(stats_of(daemon).idle_bytes + stats_of(daemon).leased_bytes, 2 * MIB);
     assert_ok(gpupool_trim(opener));
     assert_int_equal(stats_of(daemon).leased_bytes, 0);
+}
+
+enum {
+    TRIMMERS = 4,
+    MANY_PAGES = 16 * RETURNS_PER_PAGE,
+};
+
+struct trimmers {
+    struct daemon *daemon;
+    gpupool *pool;
+    pthread_barrier_t start;
+};
+
+static void *trim_and_find_nothing_left(void *arg)
+{
+    struct trimmers *trimmers = arg;
+
+    pthread_barrier_wait(&trimmers->start);
+    assert_ok(gpupool_trim(trimmers->pool));
+    assert_int_equal(stats_of(trimmers->daemon).leased_bytes, 0);
+    return NULL;
+}
+
+/* A thread that finds the page empty must not conclude that the daemon has no more: another may have emptied it. */
+TEST_ON(ON_HOST, threads_that_collect_many_pages_of_returns_each_see_the_last)
+{
+    struct trimmers trimmers = {.daemon = daemon_start(NULL)};
+    gpupool *pool = trimmers.pool = test_connect(NULL);
+    void *memory[MANY_PAGES];
+    pthread_t threads[TRIMMERS];
+
+    pthread_barrier_init(&trimmers.start, NULL, TRIMMERS + 1);
+    for (unsigned round = 0; round < test_rounds(10); round++) {
+        for (size_t i = 0; i < ARRAY_SIZE(memory); i++)
+            share(pool, memory[i] = alloc_on(pool, 1000, NULL));
+        for (size_t i = 0; i < TRIMMERS; i++)
+            MUST(pthread_create(&threads[i], NULL, trim_and_find_nothing_left, &trimmers) == 0);
+        process_pause(trimmers.daemon->pid);
+        for (size_t i = 0; i < ARRAY_SIZE(memory); i++)
+            assert_ok(gpupool_free(pool, memory[i]));
+        pthread_barrier_wait(&trimmers.start);
+        process_resume(trimmers.daemon->pid);
+        for (size_t i = 0; i < TRIMMERS; i++)
+            pthread_join(threads[i], NULL);
+    }
 }
 
 TEST_ON(ON_HOST, a_restarted_daemon_gives_new_pages)

@@ -112,6 +112,19 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_lease_that_another_thread_is_handing_back_serves_
     alloc_on(pool, 2 * MIB, NULL);
 }
 
+TEST_ON(ON_VMM | NEEDS_FAKE, a_trim_waits_for_a_lease_that_the_background_thread_is_handing_back)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.idle_timeout = "10ms"});
+    gpupool *pool = test_connect(NULL);
+    void *memory = alloc_on(pool, 2 * MIB, NULL);
+
+    fake_inject((struct fakecuda_fault){.pid = getpid(), .call = "cuMemUnmap", .nth = 1, .delay_ms = 500});
+    assert_ok(gpupool_free(pool, memory));
+    WAIT_UNTIL(fake_calls(getpid(), "cuMemUnmap") == 1);
+    assert_ok(gpupool_trim(pool));
+    assert_int_equal(stats_of(daemon).leased_bytes, 0);
+}
+
 static void *open_and_free(void *arg)
 {
     struct crowd *crowd = arg;

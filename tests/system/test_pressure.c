@@ -148,8 +148,8 @@ ROLE(slow_to_unmap)
     child_await(parent);
     assert_ok(gpupool_alloc(pool, GPUPOOL_HOST, MIB, &pieces[0]));
     assert_ok(gpupool_free(pool, pieces[0]));
-    assert_ok(gpupool_trim(pool));
     child_signal(parent);
+    assert_ok(gpupool_trim(pool));
     child_linger();
 }
 
@@ -185,10 +185,11 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_a_client_that_is_handing_back_o
 
 TEST_ON(ON_VMM | NEEDS_FAKE, a_request_waits_for_it_also_when_another_of_its_threads_has_finished_handing_back)
 {
-    struct child *child = start_slow_to_unmap("64M", SLOW_BYTES, 1000).child;
+    struct slow_client slow = start_slow_to_unmap("64M", SLOW_BYTES, 1000);
 
-    child_signal(child);
-    child_await(child);
+    child_signal(slow.child);
+    child_await(slow.child);
+    WAIT_UNTIL(daemon_stats(slow.daemon, GPUPOOL_HOST).leased_bytes == 0);
     test_alloc(test_connect(NULL), SLOW_BYTES, 1);
 }
 

@@ -1,6 +1,6 @@
 /*
  * The daemon's claims, on the real core and the host device. The test plays the clients, the bundles that can be
- * spilled and the admin. A seed fixes its choices, but not when the worker finishes a job or a timer fires.
+ * spilled and the admin. A seed fixes its choices, but not when the worker finishes a task or a timer fires.
  */
 #include <setjmp.h>
 #include <stdarg.h>

@@ -4,8 +4,10 @@
 #include <stdlib.h>
 
 #include "client/ctl/figures.h"
+#include "client/ctl/jobs.h"
 
 enum list_index {
+    JOBS,
     CLIENTS,
     BUNDLES,
     CHANNELS,
@@ -17,7 +19,7 @@ static const struct segment {
     const char *name;
     char mark;
     int colour;
-} segments[] = {{"leased", '#', 32}, {"bundles", '=', 34}, {"channels", '~', 35}, {"idle", '.', 33}};
+} segments[] = {{"leased", '#', 32}, {"bundles", '=', 34}, {"channels", '~', 35}, {"jobs", '+', 36}, {"idle", '.', 33}};
 
 static void put_marks(FILE *out, const struct segment *segment, uint64_t count, bool colour)
 {
@@ -31,7 +33,7 @@ static void put_marks(FILE *out, const struct segment *segment, uint64_t count, 
 
 static void print_bar(FILE *out, const Wire__DeviceStats *device, unsigned length, bool colour)
 {
-    uint64_t bytes[] = {device->leased_bytes, device->bundle_bytes, device->channel_bytes,
+    uint64_t bytes[] = {device->leased_bytes, device->bundle_bytes, device->channel_bytes, device->job_bytes,
                         device->idle_bytes + device->freeing_bytes};
     double whole = (double)max_u64(max_u64(device->device->limit, device->reserved_bytes), 1);
     uint64_t sum = 0, drawn = 0;
@@ -150,12 +152,17 @@ static void deal_lines(const size_t wanted[LIST_COUNT], size_t room, size_t line
 void frame_print(FILE *out, const struct snapshot *snapshot, struct frame_style style)
 {
     const Wire__Stats *stats = snapshot->stats;
-    size_t counts[LIST_COUNT] = {snapshot->clients->n_clients, snapshot->bundles->count, snapshot->n_channels};
+    const Wire__Clients *clients = snapshot->clients;
+    size_t counts[LIST_COUNT] = {jobs_count_rows(clients), clients_count_rows(clients), snapshot->bundles->count,
+                                 snapshot->n_channels};
+    size_t n_clients = excess(stats->clients, clients->n_clients - counts[CLIENTS]); /* without the runners */
     size_t lines[LIST_COUNT];
 
-    fprintf(out, "gpupool: %u client%s, %zu bundle%s, %zu channel%s; up %s\n", stats->clients, plural(stats->clients),
-            counts[BUNDLES], plural(counts[BUNDLES]), counts[CHANNELS], plural(counts[CHANNELS]),
-            age_text(stats->uptime_ms).chars);
+    fputs("gpupool: ", out);
+    if (clients->n_jobs > 0)
+        fprintf(out, "%zu job%s, ", clients->n_jobs, plural(clients->n_jobs));
+    fprintf(out, "%zu client%s, %zu bundle%s, %zu channel%s; up %s\n", n_clients, plural(n_clients), counts[BUNDLES],
+            plural(counts[BUNDLES]), counts[CHANNELS], plural(counts[CHANNELS]), age_text(stats->uptime_ms).chars);
     print_devices(out, stats, style);
     deal_lines(counts, style.height ? excess(style.height, stats->n_devices + 2) : SIZE_MAX, lines);
 
@@ -163,7 +170,8 @@ void frame_print(FILE *out, const struct snapshot *snapshot, struct frame_style 
         size_t shown = lines[i] < counts[i] ? lines[i] - 1 : counts[i];
         if (shown == 0)
             continue;
-        struct table table = i == CLIENTS   ? clients_table(snapshot->clients, shown, stats, false)
+        struct table table = i == JOBS      ? jobs_table(clients, shown, false)
+                             : i == CLIENTS ? clients_table(clients, shown, stats, false)
                              : i == BUNDLES ? bundles_table(snapshot->bundles, shown)
                                             : channels_table(snapshot->channels, shown);
         putc('\n', out);

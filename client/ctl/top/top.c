@@ -149,10 +149,10 @@ static int run_top(struct invocation *ctl, struct error *err)
 
 const struct command top_command = {
     .name = "top",
-    .summary = "watch devices, clients, bundles and channels",
-    .details = "Shows each device's use of its limit, and the clients, bundles and channels,\n"
-               "until q or Ctrl-C. If the daemon goes away, it waits for it. Prints once if\n"
-               "standard output is not a terminal.\n",
+    .summary = "watch devices, jobs, clients, bundles and channels",
+    .details = "Shows each device's use of its limit, and the jobs, clients, bundles and\n"
+               "channels, until q or Ctrl-C. If the daemon goes away, it waits for it. Prints\n"
+               "once if standard output is not a terminal.\n",
     .options = {{"interval", "TIME", "between updates; default: 1s"}, {"once", NULL, "print once, as plain text"}},
     .run = run_top,
 };

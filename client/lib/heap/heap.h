@@ -42,6 +42,12 @@ void span_deinit(struct span *span); /* it is in no heap; forgets whatever is st
  */
 void span_keep_for(struct span *span, uint64_t size);
 
+/* No smaller range goes to the span, which is in no heap. */
+static inline void span_refuse_below(struct span *span, uint64_t size)
+{
+    span->smallest = max_u64(span->smallest, size);
+}
+
 /* The taken range that holds the address, if any. */
 bool span_find(const struct span *span, uint64_t address, struct range *out);
 

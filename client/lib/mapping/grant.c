@@ -31,7 +31,7 @@ static int lease_once(gpupool *pool, struct device *device, const struct lease_r
     lease.size = request->size;
     lease.max_size = request->max_size;
     lease.timeout_ms = request->timeout_ms;
-    lease.will_wait = pool->options.alloc_timeout_ms != 0;
+    lease.will_wait = pool->options.alloc_timeout_ms != 0 && request->timeout_ms == 0;
     lease.waited_ms = request->waited_ms;
     lease.thread = (uint32_t)gettid();
     lease.replaces = request->replaces;

@@ -32,7 +32,8 @@ static struct allocator *allocator_new(gpupool *pool, struct device *device, boo
                                     .for_created_contexts = for_created_contexts,
                                     .next = pool->allocators->all,
                                     .reset_lock = PTHREAD_MUTEX_INITIALIZER,
-                                    .refill_lock = PTHREAD_MUTEX_INITIALIZER};
+                                    .refill_lock = PTHREAD_MUTEX_INITIALIZER,
+                                    .handing_back = PTHREAD_MUTEX_INITIALIZER};
     struct arena *first = add_arena(allocator, ORDER_DEFAULT);
     if (!first || (!device->gpu && !child_queue_init(&allocator->children))) {
         free(first);

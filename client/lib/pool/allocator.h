@@ -26,6 +26,12 @@ struct allocator {
     bool for_created_contexts;
     struct allocator *next;
 
+    /*
+     * Unless it is 0, a lease beyond this size is *fitted*: it serves only an allocation that nearly fills it. Under a
+     * hard limit, a smaller one there would keep the rest from the next large allocation, which would then fail.
+     */
+    _Atomic uint64_t fitted_above;
+
     _Atomic uint64_t primary_id; /* of the CUDA context that a reset would take its memory with; else 0 */
     pthread_mutex_t reset_lock;
     pthread_mutex_t refill_lock; /* for adding and moving leases; the background thread never takes it */
@@ -35,6 +41,7 @@ struct allocator {
     _Atomic uint64_t n_detached, n_handed_back;
 
     /* upkeep.c's */
+    pthread_mutex_t handing_back;  /* the background thread holds it while it ends leases and attachments */
     atomic_bool wanted;            /* the daemon has recalled memory that is deferred */
     atomic_bool has_idle_deferred; /* the last sweep found idle memory that is deferred */
     bool recalled, failure_told;

@@ -110,25 +110,36 @@ void arena_prune(struct arena *arena)
             unlist(lease);
 }
 
-static bool lock_in(struct lease *lease, uint64_t address, struct locked_range *out)
+/* Locks the lease's arena, if the lease has the address. */
+static bool lock_if_inside(struct lease *lease, uint64_t address, struct locked_range *out)
 {
     for (struct arena *arena; lease && (arena = lease->arena); spin_unlock(&arena->lock)) {
         spin_lock(&arena->lock);
         if (lease->arena != arena)
             continue;
         *out = (struct locked_range){.arena = arena, .lease = lease};
-        if (span_find(&lease->span, address, &out->range))
+        if (address - lease->span.base < lease->span.size)
             return true;
         lease = NULL;
     }
     return false;
 }
 
-bool range_lock(struct directory *directory, uint64_t address, struct locked_range *out)
+bool lease_lock(struct directory *directory, uint64_t address, struct locked_range *out)
 {
     /* No driver promises to align a mapping, and the end of one that is not lies in a granule of another's. */
-    return lock_in(directory_peek(directory, address), address, out) ||
-           lock_in(directory_peek(directory, address - (UINT64_C(1) << GRANULE_BITS)), address, out);
+    return lock_if_inside(directory_peek(directory, address), address, out) ||
+           lock_if_inside(directory_peek(directory, address - (UINT64_C(1) << GRANULE_BITS)), address, out);
+}
+
+bool range_lock(struct directory *directory, uint64_t address, struct locked_range *out)
+{
+    if (!lease_lock(directory, address, out))
+        return false;
+    if (span_find(&out->lease->span, address, &out->range))
+        return true;
+    range_unlock(out);
+    return false;
 }
 
 bool range_lock_start(struct directory *directory, uint64_t address, enum range_state state, struct locked_range *out)

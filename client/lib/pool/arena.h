@@ -90,6 +90,9 @@ struct locked_range {
     struct range range;
 };
 
+/* Finds the lease that has the address, in a range or in a gap. Leaves out->range zero. */
+bool lease_lock(struct directory *directory, uint64_t address, struct locked_range *out);
+
 /* Finds the range that holds the address. */
 bool range_lock(struct directory *directory, uint64_t address, struct locked_range *out);
 

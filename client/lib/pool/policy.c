@@ -11,6 +11,8 @@ enum {
     MERGE_DIVISOR = 8,  /* one allocation keeps a whole lease, so traded ones merge into no more than this part */
     MERGE_FACTOR = HEAP_MAX_RATIO / MAX_COUNT, /* what a lease was made for may also lie in one this much larger */
 
+    FIT_DIVISOR = 8, /* a fitted lease may leave this part unused, so that sizes which vary a little can share it */
+
     HEADROOM_DIVISOR = 4, /* with more than this part of the whole, a small program would hold 1.5 times its peak */
     MAX_HEADROOM_COUNT = 16,
     SLOW_GROWTH_DIVISOR = 16, /* a request within this part of a traded lease's size is taken for a growing buffer */
@@ -39,6 +41,16 @@ void trade_add(struct trade *trade, const struct shortage *shortage, uint64_t le
     trade->bytes += lease_size;
     if (lease_size < shortage->size)
         trade->largest_outgrown = max_u64(trade->largest_outgrown, lease_size);
+}
+
+uint64_t policy_largest_fitted(uint64_t size)
+{
+    return round_up(size + size / FIT_DIVISOR, HEAP_SMALL_SPAN);
+}
+
+uint64_t policy_smallest_in_fitted(uint64_t lease_size)
+{
+    return lease_size - lease_size / FIT_DIVISOR;
 }
 
 static uint64_t lease_for(uint64_t count, uint64_t each)

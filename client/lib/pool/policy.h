@@ -24,5 +24,9 @@ bool policy_should_trade(const struct shortage *shortage, uint64_t lease_size, u
 
 void trade_add(struct trade *trade, const struct shortage *shortage, uint64_t lease_size);
 
+/* A fitted lease is no larger than this for an allocation, and serves none that is smaller than that. */
+uint64_t policy_largest_fitted(uint64_t size);
+uint64_t policy_smallest_in_fitted(uint64_t lease_size);
+
 /* The result is a multiple of 2 MiB in which the heap may put the allocation. */
 uint64_t policy_lease_size(const struct shortage *shortage, const struct trade *trade);

@@ -37,9 +37,12 @@ uint64_t allocator_free_bytes(struct allocator *allocator)
 
     for_each_arena(arena, allocator) {
         spin_lock(&arena->lock);
-        list_for_each(struct lease, lease, &arena->leases, link)
-            bytes +=
-                span_is_closed(&lease->span) ? 0 : lease->span.size - lease->span.taken_bytes + lease->pending_bytes;
+        list_for_each(struct lease, lease, &arena->leases, link) {
+            uint64_t room = lease->span.size - lease->span.taken_bytes + lease->pending_bytes;
+
+            /* A closed lease takes nothing, and a large one takes nothing small. */
+            bytes += room >= lease->span.smallest ? room : 0;
+        }
         spin_unlock(&arena->lock);
     }
     return bytes;
@@ -215,8 +218,10 @@ bool allocator_notice_reset(struct allocator *allocator, const struct order *ord
     return true;
 }
 
-void allocator_note_mapping(struct allocator *allocator)
+void allocator_note_mapping(struct allocator *allocator, const struct mapping *mapping)
 {
-    if (allocator->gpu && !allocator->for_created_contexts && allocator->primary_id == 0)
+    bool ends_at_reset = mapping->kind == NODE_IPC || !allocator->pool->sees_resets;
+
+    if (allocator->gpu && !allocator->for_created_contexts && ends_at_reset && allocator->primary_id == 0)
         allocator->primary_id = primary_id(allocator->gpu, NULL);
 }

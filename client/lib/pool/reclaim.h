@@ -70,4 +70,4 @@ void allocator_close_leases(struct allocator *allocator, uint64_t generation, ui
 bool allocator_notice_reset(struct allocator *allocator, const struct order *order);
 
 /* After mapping a node, so that the next reset is noticed. */
-void allocator_note_mapping(struct allocator *allocator);
+void allocator_note_mapping(struct allocator *allocator, const struct mapping *mapping);

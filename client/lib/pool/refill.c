@@ -126,6 +126,13 @@ static int find_room(struct refill *request, bool may_grow, struct error *err)
 
 /* ---- New leases. These run under the refill lock too. ---- */
 
+static bool is_fitted(const struct allocator *allocator, uint64_t lease_size)
+{
+    uint64_t above = allocator->fitted_above;
+
+    return above != 0 && lease_size > above;
+}
+
 static int add_lease(struct refill *request, struct grant *grant, struct error *err)
 {
     struct allocator *allocator = request->allocator;
@@ -134,7 +141,7 @@ static int add_lease(struct refill *request, struct grant *grant, struct error *
     uint64_t size = min_u64(grant->mapping->view.size, heap_largest_span(request->size));
     struct lease *lease;
 
-    allocator_note_mapping(allocator);
+    allocator_note_mapping(allocator, grant->mapping);
     int rc = lease_new(&allocators->directory, grant, size, &lease, err);
     if (rc != 0) {
         grant_end(allocator->pool, grant, 0);
@@ -147,6 +154,8 @@ static int add_lease(struct refill *request, struct grant *grant, struct error *
     }
     arena->n_moves = 0;
     span_keep_for(&lease->span, request->size);
+    if (is_fitted(allocator, size))
+        span_refuse_below(&lease->span, min_u64(policy_smallest_in_fitted(size), request->size));
     arena_add(arena, lease);
     /* Whoever sees a connection end sets lost_generation first, and then closes what it finds in each arena. */
     if (grant->generation <= allocators->lost_generation)
@@ -181,7 +190,11 @@ static void trade_in(struct allocator *allocator, struct list *leases, struct le
 /* The largest idle node that the daemon may lend, in place of making one of the preferred size. */
 static uint64_t largest_node(const struct refill *request, uint64_t preferred)
 {
-    return min_u64(2 * round_up(preferred, HEAP_SMALL_SPAN), heap_largest_span(request->size));
+    uint64_t largest = min_u64(2 * round_up(preferred, HEAP_SMALL_SPAN), heap_largest_span(request->size));
+
+    if (!is_fitted(request->allocator, largest))
+        return largest;
+    return min_u64(largest, max_u64(request->allocator->fitted_above, policy_largest_fitted(request->size)));
 }
 
 static int lease_now(struct refill *request, struct lease_request *lease, struct error *err)
@@ -204,9 +217,11 @@ static unsigned reclaim_flags(const struct refill *request, enum barrier_use nee
     return request->barrier >= needed && barrier_check_capture(&ignored) == 0 ? RECLAIM_MAY_CLOSE : 0;
 }
 
+/* A fitted lease serves sizes that the new one will not, so it stays until it is idle or its room is needed. */
 static bool is_worth_trading(struct lease *lease, void *shortage)
 {
-    return policy_should_trade(shortage, lease_size(lease), lease->passed_over);
+    return !is_fitted(lease->arena->allocator, lease_size(lease)) &&
+           policy_should_trade(shortage, lease_size(lease), lease->passed_over);
 }
 
 static void await_empty_leases(struct allocator *allocator)
@@ -286,6 +301,8 @@ static int grow(struct refill *request, struct error *err)
         trade_add(&trade, &shortage, lease_size(empty));
     trade_in(allocator, &traded, &lease);
     lease.size = policy_lease_size(&shortage, &trade);
+    if (is_fitted(allocator, lease.size))
+        lease.size = round_up(request->size, HEAP_SMALL_SPAN);
     note_passed_over(allocator, lease.size);
     return lease_now(request, &lease, err);
 }

@@ -1,5 +1,6 @@
 #include "client/lib/session/background.h"
 
+#include <assert.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -13,10 +14,15 @@
 #define FIRST_RETRY_NS (5 * NS_PER_MS)
 #define LAST_RETRY_NS (500 * NS_PER_MS)
 
+enum {
+    MAX_LISTENERS = 3
+};
+
 struct background {
     pthread_t thread;
     bool started;
-    const struct listener *const *listeners;
+    pthread_mutex_t turn; /* the thread holds it while it calls listeners, and so whenever it is in the driver */
+    const struct listener *listeners[MAX_LISTENERS + 2]; /* the layers', the context's own, and NULL */
 
     /* The thread's own. */
     struct link events;  /* its fd is -1 between connections */
@@ -27,11 +33,23 @@ struct background {
 #define for_each_listener(name, pool)                                                                                  \
     for (const struct listener *const *name = (pool)->background->listeners; *name; name++)
 
+void background_pause(gpupool *pool)
+{
+    pthread_mutex_lock(&pool->background->turn);
+}
+
+void background_resume(gpupool *pool)
+{
+    pthread_mutex_unlock(&pool->background->turn);
+}
+
 static void tell_lost(gpupool *pool, uint64_t generation)
 {
+    pthread_mutex_lock(&pool->background->turn);
     for_each_listener(listener, pool)
         if ((*listener)->lost)
             (*listener)->lost(pool, generation);
+    pthread_mutex_unlock(&pool->background->turn);
 }
 
 static void lose_connection(gpupool *pool)
@@ -55,9 +73,11 @@ static void lose_connection(gpupool *pool)
 
 static void tell_reconnected(gpupool *pool, bool resumed)
 {
+    pthread_mutex_lock(&pool->background->turn);
     for_each_listener(listener, pool)
         if ((*listener)->reconnected)
             (*listener)->reconnected(pool, resumed);
+    pthread_mutex_unlock(&pool->background->turn);
     context_notify(pool, (gpupool_event){.type = GPUPOOL_EVENT_RECONNECTED,
                                          .status = resumed ? GPUPOOL_OK : GPUPOOL_E_NOT_FOUND,
                                          .message = resumed ? "the daemon is back; earlier tickets no longer work"
@@ -94,6 +114,15 @@ static void find_connection(gpupool *pool)
         tell_reconnected(pool, source.resumed);
 }
 
+/* A restarted daemon learns the job's limit from its sessions, so each keeps the latest. */
+static void note_job_terms(gpupool *pool, const Wire__JobTerms *terms)
+{
+    pthread_mutex_lock(&pool->connection->lock);
+    pool->job.max_size = size_spec_from_wire(terms->max_size);
+    pool->job.revision = terms->revision;
+    pthread_mutex_unlock(&pool->connection->lock);
+}
+
 static bool deliver(gpupool *pool, const struct frame *frame)
 {
     Wire__Event *event = wire__event__unpack(NULL, frame->size, frame->data);
@@ -101,9 +130,13 @@ static bool deliver(gpupool *pool, const struct frame *frame)
     link_close_fds(&pool->background->events, frame->group.fds, frame->group.n);
     if (!event)
         return false;
+    if (event->body_case == WIRE__EVENT__BODY_JOB && event->job->body_case == WIRE__JOB_EVENT__BODY_TERMS)
+        note_job_terms(pool, event->job->terms);
+    pthread_mutex_lock(&pool->background->turn);
     for_each_listener(listener, pool)
         if ((*listener)->event)
             (*listener)->event(pool, event);
+    pthread_mutex_unlock(&pool->background->turn);
     wire__event__free_unpacked(event, NULL);
     return true;
 }
@@ -136,9 +169,11 @@ static uint64_t run_timers(gpupool *pool)
 {
     uint64_t next = pool->background->events.fd < 0 ? pool->background->retry_at : NEVER;
 
+    pthread_mutex_lock(&pool->background->turn);
     for_each_listener(listener, pool)
         if ((*listener)->tick)
             next = min_u64(next, (*listener)->tick(pool, now_ns()));
+    pthread_mutex_unlock(&pool->background->turn);
     return next;
 }
 
@@ -177,7 +212,13 @@ int background_new(gpupool *pool, const struct listener *const *listeners, struc
     if (!background)
         return error_no_heap(err);
 
-    background->listeners = listeners;
+    pthread_mutex_init(&background->turn, NULL);
+    size_t count = 0;
+    for (; listeners[count]; count++) {
+        assert(count < MAX_LISTENERS);
+        background->listeners[count] = listeners[count];
+    }
+    background->listeners[count] = pool->listener;
     background->events = (struct link){.fd = -1, .max_size = PROTOCOL_MAX_REPLY, .close_fd = fd_close};
     link_init(&background->events);
     fork_defer();

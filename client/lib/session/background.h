@@ -6,7 +6,7 @@
 
 #include "client/lib/session/session.h"
 
-/* What the thread does for one of the layers above. It calls these with no lock held. Any may be NULL. */
+/* What the thread does for one of the layers above. It holds none of their locks. Any may be NULL. */
 struct listener {
     void (*event)(gpupool *pool, const Wire__Event *event);
     /* Called after each wake-up. Returns when it next wants to be called, or NEVER. See session_wake(). */
@@ -17,9 +17,13 @@ struct listener {
     void (*reconnected)(gpupool *pool, bool resumed);
 };
 
-/* The list ends with NULL, and must last. */
+/* The list ends with NULL. */
 int background_new(gpupool *pool, const struct listener *const *listeners, struct error *err);
 int background_start(gpupool *pool, struct error *err);
+
+/* In between, the thread calls no listener, and so stays out of the driver. Wait for nothing of the library's there. */
+void background_pause(gpupool *pool);
+void background_resume(gpupool *pool);
 
 /* These accept a context whose thread was never made or never started. */
 void background_stop(gpupool *pool);

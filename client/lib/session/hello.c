@@ -19,6 +19,7 @@ struct greeting {
     uint64_t id;
     Wire__Hello hello;
     char command[PROTOCOL_MAX_TEXT + 1];
+    struct described_terms job;
 
     Wire__Reply *reply; /* on success these two go to the connection */
     int events_fd;
@@ -41,7 +42,8 @@ static int greeting_prepare(gpupool *pool, struct greeting *greeting, struct err
     }
     greeting->hello.protocol = PROTOCOL_VERSION;
     greeting->hello.label = (char *)pool->options.label;
-    greeting->hello.command = greeting->command;
+    greeting->hello.command = pool->command ? (char *)pool->command : greeting->command;
+    greeting->hello.job = job_terms_to_wire(&pool->job, &greeting->job);
     greeting->hello.sharing = (Wire__Sharing)pool->options.sharing;
     greeting->hello.wants_mark = true;
     greeting->hello.for_control = pool->for_control;

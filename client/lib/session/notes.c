@@ -37,17 +37,19 @@ enum note_result notes_leave(struct note_writer *writer, const Wire__Request *re
     return page->invitation == writer->last_sent ? NOTE_LEFT : NOTE_UNSEEN;
 }
 
-size_t notes_take_returns(struct note_writer *writer, uint64_t ids[RETURNS_PER_PAGE])
+void notes_take_returns(struct note_writer *writer, struct returns *out)
 {
     struct note_page *page = writer->page;
-    uint64_t first = page ? page->n_taken : 0;
-    size_t count = page ? min_u64(page->n_returned - first, RETURNS_PER_PAGE) : 0;
 
-    for (size_t i = 0; i < count; i++)
-        ids[i] = page->returns[(first + i) % RETURNS_PER_PAGE];
-    if (count > 0)
-        page->n_taken = first + count;
-    return count;
+    /* Read first: the daemon clears it only after the last id is in the page. */
+    out->more_wait = page && page->more_wait;
+    uint64_t first = page ? page->n_taken : 0;
+    out->count = page ? min_u64(page->n_returned - first, RETURNS_PER_PAGE) : 0;
+
+    for (size_t i = 0; i < out->count; i++)
+        out->ids[i] = page->returns[(first + i) % RETURNS_PER_PAGE];
+    if (out->count > 0)
+        page->n_taken = first + out->count;
 }
 
 void notes_close(struct note_writer *writer)

@@ -22,5 +22,11 @@ void notes_close(struct note_writer *writer);
 
 enum note_result notes_leave(struct note_writer *writer, const Wire__Request *request);
 
-/* Takes the ids of the shares that the daemon has returned, and says how many. */
-size_t notes_take_returns(struct note_writer *writer, uint64_t ids[RETURNS_PER_PAGE]);
+/* The shares that the daemon has returned. */
+struct returns {
+    uint64_t ids[RETURNS_PER_PAGE];
+    size_t count;
+    bool more_wait; /* the page had no room for others; the daemon fills it again before it answers any request */
+};
+
+void notes_take_returns(struct note_writer *writer, struct returns *out);

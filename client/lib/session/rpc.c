@@ -159,7 +159,7 @@ static int check_reply(const struct call *call, bool fds_lost, struct error *err
     return 0;
 }
 
-static int call_until(gpupool *pool, struct call *call, uint64_t deadline, struct error *err)
+int rpc_call(gpupool *pool, struct call *call, struct error *err)
 {
     struct connection *connection = pool->connection;
     struct pending pending = {.call = call};
@@ -173,7 +173,7 @@ static int call_until(gpupool *pool, struct call *call, uint64_t deadline, struc
     pthread_mutex_lock(&connection->lock);
     call->request.id = ++connection->last_id;
     list_append(&connection->pending, &pending.link);
-    int rc = exchange(pool, &pending, deadline, err);
+    int rc = exchange(pool, &pending, call->deadline != 0 ? call->deadline : NEVER, err);
     list_remove(&pending.link);
     pthread_mutex_unlock(&connection->lock);
     free(pending.held);
@@ -198,9 +198,11 @@ int rpc_connect(gpupool *pool, struct error *err)
     return rc;
 }
 
-int rpc_call(gpupool *pool, struct call *call, struct error *err)
+int rpc_call_job(gpupool *pool, struct call *call, Wire__JobRequest *request, struct error *err)
 {
-    return call_until(pool, call, NEVER, err);
+    call->request.body_case = WIRE__REQUEST__BODY_JOB;
+    call->request.job = request;
+    return rpc_call(pool, call, err);
 }
 
 void call_end(struct call *call)
@@ -256,28 +258,27 @@ void rpc_release(gpupool *pool, uint64_t id, unsigned flags)
     pthread_mutex_unlock(&pool->connection->lock);
 }
 
-static int call_empty(gpupool *pool, struct call call, Wire__Request__BodyCase body, uint64_t deadline,
-                      struct error *err)
+static int call_empty(gpupool *pool, struct call call, Wire__Request__BodyCase body, struct error *err)
 {
     Wire__Empty empty = WIRE__EMPTY__INIT;
 
     call.request.body_case = body;
     call.request.ping = &empty; /* one union member, whichever the body */
-    int rc = call_until(pool, &call, deadline, err);
+    int rc = rpc_call(pool, &call, err);
     call_end(&call);
     return rc;
 }
 
 int rpc_ping(gpupool *pool, struct error *err)
 {
-    return call_empty(pool, (struct call){CALL_INIT}, WIRE__REQUEST__BODY_PING, NEVER, err);
+    return call_empty(pool, (struct call){CALL_INIT}, WIRE__REQUEST__BODY_PING, err);
 }
 
 void rpc_goodbye(gpupool *pool, uint64_t deadline)
 {
     struct error ignored;
 
-    call_empty(pool, (struct call){CALL_INIT}, WIRE__REQUEST__BODY_GOODBYE, deadline, &ignored);
+    call_empty(pool, (struct call){CALL_INIT, .deadline = deadline}, WIRE__REQUEST__BODY_GOODBYE, &ignored);
 }
 
 void rpc_discard_late_replies(gpupool *pool)
@@ -289,7 +290,7 @@ void rpc_discard_late_replies(gpupool *pool)
     pool->connection->gave_up = false;
     pthread_mutex_unlock(&pool->connection->lock);
     if (gave_up)
-        call_empty(pool, (struct call){CALL_INIT, .slow = true, .now_or_never = true}, WIRE__REQUEST__BODY_PING, NEVER,
+        call_empty(pool, (struct call){CALL_INIT, .slow = true, .now_or_never = true}, WIRE__REQUEST__BODY_PING,
                    &ignored);
 }
 

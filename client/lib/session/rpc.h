@@ -14,6 +14,7 @@ struct call {
     bool slow;                    /* the daemon may wait for memory, a driver or another client before it answers */
     bool once;                    /* it means nothing to a restarted daemon, or must not happen twice */
     bool now_or_never;            /* it fails rather than wait for a connection */
+    uint64_t deadline;            /* for the reply, after which the status is GPUPOOL_E_TIMEOUT; 0 for none */
     Wire__Reply__BodyCase expect; /* any other body is a protocol error */
     bool (*should_cancel)(void *arg); /* may cancel a wait; asked at least once a slice, with the connection locked */
     void *arg;
@@ -32,6 +33,9 @@ int rpc_connect(gpupool *pool, struct error *err);
 /* Returns the daemon's status and sentence. After a failure there is no hold, and call_end() is not needed. */
 int rpc_call(gpupool *pool, struct call *call, struct error *err);
 void call_end(struct call *call);
+
+/* rpc_call(), with this as the request's body. */
+int rpc_call_job(gpupool *pool, struct call *call, Wire__JobRequest *request, struct error *err);
 
 /*
  * Sends a request that has no reply, setting its id. Never blocks, and never reconnects. Says whether the daemon of

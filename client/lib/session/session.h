@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "client/lib/session/job.h"
 #include "common/backend/gpu.h"
 #include "common/list.h"
 #include "proto/protocol.h"
@@ -25,7 +26,12 @@ struct gpupool {
     struct upkeep *upkeep;
 
     gpupool_options options; /* with the defaults filled in; owns its strings and its array */
-    bool for_control;        /* see Hello in gpupool.proto */
+    /* gpupoolctl and the preloaded library may set these five between gpupool_context_new() and its start. */
+    bool for_control;                /* see Hello in gpupool.proto */
+    bool sees_resets;                /* its owner frees what ends with a CUDA context, so VMM leases outlast a reset */
+    const char *command;             /* to tell the daemon in place of the process's own; borrowed */
+    const struct listener *listener; /* one more for the background thread */
+    struct job_terms job;            /* by default the environment's. Once started, under the connection's lock */
     struct connection *connection;
     _Atomic uint64_t idle_timeout_ns; /* the daemon's */
 

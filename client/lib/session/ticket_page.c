@@ -57,10 +57,9 @@ int ticket_page_ensure(gpupool *pool, struct error *err)
     return rc;
 }
 
-size_t ticket_page_take_returns(gpupool *pool, uint64_t ids[RETURNS_PER_PAGE])
+void ticket_page_take_returns(gpupool *pool, struct returns *out)
 {
     pthread_mutex_lock(&pool->connection->lock);
-    size_t count = notes_take_returns(&pool->connection->notes, ids);
+    notes_take_returns(&pool->connection->notes, out);
     pthread_mutex_unlock(&pool->connection->lock);
-    return count;
 }

@@ -81,7 +81,7 @@ int attachment_get(struct allocator *allocator, uint64_t node, uint64_t open_id,
         return rc;
     }
     fresh->allocator = allocator;
-    allocator_note_mapping(allocator);
+    allocator_note_mapping(allocator, fresh->grant.mapping);
     *out = add_user(allocator, node, fresh);
     if (*out != fresh) {
         grant_end(allocator->pool, &fresh->grant, 0);
@@ -119,6 +119,20 @@ void attachments_orphan(gpupool *pool, uint64_t node)
     pthread_mutex_unlock(&attachments->lock);
     if (is_due)
         session_ask_for(pool, &pool->wants_orphans_ended);
+}
+
+bool attachments_cover(gpupool *pool, uint64_t address)
+{
+    bool found = false;
+
+    pthread_mutex_lock(&pool->attachments->lock);
+    list_for_each(struct attachment, attachment, &pool->attachments->all, link) {
+        const struct view *view = &attachment->grant.mapping->view;
+
+        found |= !attachment->forgotten && address - (uintptr_t)view->base < view->size;
+    }
+    pthread_mutex_unlock(&pool->attachments->lock);
+    return found;
 }
 
 static bool is_unused(const struct attachment *attachment, const struct allocator *allocator)

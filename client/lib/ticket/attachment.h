@@ -33,6 +33,9 @@ void attachment_put(gpupool *pool, struct attachment *attachment);
 /* Nobody leases the node any more, so its attachment is to end soon after its last user, and not wait to be idle. */
 void attachments_orphan(gpupool *pool, uint64_t node);
 
+/* Whether one has the address, in an opened range or not. It looks at them all. */
+bool attachments_cover(gpupool *pool, uint64_t address);
+
 /* Ends the allocator's attachments that have no user, as far as the RECLAIM_* flags allow. */
 void attachments_hand_back(struct allocator *allocator, unsigned flags);
 void attachments_end_orphans(struct allocator *allocator); /* only those, and as without any flag */

@@ -51,19 +51,19 @@ static void finish(struct shares *shares, struct share *share)
     free(share);
 }
 
-/* With the lock held, so that a thread which finds the page empty also finds the ranges free. Says how many it took. */
-static size_t take_returns(gpupool *pool)
+/* With the lock held, so that a thread which finds the page empty also finds the ranges free. Says if more wait. */
+static bool take_returns(gpupool *pool)
 {
-    uint64_t ids[RETURNS_PER_PAGE];
-    size_t count = ticket_page_take_returns(pool, ids);
+    struct returns returns;
 
-    for (size_t i = 0; i < count; i++) {
-        struct share *share = map_get(&pool->shares->by_id, ids[i], struct share, link);
+    ticket_page_take_returns(pool, &returns);
+    for (size_t i = 0; i < returns.count; i++) {
+        struct share *share = map_get(&pool->shares->by_id, returns.ids[i], struct share, link);
 
         if (share)
             finish(pool->shares, share);
     }
-    return count;
+    return returns.more_wait;
 }
 
 int shares_collect(gpupool *pool, bool ask, struct error *err)
@@ -73,8 +73,7 @@ int shares_collect(gpupool *pool, bool ask, struct error *err)
 
     for (;; ask = false) {
         pthread_mutex_lock(&shares->lock);
-        /* A full page may have kept others out. The daemon fills it again before it answers any request. */
-        bool again = (take_returns(pool) == RETURNS_PER_PAGE || ask) && shares->by_id.count > 0;
+        bool again = (take_returns(pool) || ask) && shares->by_id.count > 0;
         pthread_mutex_unlock(&shares->lock);
 
         int rc = again ? rpc_ping(pool, &failure) : 0;

@@ -31,6 +31,9 @@ static const struct question {
     {"Which calls wait behind a long kernel, or spoil another thread's capture?", ask_blocking},
     {"What do the calls cost, by size?", ask_costs},
     {"Does a process get over a sticky error, or a failed cuInit?", ask_failures},
+    {"In what steps do a pool and the memory of graphs grow? What does a reset leave of them?", ask_pool_growth},
+    {"Does asking what pools and graphs have reserved spoil a capture?", ask_figures_during_capture},
+    {"How much memory do allocations and arrays really take?", ask_real_sizes},
 };
 
 void answer_text(const char *subject, const char *format, ...)

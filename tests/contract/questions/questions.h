@@ -26,3 +26,8 @@ void ask_costs(void);
 
 /* In failing.c */
 void ask_failures(void);
+
+/* In counting.c */
+void ask_pool_growth(void);
+void ask_figures_during_capture(void);
+void ask_real_sizes(void);

@@ -1,0 +1,153 @@
+#include "client/ctl/run/preload.h"
+
+#ifndef INSTALLED_FOLDER
+
+int preload_add_to_environment(struct error *err)
+{
+    return error_set(err, GPUPOOL_E_NO_DEVICE,
+                     "this build of gpupool is host-only, so it cannot run jobs; install cuda.h and build again");
+}
+
+#else
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "client/ctl/output.h"
+#include "common/base.h"
+
+#define LIBRARY "libgpupool-preload.so"
+#define SEPARATORS " :"
+#define SPECIAL SEPARATORS "$" /* to the loader, which knows no way to quote them */
+
+struct path {
+    char chars[PATH_MAX];
+};
+
+static bool join(struct path *out, const char *folder, const char *name)
+{
+    return (size_t)snprintf(out->chars, sizeof(out->chars), "%s/%s", folder, name) < sizeof(out->chars);
+}
+
+static int find_folder(struct path *out, struct error *err)
+{
+    /* That of an installation, and that of the build tree and the wheel. */
+    static const char *const places[] = {INSTALLED_FOLDER, "../lib"};
+    struct path own, place, file;
+
+    if (!realpath("/proc/self/exe", own.chars))
+        return error_errno(err, "cannot find this program's own file through /proc/self/exe");
+    *strrchr(own.chars, '/') = '\0';
+    for (size_t i = 0; i < ARRAY_SIZE(places); i++)
+        if (join(&place, *places[i] == '/' ? "" : own.chars, places[i]) && realpath(place.chars, out->chars) &&
+            join(&file, out->chars, LIBRARY) && access(file.chars, R_OK) == 0)
+            return 0;
+    return error_set(
+        err, GPUPOOL_E_NOT_FOUND,
+        "cannot read " LIBRARY " in " INSTALLED_FOLDER " or ../lib, as seen from %s; install gpupool again", own.chars);
+}
+
+/* FNV-1a. */
+static uint64_t hash_of(const char *text)
+{
+    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * UINT64_C(0x100000001b3);
+    return hash;
+}
+
+/* Whoever can write to the folder of links decides what the job's processes load, so it has to be the user's own. */
+static bool link_from(const char *parent, const char *folder, struct path *out)
+{
+    struct path links, target;
+    struct stat found;
+    struct text name;
+
+    if (!parent || *parent != '/' || strpbrk(parent, SPECIAL))
+        return false;
+    snprintf(name.chars, sizeof(name.chars), "gpupool-%u", geteuid());
+    if (!join(&links, parent, name.chars) || (mkdir(links.chars, 0755) != 0 && errno != EEXIST) ||
+        lstat(links.chars, &found) != 0 || !S_ISDIR(found.st_mode) || found.st_uid != geteuid() ||
+        (found.st_mode & (S_IWGRP | S_IWOTH)))
+        return false;
+    snprintf(name.chars, sizeof(name.chars), "%016" PRIx64, hash_of(folder));
+    return join(out, links.chars, name.chars) && (symlink(folder, out->chars) == 0 || errno == EEXIST) &&
+           realpath(out->chars, target.chars) && strcmp(target.chars, folder) == 0;
+}
+
+/*
+ * Gives the folder a name that LD_PRELOAD can hold. The link is to the folder, so that the library finds those beside
+ * it. It is never removed, as the job's processes may outlive the runner; the cache comes first as nothing cleans it
+ * up.
+ */
+static int link_folder(struct path *folder, struct error *err)
+{
+    const char *home = getenv("HOME");
+    struct path cache, link;
+
+    const char *const parents[] = {getenv("XDG_CACHE_HOME"), home && join(&cache, home, ".cache") ? cache.chars : NULL,
+                                   getenv("TMPDIR"), "/tmp"};
+    for (size_t i = 0; i < ARRAY_SIZE(parents); i++) {
+        if (link_from(parents[i], folder->chars, &link)) {
+            *folder = link;
+            return 0;
+        }
+    }
+    return error_set(err, GPUPOOL_E_SYSTEM,
+                     "LD_PRELOAD cannot name %s, and there is no place for a link to it; set XDG_CACHE_HOME to a "
+                     "folder of yours without a space, colon or dollar sign in its path",
+                     folder->chars);
+}
+
+/* Another installation's copy is left out of the user's list, since two would count everything twice. */
+static char *list_with(const char *folder, const char *others)
+{
+    char *list = NULL, *copy = must(strdup(others ? others : "")), *rest;
+    size_t size;
+    FILE *out = must(open_memstream(&list, &size));
+
+    fprintf(out, "%s/" LIBRARY, folder);
+    for (char *entry = strtok_r(copy, SEPARATORS, &rest); entry; entry = strtok_r(NULL, SEPARATORS, &rest))
+        if (strcmp(basename(entry), LIBRARY) != 0)
+            fprintf(out, ":%s", entry);
+    fclose(out);
+    free(copy);
+    return must(list);
+}
+
+/* AddressSanitizer ends a program in which another library comes first, for fear that it replaces malloc. Ours does
+ * not. */
+static int let_sanitized_programs_start(struct error *err)
+{
+    const char *given = getenv("ASAN_OPTIONS");
+    char *options;
+
+    if (asprintf(&options, "verify_asan_link_order=0:%s", given ? given : "") < 0)
+        return error_no_heap(err);
+    int rc = setenv("ASAN_OPTIONS", options, true) == 0 ? 0 : error_no_heap(err);
+    free(options);
+    return rc;
+}
+
+int preload_add_to_environment(struct error *err)
+{
+    struct path folder;
+
+    int rc = find_folder(&folder, err);
+    if (rc == 0 && strpbrk(folder.chars, SPECIAL))
+        rc = link_folder(&folder, err);
+    if (rc != 0)
+        return rc;
+    char *list = list_with(folder.chars, getenv("LD_PRELOAD"));
+    rc = setenv("LD_PRELOAD", list, true) == 0 ? 0 : error_no_heap(err);
+    free(list);
+    return rc != 0 ? rc : let_sanitized_programs_start(err);
+}
+
+#endif

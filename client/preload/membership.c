@@ -1,0 +1,176 @@
+#include "client/preload/membership.h"
+
+#include <gpupool/binding.h>
+#include <limits.h>
+#include <stdio.h>
+
+#include "client/lib/session/background.h"
+#include "client/preload/account.h"
+#include "client/preload/cache.h"
+#include "client/preload/pooled.h"
+#include "common/text.h"
+
+_Atomic enum membership membership;
+bool job_uses_pool;
+
+static struct {
+    struct job_setting setting;
+    pthread_mutex_t connect_lock;
+    gpupool *_Atomic pool;
+    atomic_bool uses_cuda;
+    _Atomic uint64_t absent_since; /* 0 while the daemon is there */
+} self = {.connect_lock = PTHREAD_MUTEX_INITIALIZER};
+
+static void in_child(void)
+{
+    if (self.uses_cuda)
+        membership = MEMBERSHIP_FORKED;
+    self.connect_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    self.pool = NULL;
+}
+
+static void read_environment(void)
+{
+    bool is_member = job_read_environment(&self.setting) && pthread_atfork(NULL, NULL, in_child) == 0;
+
+    job_uses_pool = is_member && self.setting.uses_pool;
+    membership = is_member ? MEMBERSHIP_COUNTING : MEMBERSHIP_NONE;
+}
+
+enum membership membership_find(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, read_environment);
+    return membership;
+}
+
+/* The program may clear its environment later. Another library's constructor may have called a hook already. */
+__attribute__((constructor)) static void start(void)
+{
+    membership_find();
+}
+
+const struct job_setting *job_setting(void)
+{
+    return &self.setting;
+}
+
+gpupool *job_context(void)
+{
+    return self.pool;
+}
+
+uint64_t job_limit(uint64_t gpu_size)
+{
+    struct size_spec max_size = self.setting.terms.max_size;
+    gpupool *pool = self.pool;
+
+    if (pool) {
+        pthread_mutex_lock(&pool->connection->lock);
+        max_size = pool->job.max_size;
+        pthread_mutex_unlock(&pool->connection->lock);
+    }
+    return min_u64(size_spec_bytes(max_size, gpu_size), gpu_size);
+}
+
+void membership_note_cuda_use(void)
+{
+    self.uses_cuda = true;
+}
+
+uint64_t daemon_absence_ns(void)
+{
+    uint64_t now = now_ns(), since = 0;
+
+    return atomic_compare_exchange_strong(&self.absent_since, &since, now) ? 0 : excess(now, since);
+}
+
+void tell_once(atomic_bool *has_told, const char *what, const struct error *why)
+{
+    char text[sizeof(why->text)];
+
+    if (!atomic_exchange(has_told, true))
+        dprintf(fileno(stderr), "gpupool: %s: %s\n", what, text_printable(text, sizeof(text), why->text));
+}
+
+/* ---- On the background thread ---- */
+
+static void on_event(gpupool *pool, const Wire__Event *event)
+{
+    (void)pool;
+    if (event->body_case == WIRE__EVENT__BODY_RECALL)
+        caches_refresh();
+    else if (event->body_case == WIRE__EVENT__BODY_JOB)
+        accounts_note_new_limit();
+}
+
+static uint64_t on_tick(gpupool *pool, uint64_t now)
+{
+    return min_u64(caches_poll(now), accounts_poll(pool, now));
+}
+
+static void on_lost(gpupool *pool, uint64_t generation)
+{
+    (void)generation;
+    pooled_note_loss(pool);
+    daemon_absence_ns();
+}
+
+static void on_reconnected(gpupool *pool, bool resumed)
+{
+    (void)resumed;
+    self.absent_since = 0;
+    accounts_reopen(pool);
+}
+
+static const struct listener listener = {
+    .event = on_event, .tick = on_tick, .lost = on_lost, .reconnected = on_reconnected};
+
+/* ---- Connecting ---- */
+
+static int start_context(struct error *err)
+{
+    int64_t wait_ms = self.setting.wait_ms;
+    gpupool_options options = {.struct_size = sizeof(options),
+                               .socket_path = self.setting.socket,
+                               .alloc_timeout_ms = wait_ms < 0 || wait_ms > INT_MAX ? -1 : (int)wait_ms};
+    gpupool *pool = gpupool_context_new();
+
+    if (!pool)
+        return error_no_heap(err);
+    pool->job = self.setting.terms;
+    /* The accounts and caches that a forked child sees are its parent's. */
+    pool->listener = is_counting() ? &listener : NULL;
+    pool->sees_resets = true;
+    gpu_borrow_contexts();
+    if (gpupool_context_start(pool, &options) != GPUPOOL_OK) {
+        *err = *thread_error();
+        gpupool_disconnect(pool);
+        return (int)err->status;
+    }
+    self.absent_since = 0;
+    self.pool = pool;
+    /* Something may have come up for the background thread while there was none. */
+    session_wake(pool);
+    return 0;
+}
+
+int job_connect(gpupool **out, struct error *err)
+{
+    int rc = 0;
+
+    if (!self.pool) {
+        pthread_mutex_lock(&self.connect_lock);
+        rc = self.pool ? 0 : start_context(err);
+        pthread_mutex_unlock(&self.connect_lock);
+    }
+    *out = self.pool;
+    return rc;
+}
+
+int job_call(gpupool *pool, struct call *call, Wire__JobRequest *request, struct error *err)
+{
+    call->once = call->now_or_never = call->slow = true;
+    return rpc_call_job(pool, call, request, err);
+}
