@@ -33,7 +33,7 @@ struct note_page {
     _Atomic uint64_t n_written;  /* the client's */
     _Atomic uint64_t n_returned; /* the daemon's */
     _Atomic uint64_t n_taken;    /* the client's */
-    _Atomic uint64_t more_wait;  /* the daemon's: 1 if its last filling of `returns` left shares out */
+    _Atomic uint64_t has_more;   /* the daemon's: 1 if its last filling of `returns` left shares out */
     uint64_t reserved[2];
     uint64_t returns[RETURNS_PER_PAGE]; /* ids of shares; the Nth is at N % RETURNS_PER_PAGE */
     struct note notes[NOTES_PER_PAGE];  /* note N is at N % NOTES_PER_PAGE */

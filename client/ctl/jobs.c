@@ -17,7 +17,7 @@ static bool has_name(const Wire__JobInfo *job, const char *typed)
     uint64_t pid;
 
     return has_label(job, typed) || strcasecmp(job_id_text(job->id).chars, typed) == 0 ||
-           (job->pid != 0 && parse_count(typed, INT32_MAX, &pid, &ignored) == 0 && pid == job->pid);
+           (parse_count(typed, INT32_MAX, &pid, &ignored) == 0 && job_is_run_by(job, pid));
 }
 
 static bool has_id_starting(const Wire__JobInfo *job, const char *typed)
@@ -68,7 +68,7 @@ bool client_is_runner(const Wire__Clients *clients, const Wire__Client *client)
 {
     const Wire__JobInfo *job = job_of(clients, client);
 
-    return job && job->pid != 0 && job->pid == client->pid;
+    return job && job_is_run_by(job, client->pid);
 }
 
 const Wire__JobUsage *job_usage_on(const Wire__JobInfo *job, const char *device)

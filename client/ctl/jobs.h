@@ -11,6 +11,12 @@
 int job_find(const Wire__Clients *clients, const char *typed, bool is_admin, const Wire__JobInfo **out,
              struct error *err);
 
+/* A job whose runner has ended has the pid 0, which is no process's. */
+static inline bool job_is_run_by(const Wire__JobInfo *job, uint64_t pid)
+{
+    return job->pid != 0 && job->pid == pid;
+}
+
 bool client_is_runner(const Wire__Clients *clients, const Wire__Client *client);
 
 /* NULL if the job has neither used the device nor asked for it. */

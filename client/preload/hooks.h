@@ -122,7 +122,6 @@ CUresult cuCtxSetFlags(unsigned flags);
 
 /* What the hooks call besides the functions that they replace. X(symbol, parameters) */
 #define CUDA_CALLS(X)                                                                                                  \
-    X(cuDeviceGetCount, (int *count))                                                                                  \
     X(cuDeviceGet, (CUdevice *device, int ordinal))                                                                    \
     X(cuDeviceGetUuid_v2, (CUuuid *uuid, CUdevice device))                                                             \
     X(cuDeviceCanAccessPeer, (int *can, CUdevice device, CUdevice peer))                                               \

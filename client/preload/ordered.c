@@ -1,5 +1,6 @@
 /* Stream-ordered allocations, from pools and in graphs. cache.h says how they are counted. */
 #include "client/preload/allocations.h"
+#include "client/preload/current_context.h"
 #include "client/preload/pooled.h"
 
 /* cuda.h has it from 13.0 on. */
@@ -90,15 +91,15 @@ CUresult hook_cuMemPoolTrimTo(CUmemoryPool pool, size_t kept)
 /* A stream may belong to another GPU than the current one. */
 static bool device_of(CUstream stream, CUdevice *out)
 {
-    CUcontext own, current = NULL;
+    CUcontext own;
+    bool pushed;
 
-    if (REAL(cuStreamGetCtx)(stream, &own) != CUDA_SUCCESS ||
-        (REAL(cuCtxGetCurrent)(&current) == CUDA_SUCCESS && own == current))
+    if (REAL(cuStreamGetCtx)(stream, &own) != CUDA_SUCCESS)
         return REAL(cuCtxGetDevice)(out) == CUDA_SUCCESS;
-    if (REAL(cuCtxPushCurrent_v2)(own) != CUDA_SUCCESS)
+    if (context_enter(own, &pushed) != CUDA_SUCCESS)
         return false;
     bool found = REAL(cuCtxGetDevice)(out) == CUDA_SUCCESS;
-    REAL(cuCtxPopCurrent_v2)(&own);
+    context_leave(pushed);
     return found;
 }
 

@@ -4,9 +4,9 @@
  * It is left to answer the rest: the kind of memory, its GPU, who may reach it, and whether RDMA can. That includes the
  * MAPPING attributes and the block's id, which describe the node as they do the block that small allocations share.
  */
+#include "client/preload/current_context.h"
 #include "client/preload/pooled.h"
 #include "client/preload/pooled_table.h"
-#include "client/preload/pooled_wait.h"
 
 /* cuda.h has it from 12.1 on. */
 enum {

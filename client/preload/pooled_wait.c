@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/preload/current_context.h"
 #include "client/preload/membership.h"
 
 /* It outlasts cuCtxDisablePeerAccess, which is not said to wait for the work that has been queued. */
@@ -25,23 +26,6 @@ CUresult check_call(void)
     CUresult result = REAL(cuMemFree_v2)(0);
 
     return result == CUDA_ERROR_INVALID_VALUE ? CUDA_SUCCESS : result;
-}
-
-CUresult context_enter(CUcontext context, bool *pushed)
-{
-    CUcontext current = NULL;
-    CUresult result = REAL(cuCtxGetCurrent)(&current);
-
-    *pushed = result == CUDA_SUCCESS && current != context;
-    return *pushed ? REAL(cuCtxPushCurrent_v2)(context) : result;
-}
-
-void context_leave(bool pushed)
-{
-    CUcontext popped;
-
-    if (pushed)
-        REAL(cuCtxPopCurrent_v2)(&popped);
 }
 
 /* ---- Peers ---- */

@@ -14,10 +14,6 @@
  */
 CUresult check_call(void);
 
-/* Makes the context current unless it is. If that succeeds, context_leave() must follow. */
-CUresult context_enter(CUcontext context, bool *pushed);
-void context_leave(bool pushed);
-
 /*
  * Checks the call, and waits for the context and its peers. If a capture is in the way of the wait alone, the result is
  * success, and *has_waited is false.

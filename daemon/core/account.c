@@ -65,7 +65,7 @@ void account_end(struct account *account)
     struct budget *budget = account->budget;
 
     account->is_ending = true;
-    budget_look(budget);
+    budget_update_peak(budget);
     list_for_each_safe(struct pledge, pledge, &account->pledges, link)
         pledge_end(pledge);
     list_for_each_safe(struct pledge, pledge, &account->granted, link)

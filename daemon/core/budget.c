@@ -26,7 +26,7 @@ static void on_review(evutil_socket_t fd, short what, void *arg)
     struct budget *budget = arg;
 
     (void)fd, (void)what;
-    budget_look(budget);
+    budget_update_peak(budget);
     for_each_account(account, budget) {
         account_settle(account, account->recent_peak);
         account->recent_peak = 0;
@@ -217,7 +217,7 @@ void budget_add_node(struct budget *budget, struct node *node)
 {
     if (!budget || node->budget)
         return;
-    budget_look(budget);
+    budget_update_peak(budget);
     node->budget = budget;
     budget->leased += node->size;
     budget_update(budget);
@@ -231,7 +231,7 @@ void budget_drop_node(struct node *node)
         return;
     /* A node whose growth has failed or was cancelled was never of use. */
     if (node->is_leased)
-        budget_look(budget);
+        budget_update_peak(budget);
     node->budget = NULL;
     budget->leased -= node->size;
     /* The reservation needs this memory back, and an idle node would be lent to anyone. */
@@ -243,7 +243,7 @@ void budget_drop_node(struct node *node)
  * Each process has a peak of its own, and nobody knows whether they came at the same time. So one at a time is added to
  * what the others use now. That is exact for one process, and for several it is right to within their unused charges.
  */
-void budget_look(struct budget *budget)
+void budget_update_peak(struct budget *budget)
 {
     uint64_t use = budget->leased, most_above = 0;
 
@@ -263,7 +263,7 @@ void budget_look(struct budget *budget)
 
 void budget_settle(struct budget *budget)
 {
-    budget_look(budget);
+    budget_update_peak(budget);
     for_each_account(account, budget)
         account_settle(account, 0);
     budget_update(budget);

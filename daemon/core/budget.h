@@ -75,7 +75,7 @@ void budget_drop_node(struct node *node);
 void budget_update(struct budget *budget);
 
 /* Brings the peak up to date. */
-void budget_look(struct budget *budget);
+void budget_update_peak(struct budget *budget);
 
 /* Takes back all unused charges. */
 void budget_settle(struct budget *budget);

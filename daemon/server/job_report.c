@@ -26,7 +26,7 @@ static void describe_budget(struct budget *budget, Wire__JobInfo *info, Wire__Jo
 {
     uint64_t awaited = awaited_reservation(budget);
 
-    budget_look(budget);
+    budget_update_peak(budget);
     wire__job_usage__init(out);
     out->device = budget->device->name;
     out->used_bytes = budget_use(budget);

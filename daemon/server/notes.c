@@ -57,9 +57,9 @@ static void return_shares(struct note_reader *reader)
         page->n_returned = ++reader->n_returned;
     }
     /* Written only when it changes, since this runs for every invited page at every request. */
-    bool more_wait = session->n_unshared > 0;
-    if (page->more_wait != more_wait)
-        page->more_wait = more_wait;
+    bool has_more = session->n_unshared > 0;
+    if (page->has_more != has_more)
+        page->has_more = has_more;
 }
 
 void notes_fall_due(struct client *client)
@@ -99,7 +99,7 @@ static void point_out_returns(struct note_reader *reader)
 
     event.body_case = WIRE__EVENT__BODY_UNSHARED;
     event.unshared = &none;
-    if (reader->page->n_taken != reader->n_returned || reader->page->more_wait)
+    if (reader->page->n_taken != reader->n_returned || reader->page->has_more)
         client_send_event(reader->client, &event);
 }
 

@@ -119,7 +119,7 @@ int pledge_handle(struct request *request, const Wire__Charge *message, struct e
     pledge_begin(&held->pledge, account, min_u64(message->min_size, MAX_COUNT), message->reserves);
 
     /* The process asks for a whole allocation, so that it keeps no unused charge from others while it waits. */
-    budget_look(account->budget);
+    budget_update_peak(account->budget);
     account_settle(account, 0);
     budget_update(account->budget);
     list_init(&held->early_link);

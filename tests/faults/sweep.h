@@ -11,7 +11,7 @@ enum victim {
 };
 
 enum {
-    JOB_SCENARIO = SCENARIOS /* job.h, for a GPU alone */
+    JOB_SCENARIO = SCENARIOS /* job.c, for a GPU alone */
 };
 
 struct sweep {

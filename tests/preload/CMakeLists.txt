@@ -3,17 +3,13 @@ if(NOT TARGET gpupool-preload)
     return()
 endif()
 
-set(tested gpupool-preload)
-if(TARGET gpupool-preload-sanitized)
-    set(tested gpupool-preload-sanitized)
-endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_SKIP_BUILD_RPATH ON)
 
 add_library(preload-signatures OBJECT signatures.c)
 target_link_libraries(preload-signatures PRIVATE cuda-header)
-add_custom_target(preload-helpers ALL DEPENDS preload-signatures gpupool-preload ${tested} gpupool-client fakecuda)
+add_custom_target(preload-helpers ALL DEPENDS preload-signatures gpupool-preload ${tested_preload} gpupool-client fakecuda)
 
 function(add_helper_program name source)
     add_executable(preload-${name} ${source})
@@ -78,4 +74,4 @@ if(NOT PYTEST)
 endif()
 gpupool_add_test(preload/interposition "${PYTEST};-q;-rs;-p;no:cacheprovider;${CMAKE_CURRENT_SOURCE_DIR}" preload
     GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} GPUPOOL_CUDA_INCLUDE_DIR=${GPUPOOL_CUDA_INCLUDE_DIR}
-    GPUPOOL_TESTED_PRELOAD=$<TARGET_FILE:${tested}> PYTHONDONTWRITEBYTECODE=1)
+    GPUPOOL_TESTED_PRELOAD=$<TARGET_FILE:${tested_preload}> PYTHONDONTWRITEBYTECODE=1)

@@ -1,6 +1,5 @@
 """NVIDIA's own Python packages, unmodified, as jobs of `gpupoolctl run`."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -37,8 +36,6 @@ def used():
 def run(fake, tmp_path, monkeypatch):
     """Runs code as a job with a limit of 128 MiB, on a machine where no other test takes memory."""
     monkeypatch.setenv("FAKECUDA_DIR", str(tmp_path))
-    # `run` puts its library before a sanitizer's runtime.
-    monkeypatch.setenv("ASAN_OPTIONS", os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0")
 
     def run_job(code, status=0):
         program = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]

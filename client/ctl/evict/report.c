@@ -123,7 +123,7 @@ static void print_job(const struct eviction *eviction, const Wire__JobInfo *job)
     for_each_target(target, &eviction->targets)
         if (target->job == job)
             print_line(stdout, "  pid %d (%s): %s", target->pid,
-                       job->pid != 0 && job->pid == (uint32_t)target->pid ? "gpupoolctl run" : label_of(target),
+                       job_is_run_by(job, (uint64_t)target->pid) ? "gpupoolctl run" : label_of(target),
                        outcome_text(target));
 }
 

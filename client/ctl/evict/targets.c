@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "client/ctl/jobs.h"
 #include "client/ctl/output.h"
 #include "common/proc.h"
 
@@ -74,7 +75,7 @@ void targets_try(struct targets *targets)
 /* Such a runner would pass SIGTERM on to a program that gets it from us too, and it ends when the program does. */
 static bool is_runner_of_target(const struct targets *targets, const struct target *runner)
 {
-    if (!runner->job || runner->job->pid != (uint32_t)runner->pid)
+    if (!runner->job || !job_is_run_by(runner->job, (uint64_t)runner->pid))
         return false;
     for_each_target(target, targets)
         if (target->parent == runner->pid)

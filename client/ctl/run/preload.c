@@ -83,8 +83,7 @@ static bool link_from(const char *parent, const char *folder, struct path *out)
 
 /*
  * Gives the folder a name that LD_PRELOAD can hold. The link is to the folder, so that the library finds those beside
- * it. It is never removed, as the job's processes may outlive the runner; the cache comes first as nothing cleans it
- * up.
+ * it. It is never removed, as the job's processes may outlive the runner. Nothing cleans the cache, so that is first.
  */
 static int link_folder(struct path *folder, struct error *err)
 {
@@ -121,8 +120,7 @@ static char *list_with(const char *folder, const char *others)
     return must(list);
 }
 
-/* AddressSanitizer ends a program in which another library comes first, for fear that it replaces malloc. Ours does
- * not. */
+/* AddressSanitizer ends a program whose first library is another, in case that replaces malloc. Ours does not. */
 static int let_sanitized_programs_start(struct error *err)
 {
     const char *given = getenv("ASAN_OPTIONS");

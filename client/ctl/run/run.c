@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 
 #include "client/ctl/commands.h"
+#include "client/ctl/jobs.h"
 #include "client/ctl/output.h"
 #include "client/ctl/run/executable.h"
 #include "client/ctl/run/own_job.h"
@@ -22,9 +23,9 @@ static int prepare_environment(const struct job_setting *job, struct error *err)
 
     if (job_read_environment(&outer))
         return error_set(err, GPUPOOL_E_INVALID,
-                         "this is already a part of job %016" PRIx64 ", and jobs do not nest; start the program "
+                         "this is already a part of job %s, and jobs do not nest; start the program "
                          "directly to share that job's memory, or put `env -u " JOB_VARIABLE "` in front for a new job",
-                         outer.terms.id);
+                         job_id_text(outer.terms.id).chars);
     int rc = preload_add_to_environment(err);
     if (rc == 0)
         rc = job_write_environment(job, err);

@@ -21,7 +21,7 @@ enum {
 struct background {
     pthread_t thread;
     bool started;
-    pthread_mutex_t turn; /* the thread holds it while it calls listeners, and so whenever it is in the driver */
+    pthread_mutex_t listeners_lock; /* held while the thread calls one, and so whenever it is in the driver */
     const struct listener *listeners[MAX_LISTENERS + 2]; /* the layers', the context's own, and NULL */
 
     /* The thread's own. */
@@ -35,21 +35,21 @@ struct background {
 
 void background_pause(gpupool *pool)
 {
-    pthread_mutex_lock(&pool->background->turn);
+    pthread_mutex_lock(&pool->background->listeners_lock);
 }
 
 void background_resume(gpupool *pool)
 {
-    pthread_mutex_unlock(&pool->background->turn);
+    pthread_mutex_unlock(&pool->background->listeners_lock);
 }
 
 static void tell_lost(gpupool *pool, uint64_t generation)
 {
-    pthread_mutex_lock(&pool->background->turn);
+    pthread_mutex_lock(&pool->background->listeners_lock);
     for_each_listener(listener, pool)
         if ((*listener)->lost)
             (*listener)->lost(pool, generation);
-    pthread_mutex_unlock(&pool->background->turn);
+    pthread_mutex_unlock(&pool->background->listeners_lock);
 }
 
 static void lose_connection(gpupool *pool)
@@ -73,11 +73,11 @@ static void lose_connection(gpupool *pool)
 
 static void tell_reconnected(gpupool *pool, bool resumed)
 {
-    pthread_mutex_lock(&pool->background->turn);
+    pthread_mutex_lock(&pool->background->listeners_lock);
     for_each_listener(listener, pool)
         if ((*listener)->reconnected)
             (*listener)->reconnected(pool, resumed);
-    pthread_mutex_unlock(&pool->background->turn);
+    pthread_mutex_unlock(&pool->background->listeners_lock);
     context_notify(pool, (gpupool_event){.type = GPUPOOL_EVENT_RECONNECTED,
                                          .status = resumed ? GPUPOOL_OK : GPUPOOL_E_NOT_FOUND,
                                          .message = resumed ? "the daemon is back; earlier tickets no longer work"
@@ -132,11 +132,11 @@ static bool deliver(gpupool *pool, const struct frame *frame)
         return false;
     if (event->body_case == WIRE__EVENT__BODY_JOB && event->job->body_case == WIRE__JOB_EVENT__BODY_TERMS)
         note_job_terms(pool, event->job->terms);
-    pthread_mutex_lock(&pool->background->turn);
+    pthread_mutex_lock(&pool->background->listeners_lock);
     for_each_listener(listener, pool)
         if ((*listener)->event)
             (*listener)->event(pool, event);
-    pthread_mutex_unlock(&pool->background->turn);
+    pthread_mutex_unlock(&pool->background->listeners_lock);
     wire__event__free_unpacked(event, NULL);
     return true;
 }
@@ -169,11 +169,11 @@ static uint64_t run_timers(gpupool *pool)
 {
     uint64_t next = pool->background->events.fd < 0 ? pool->background->retry_at : NEVER;
 
-    pthread_mutex_lock(&pool->background->turn);
+    pthread_mutex_lock(&pool->background->listeners_lock);
     for_each_listener(listener, pool)
         if ((*listener)->tick)
             next = min_u64(next, (*listener)->tick(pool, now_ns()));
-    pthread_mutex_unlock(&pool->background->turn);
+    pthread_mutex_unlock(&pool->background->listeners_lock);
     return next;
 }
 
@@ -212,7 +212,7 @@ int background_new(gpupool *pool, const struct listener *const *listeners, struc
     if (!background)
         return error_no_heap(err);
 
-    pthread_mutex_init(&background->turn, NULL);
+    pthread_mutex_init(&background->listeners_lock, NULL);
     size_t count = 0;
     for (; listeners[count]; count++) {
         assert(count < MAX_LISTENERS);

@@ -42,7 +42,7 @@ void notes_take_returns(struct note_writer *writer, struct returns *out)
     struct note_page *page = writer->page;
 
     /* Read first: the daemon clears it only after the last id is in the page. */
-    out->more_wait = page && page->more_wait;
+    out->has_more = page && page->has_more;
     uint64_t first = page ? page->n_taken : 0;
     out->count = page ? min_u64(page->n_returned - first, RETURNS_PER_PAGE) : 0;
 

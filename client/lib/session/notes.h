@@ -26,7 +26,7 @@ enum note_result notes_leave(struct note_writer *writer, const Wire__Request *re
 struct returns {
     uint64_t ids[RETURNS_PER_PAGE];
     size_t count;
-    bool more_wait; /* the page had no room for others; the daemon fills it again before it answers any request */
+    bool has_more; /* the page had no room for others; the daemon fills it again before it answers any request */
 };
 
 void notes_take_returns(struct note_writer *writer, struct returns *out);

@@ -63,7 +63,7 @@ static bool take_returns(gpupool *pool)
         if (share)
             finish(pool->shares, share);
     }
-    return returns.more_wait;
+    return returns.has_more;
 }
 
 int shares_collect(gpupool *pool, bool ask, struct error *err)
