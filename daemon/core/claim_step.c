@@ -313,6 +313,9 @@ static void wait_or_refuse(struct claim *claim, struct line *line, const struct 
         tell_wait(claim);
         return;
     }
+    /* Unused charges take nothing from the driver, so they may still stand. The reason must not count them. */
+    if (for_driver)
+        budgets_settle(claim->spec.device);
     struct error cause = claim->err;
     if (obstacle == OBSTACLE_QUOTA)
         refuse_for_quota(&claim->refusal, &claim->err);

@@ -59,6 +59,7 @@ static void check_waiting(enum obstacle obstacle, const char *reason)
     assert_refused(worker_start(&hasty), 100 * MIB);
     job_fail(&hasty, reason);
     assert_runner_said(&hasty, "job hog (pid");
+    assert_runner_said(&hasty, "holds the most, 200 MiB");
     assert_refused(worker_start(&brief), 100 * MIB);
     job_fail(&brief, "holds the most, 200 MiB");
     assert_runner_said(&brief, "(waited ");
