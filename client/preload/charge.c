@@ -91,6 +91,9 @@ static int ask_daemon(const struct attempt *attempt, bool driver_refused, bool *
     message.min_size = attempt->bytes;
     message.size = attempt->bytes + batch_of(attempt->account);
     message.timeout_ms = timeout_ms(attempt);
+    /* The daemon's refusal tells of the wait only if the request has a timeout, so one that has run out keeps 1 ms. */
+    if (message.timeout_ms == 0 && job_setting()->wait_ms > 0)
+        message.timeout_ms = 1;
     message.waited_ms = waited_ms(attempt);
     message.driver_refused = driver_refused;
     request.body_case = WIRE__JOB_REQUEST__BODY_CHARGE;

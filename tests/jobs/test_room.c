@@ -99,6 +99,18 @@ JOB_TEST(a_job_waits_for_the_driver_or_is_told_who_has_it)
     check_waiting(DRIVER, "and other programs and CUDA contexts the rest");
 }
 
+JOB_TEST(a_wait_that_runs_out_in_the_driver_is_still_told)
+{
+    start_with(DRIVER);
+    struct job hog = job_run(""), job = job_run("--wait 20ms");
+    struct child *worker = worker_start(&job);
+
+    worker_holding(&hog, 200 * MIB);
+    fake_inject((struct fakecuda_fault){.pid = worker->pid, .call = "cuMemAlloc", .delay_ms = 40});
+    assert_refused(worker, 100 * MIB);
+    job_fail(&job, "(waited ");
+}
+
 JOB_TEST(a_job_waits_for_a_program_outside_the_pool)
 {
     machine_start(NULL);
