@@ -214,7 +214,8 @@ static void watch_through_a_restart(void)
     assert_int_equal(nvml_sizes(0).free, 24 * MIB);
     SEND(tester, pid);
     child_await(tester);
-    WAIT_UNTIL(nvml_sizes(0).free == 24 * MIB);
+    WAIT_UNTIL(nvml_free(0) == 24 * MIB);
+    assert_int_equal(nvml_sizes(0).free, 24 * MIB);
     child_signal(tester);
     child_await(tester);
 }

@@ -19,14 +19,30 @@ static struct {
     void *leased;
 } own;
 
-struct sizes nvml_sizes(unsigned gpu)
+static struct nvml_device *nvml_start(unsigned gpu)
 {
-    struct nvml_memory_v2 second = {.version = NVML_MEMORY_V2};
-    struct nvml_memory first;
     struct nvml_device *device;
 
     assert_int_equal(NVML(nvmlInit_v2)(), 0);
     assert_int_equal(NVML(nvmlDeviceGetHandleByIndex_v2)(gpu, &device), 0);
+    return device;
+}
+
+uint64_t nvml_free(unsigned gpu)
+{
+    struct nvml_memory memory;
+
+    assert_int_equal(NVML(nvmlDeviceGetMemoryInfo)(nvml_start(gpu), &memory), 0);
+    assert_int_equal(NVML(nvmlShutdown)(), 0);
+    return memory.free;
+}
+
+struct sizes nvml_sizes(unsigned gpu)
+{
+    struct nvml_memory_v2 second = {.version = NVML_MEMORY_V2};
+    struct nvml_device *device = nvml_start(gpu);
+    struct nvml_memory first;
+
     assert_int_equal(NVML(nvmlDeviceGetMemoryInfo)(device, &first), 0);
     assert_int_equal(NVML(nvmlDeviceGetMemoryInfo_v2)(device, &second), 0);
     assert_int_equal(NVML(nvmlShutdown)(), 0);

@@ -54,3 +54,6 @@ struct sizes worker_sizes(struct child *worker);
 
 /* As NVML alone gives them, to this process. */
 struct sizes nvml_sizes(unsigned gpu);
+
+/* By one call, for a figure that may be changing: two calls could then disagree. */
+uint64_t nvml_free(unsigned gpu);
