@@ -300,7 +300,7 @@ def test_a_dropped_consumer_holds_no_producer_back(pool, fake):
     consumer.receive().close()
     with fake.capture():
         del consumer
-        wait_until(lambda: stats()["clients"] == 2)  # this process and gpupoolctl: the sender has finished
+        wait_until(lambda: stats()["clients"] == 1)  # only this process: the sender has finished
 
 
 def test_a_cell_goes_back_before_its_thread_waits_on_another_channel(pool, sharing):
