@@ -77,6 +77,8 @@ static int resolve_functions(struct error *err)
                              symbols[i].name);
         memcpy((char *)&cuda + symbols[i].offset, &address, sizeof(address));
     }
+    void *optional = dlsym(library, "cuCtxRecordEvent");
+    memcpy(&cuda.cuCtxRecordEvent, &optional, sizeof(optional));
     return 0;
 }
 

@@ -33,6 +33,7 @@ struct cuda_functions {
 #define DECLARE(name) __typeof__(name) *(name);
     CUDA_FUNCTIONS(DECLARE)
 #undef DECLARE
+    CUresult (*cuCtxRecordEvent)(CUcontext context, CUevent event); /* NULL before driver 555 */
 };
 
 /* Filled in before any struct gpu exists. */

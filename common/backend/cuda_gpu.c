@@ -156,23 +156,42 @@ static void event_destroy(struct gpu_event *event)
     *event = (struct gpu_event){0};
 }
 
-static int event_record(struct gpu_event *event, const struct gpu_stream *stream, struct error *err)
+/* An event can be recorded only in the context that made it. */
+static int enter_to_record(struct gpu_event *event, const struct gpu_context *context, struct scope *scope,
+                           struct error *err)
 {
-    struct scope scope;
-
-    /* An event can be recorded only in the context that made it. */
-    if (event->context.id != stream->context.id)
+    if (event->context.id != context->id)
         event_destroy(event);
-    int rc = scope_enter_quickly(&stream->context, &scope, err);
+    int rc = scope_enter_quickly(context, scope, err);
     if (rc == 0 && !event->handle) {
         CUevent made = NULL;
 
         rc = CUDA_CALL(err, cuEventCreate, &made, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
         if (rc == 0)
-            *event = (struct gpu_event){.handle = made, .context = stream->context};
+            *event = (struct gpu_event){.handle = made, .context = *context};
     }
+    return rc;
+}
+
+static int event_record(struct gpu_event *event, const struct gpu_stream *stream, struct error *err)
+{
+    struct scope scope;
+
+    int rc = enter_to_record(event, &stream->context, &scope, err);
     if (rc == 0)
         rc = CUDA_CALL(err, cuEventRecord, event->handle, stream->handle);
+    return scope_leave(&scope, rc);
+}
+
+static int event_record_all(struct gpu_event *event, const struct gpu_context *context, struct error *err)
+{
+    struct scope scope;
+
+    if (!cuda.cuCtxRecordEvent)
+        return context_sync(context, err);
+    int rc = enter_to_record(event, context, &scope, err);
+    if (rc == 0)
+        rc = CUDA_CALL(err, cuCtxRecordEvent, context->handle, event->handle);
     return scope_leave(&scope, rc);
 }
 
@@ -272,6 +291,7 @@ const struct gpu_ops cuda_gpu_ops = {
     .stream_wait = stream_wait,
     .stream_callback = stream_callback,
     .event_record = event_record,
+    .event_record_all = event_record_all,
     .event_query = event_query,
     .event_sync = event_sync,
     .event_destroy = event_destroy,

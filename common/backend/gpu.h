@@ -83,6 +83,11 @@ struct gpu_ops {
                            struct error *err);
 
     int (*event_record)(struct gpu_event *event, const struct gpu_stream *stream, struct error *err);
+    /*
+     * Records an event after the work of every stream of the context, which spoils any capture in it. A driver before
+     * 555 cannot do that: the call then waits for the work, and leaves the event as it was.
+     */
+    int (*event_record_all)(struct gpu_event *event, const struct gpu_context *context, struct error *err);
     int (*event_query)(const struct gpu_event *event, bool *done, struct error *err);
     int (*event_sync)(const struct gpu_event *event, struct error *err); /* sleeps; does not spin */
     void (*event_destroy)(struct gpu_event *event);

@@ -37,6 +37,7 @@ struct config {
     mode_t socket_mode; /* for a socket that the daemon makes itself */
     gid_t socket_group; /* likewise; (gid_t)-1 leaves it */
     uint64_t idle_timeout_ms;
+    uint64_t switch_after_ms; /* how long a busy bundle keeps its GPU while others wait for the room */
     gpupool_sharing sharing;
     bool no_gpus;               /* the driver need not even be loaded */
     struct config_rules *rules; /* per device and per user: ask through the functions below */

@@ -36,6 +36,7 @@ static const struct key {
     {"socket_mode", SETTING_SOCKET_MODE, IN_DAEMON, "[daemon]"},
     {"socket_group", SETTING_SOCKET_GROUP, IN_DAEMON, "[daemon]"},
     {"idle_timeout", SETTING_IDLE_TIMEOUT, IN_DAEMON, "[daemon]"},
+    {"switch_after", SETTING_SWITCH_AFTER, IN_DAEMON, "[daemon]"},
     {"sharing", SETTING_SHARING, IN_DAEMON, "[daemon]"},
     {"gpus", SETTING_GPUS, IN_DAEMON, "[daemon]"},
     {"max_size", SETTING_MAX_SIZE, IN_DAEMON | IN_DEVICE, "[daemon]"},
@@ -200,6 +201,8 @@ static int apply(struct config *config, struct rule *rule, char *value, struct e
         return parse_group(value, &config->socket_group, err);
     case SETTING_IDLE_TIMEOUT:
         return parse_time_ms(value, &config->idle_timeout_ms, err);
+    case SETTING_SWITCH_AFTER:
+        return parse_time_ms(value, &config->switch_after_ms, err);
     case SETTING_SHARING:
         return parse_sharing(value, &config->sharing, err);
     case SETTING_GPUS:

@@ -70,6 +70,7 @@ struct driver_copy {
     struct driver_object node;     /* likewise */
     int host_fd;
     uint64_t size;
+    uint64_t pin_as; /* for a load: if not 0, the host node's id, under which it stays pinned for later loads */
 
     struct driver_object object;
     int status; /* after the last step */
@@ -78,6 +79,12 @@ struct driver_copy {
 
 /* Says whether that was the last step. With `cancelled` it is, and the copy is incomplete. */
 bool driver_copy_step(struct driver *driver, struct driver_copy *copy, bool cancelled);
+
+/*
+ * Unpins and unmaps one more slice of a host node that no copy is using, and says whether that was the last. It starts
+ * no process, and accepts a node that is not pinned: pins also end with a loss, and with driver_rest().
+ */
+bool driver_unpin_step(struct driver *driver, uint64_t host_node);
 
 int driver_free_memory(struct driver *driver, uint64_t *out, struct error *err);
 

@@ -83,6 +83,35 @@ GPUPOOL_API int gpupool_consumer_abandon(gpupool_consumer *consumer);
 GPUPOOL_API gpupool_status gpupool_bundle_memory(const gpupool_bundle *bundle, gpupool_range *out, int *fd);
 
 /*
+ * A wake that is nested in another must not queue behind those who wait for that one to end. The C calls tell by the
+ * thread. A language with tasks names the *owner* of each wake itself.
+ */
+typedef struct gpupool_wake_options {
+    size_t struct_size;
+    uint64_t owner; /* any odd number; 0 for the calling thread */
+    int timeout_ms;
+    uint32_t flags;
+    /* Asked at least every 50 ms of a wait, and may not call the library. Anything but 0 gives GPUPOOL_E_INTERRUPTED. */
+    int (*should_cancel)(void *arg);
+    void *arg;
+} gpupool_wake_options;
+
+/* Fail with GPUPOOL_E_ASLEEP rather than make a request to the daemon or wait for anything. */
+#define GPUPOOL_WAKE_AT_ONCE 1U
+
+/* As gpupool_bundle_wake_all(), but it refuses a handle whose sleep would be refused. */
+GPUPOOL_API gpupool_status gpupool_bundle_wake_for(gpupool_bundle *const *bundles, size_t n,
+                                                   const gpupool_wake_options *options);
+GPUPOOL_API gpupool_status gpupool_bundle_sleep_for(gpupool_bundle *bundle, uint64_t owner);
+
+/*
+ * Brackets a copy of a bundle's bytes that is complete before the second call. The first fails with GPUPOOL_E_ASLEEP if
+ * the handle is, and otherwise keeps the bytes in place even if another thread puts it to sleep. Neither waits.
+ */
+GPUPOOL_API gpupool_status gpupool_bundle_begin_copy(gpupool_bundle *bundle);
+GPUPOOL_API void gpupool_bundle_end_copy(gpupool_bundle *bundle);
+
+/*
  * For a ticket or a bundle that is about to be sent in a message: the daemon holds it until the receiver has opened it
  * and called gpupool_end_hold(). Unlike with hold_ms in gpupool_share(), no other open ends this hold.
  */

@@ -5,8 +5,8 @@
  * Names. A name is 1 to 255 bytes of UTF-8 without control characters, and does not start with '~'. It belongs to the
  * calling user. Another user's bundle is "~USER/NAME", where USER is a login name or a uid.
  *
- * Threads. Any number of threads may look up, read and fill one bundle at once. Defining, setting metadata, committing
- * and closing need the handle to themselves.
+ * Threads. Any number of threads may look up, read, fill, wake and sleep one bundle at once. Defining, setting metadata,
+ * committing and closing need the handle to themselves.
  *
  * Fork. In a child, a handle answers GPUPOOL_E_FORKED. The bytes of a committed bundle in host memory stay readable.
  */
@@ -23,6 +23,7 @@ extern "C" {
 #define GPUPOOL_MAX_DIMS 16            /* in a shape */
 #define GPUPOOL_MAX_BLOCKS 1000000     /* in a bundle; it may have as many metadata entries */
 #define GPUPOOL_MAX_METADATA 134217728 /* bytes in a bundle's metadata keys and values together */
+#define GPUPOOL_MAX_WAKE 256           /* bundles that one call wakes */
 #define GPUPOOL_BLOCK_ALIGNMENT 256
 
 typedef struct gpupool_bundle gpupool_bundle;
@@ -78,7 +79,7 @@ typedef struct gpupool_block_spec {
     uint64_t reserved[4];  /* zero */
 } gpupool_block_spec;
 
-/* Its pointers are valid until the bundle is closed. A commit does not move the data. */
+/* Its pointers are valid until the bundle is closed. A commit moves the data only with GPUPOOL_BUNDLE_MAY_SLEEP. */
 typedef struct gpupool_block {
     void *data; /* on `device`, aligned to GPUPOOL_BLOCK_ALIGNMENT; NULL if size is 0 */
     size_t size;
@@ -102,7 +103,7 @@ enum {
      * version keeps the group, mode, time to live and spillability that the options leave at their defaults.
      */
     GPUPOOL_BUNDLE_REPLACE = 1 << 0,
-    /* Creating: while nobody has it open, the daemon may move it to host memory when its GPU is short. */
+    /* Creating: while nobody has it open and awake, the daemon may move it to host memory when its GPU is short. */
     GPUPOOL_BUNDLE_SPILLABLE = 1 << 1,
     /* Creating: fill it in host memory and commit it as READY, so that it needs no room on its GPU until opened. */
     GPUPOOL_BUNDLE_COMMIT_READY = 1 << 2,
@@ -121,6 +122,11 @@ enum {
     GPUPOOL_BUNDLE_NOT_SPILLABLE = 1 << 7,
     /* Creating: if the name is in use, go by that bundle's device, and not by the `device` argument. */
     GPUPOOL_BUNDLE_KEEP_DEVICE = 1 << 8,
+    /*
+     * Creating or opening: if it is spillable and its GPU has no room now, neither wait nor fail, but begin asleep. Such
+     * a draft has its blocks in host memory, and the commit gives them their addresses on the GPU.
+     */
+    GPUPOOL_BUNDLE_MAY_SLEEP = 1 << 9,
 };
 
 /* A call ignores what does not concern it, and copies the strings. */
@@ -227,12 +233,48 @@ GPUPOOL_API gpupool_status gpupool_bundle_metadata_at(gpupool_bundle *bundle, si
                                                       const char **value);
 GPUPOOL_API size_t gpupool_bundle_metadata_count(const gpupool_bundle *bundle);
 
-/* Copies part of a block to host memory, wherever the block is, and returns once the bytes have arrived. */
+/*
+ * Copies part of a block to host memory, wherever the block is, and returns once the bytes have arrived.
+ * GPUPOOL_E_ASLEEP if the handle is.
+ */
 GPUPOOL_API gpupool_status gpupool_bundle_read(gpupool_bundle *bundle, size_t block, uint64_t offset, void *to,
                                                size_t size);
 
 /* 0 once the context has heard that this version was replaced or removed, or was lost with the daemon; else 1. */
 GPUPOOL_API int gpupool_bundle_is_current(const gpupool_bundle *bundle);
+
+/* ---- Taking turns on a GPU ---- */
+
+/*
+ * A handle is awake until its first sleep. From then on it is awake from each wake to the matching sleep, and such
+ * pairs may nest and may overlap in several threads. The blocks keep their addresses throughout. While the handle is
+ * asleep, a kernel that touches them may fault, after which the process cannot use CUDA.
+ *
+ * A handle with host memory is always awake: these calls succeed and do nothing, in a forked child too.
+ */
+
+/*
+ * Ends one wake. After the last, or if there was none, the daemon may take the memory once the work that this process
+ * has queued so far, on any stream, has finished. That sleep must not come during a graph capture. If it fails, the
+ * wake has ended but the handle stays awake until its next sleep. With sharing = ipc it is GPUPOOL_E_INVALID.
+ */
+GPUPOOL_API gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle);
+
+/*
+ * Returns once the bytes are on the GPU. timeout_ms limits the wait for others to make room, but not the copying. It
+ * fails with GPUPOOL_E_TIMEOUT, naming who is in the way, or with GPUPOOL_E_NO_MEMORY or GPUPOOL_E_QUOTA if the bundle
+ * could never fit. If the bytes are still there and nobody has waited long for their room, it makes no system call.
+ */
+GPUPOOL_API gpupool_status gpupool_bundle_wake(gpupool_bundle *bundle, int timeout_ms);
+
+/*
+ * Wakes all of these or none, so that two programs cannot each hold what the other waits for. They are handles of one
+ * context, on any GPUs. Each then needs a sleep of its own.
+ */
+GPUPOOL_API gpupool_status gpupool_bundle_wake_all(gpupool_bundle *const *bundles, size_t n, int timeout_ms);
+
+/* 1 if the handle is asleep, whether or not the daemon has taken the memory; else 0. */
+GPUPOOL_API int gpupool_bundle_is_asleep(gpupool_bundle *bundle);
 
 /* ---- Managing ---- */
 
@@ -248,6 +290,13 @@ typedef enum gpupool_bundle_standing {
     GPUPOOL_BUNDLE_REMOVED = 2,
 } gpupool_bundle_standing;
 
+typedef enum gpupool_holder_state {
+    GPUPOOL_HOLDER_AWAKE = 0,
+    GPUPOOL_HOLDER_ASLEEP = 1,
+    GPUPOOL_HOLDER_WAITING = 2, /* in a wake */
+    GPUPOOL_HOLDER_SILENT = 3,  /* it was asked for the memory and does not answer, as when it is stopped */
+} gpupool_holder_state;
+
 /* A context that has a bundle open, or is filling it. */
 typedef struct gpupool_bundle_holder {
     uint32_t pid; /* as the daemon sees it; 0, with empty strings, if the caller may not know who it is */
@@ -255,7 +304,10 @@ typedef struct gpupool_bundle_holder {
     const char *label;
     const char *command;
     uint64_t references;
-    uint64_t reserved[3];
+    gpupool_holder_state state;
+    uint32_t padding;
+    uint64_t waiting_ms; /* how long its oldest wake has waited, or 0 */
+    uint64_t reserved[1];
 } gpupool_bundle_holder;
 
 /* Stands for a GPU wherever the driver is not loaded: in a listing, a catalog, or the host copy of a READY bundle. */
@@ -294,6 +346,9 @@ typedef struct gpupool_bundle_info {
     uint32_t padding;
     /* Why the daemon cannot use its GPU now, or empty. The bundle is kept, and opens again once the GPU is back. */
     const char *unavailable;
+    uint64_t host_copy_bytes; /* of the copy that a LOADED bundle keeps in host memory, or 0 */
+    uint64_t switches;        /* times that this run of the daemon has brought it onto its GPU from host memory */
+    uint64_t switch_ns;       /* spent in copying it onto the GPU and off it */
 } gpupool_bundle_info;
 
 typedef struct gpupool_bundle_listing {
@@ -315,8 +370,8 @@ GPUPOOL_API void gpupool_bundle_listing_free(gpupool_bundle_listing *listing); /
 GPUPOOL_API gpupool_status gpupool_bundle_remove(gpupool *pool, const char *name);
 
 /*
- * Moves a bundle from its GPU to host memory, and returns once it is READY. GPUPOOL_E_DENIED, naming the holders, if it
- * is open; GPUPOOL_E_INVALID if it belongs on the host.
+ * Moves a bundle from its GPU to host memory, and returns once it is READY. GPUPOOL_E_DENIED, naming the holders, if
+ * any of them is awake; GPUPOOL_E_INVALID if it belongs on the host.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_spill(gpupool *pool, const char *name);
 

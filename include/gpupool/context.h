@@ -46,6 +46,7 @@ typedef enum gpupool_status {
     GPUPOOL_E_DRIVER = 14,      /* the CUDA driver failed */
     GPUPOOL_E_PROTOCOL = 15,    /* the other side sent something that makes no sense */
     GPUPOOL_E_SYSTEM = 16,      /* a system call failed, or this process ran out of heap */
+    GPUPOOL_E_ASLEEP = 17,      /* the bundle is asleep; wake it first */
 } gpupool_status;
 
 /* A `device` argument is a CUDA ordinal, as the calling process numbers its GPUs, or this: shared host memory. */

@@ -30,6 +30,11 @@ naming the device.
 	How long unused memory stays in the pool, and how long a client keeps an
 	empty lease. By default 30s.
 
+*switch_after* = _TIME_
+	How long a bundle that is woken again and again keeps its place on a GPU
+	while another request waits for the room. A longer time means fewer switches
+	and longer waits. By default 1s.
+
 *sharing* = auto|ipc|vmm
 	With *auto*, the default, GPU memory travels as VMM descriptors where the GPU
 	has VMM, and else as CUDA IPC handles. Only with VMM does a client hand

@@ -93,6 +93,9 @@ int bundle_info_from_wire(const Wire__BundleInfo *wire, const struct device *hom
         .n_holders = wire->n_holders,
         .id = wire->id,
         .author = UINT32_MAX,
+        .host_copy_bytes = wire->host_copy_bytes,
+        .switches = wire->switches,
+        .switch_ns = wire->switch_ns,
     };
     memcpy(made->device_uuid, uuid.bytes, sizeof(uuid.bytes));
     made->name = put_text(&text, wire->name);
@@ -102,7 +105,11 @@ int bundle_info_from_wire(const Wire__BundleInfo *wire, const struct device *hom
     for (size_t i = 0; i < wire->n_holders; i++) {
         const Wire__BundleHolder *holder = wire->holders[i];
 
-        holders[i] = (gpupool_bundle_holder){.pid = holder->pid, .uid = holder->uid, .references = holder->references};
+        holders[i] = (gpupool_bundle_holder){.pid = holder->pid,
+                                             .uid = holder->uid,
+                                             .references = holder->references,
+                                             .state = (gpupool_holder_state)holder->state,
+                                             .waiting_ms = holder->waiting_ms};
         holders[i].label = put_text(&text, holder->label);
         holders[i].command = put_text(&text, holder->command);
     }
