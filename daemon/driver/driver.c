@@ -163,6 +163,8 @@ static const char *task_of(enum driver_verb verb)
         return "allocate memory";
     case DRIVER_DESTROY:
         return "free memory";
+    case DRIVER_UNPIN:
+        return "unpin host memory";
     case DRIVER_MEASURE:
         return "measure the free memory";
     case DRIVER_REST:
@@ -274,6 +276,7 @@ bool driver_copy_step(struct driver *driver, struct driver_copy *copy, bool canc
                     .node_size = copy->backing->view.size,
                     .ipc_node = copy->node.id,
                     .copy_size = copy->size,
+                    .pin = copy->to_host ? 0 : copy->pin_as,
                     .to_host = copy->to_host},
         .needs = copy->node,
     };
@@ -286,6 +289,14 @@ bool driver_copy_step(struct driver *driver, struct driver_copy *copy, bool canc
     }
     copy->status = make_call(driver, &call, &copy->object, &copy->err);
     return copy->status != 0 || call.reply.finished;
+}
+
+bool driver_unpin_step(struct driver *driver, uint64_t host_node)
+{
+    struct call call = {CALL_INIT, .request = {.verb = DRIVER_UNPIN, .pin = host_node}};
+    struct error ignored;
+
+    return !driver->working || exchange(driver, &call, &ignored) != 0 || call.reply.finished;
 }
 
 int driver_free_memory(struct driver *driver, uint64_t *out, struct error *err)

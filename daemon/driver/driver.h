@@ -88,5 +88,5 @@ bool driver_unpin_step(struct driver *driver, uint64_t host_node);
 
 int driver_free_memory(struct driver *driver, uint64_t *out, struct error *err);
 
-/* Gives up the CUDA context. The process must have no object. */
+/* Gives up the pins and the CUDA context. The process must have no object. */
 void driver_rest(struct driver *driver);

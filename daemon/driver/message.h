@@ -13,8 +13,9 @@ enum driver_verb {
     DRIVER_DESTROY,     /* an IPC node, or one that is still growing */
     DRIVER_COPY,        /* one more slice; the first takes the host node's descriptor, and then a VMM node's */
     DRIVER_CANCEL_COPY, /* waits for the slices in flight */
+    DRIVER_UNPIN,       /* one more slice of a host node */
     DRIVER_MEASURE,     /* -> bytes */
-    DRIVER_REST,        /* gives up the CUDA context */
+    DRIVER_REST,        /* gives up the pins and the CUDA context */
 };
 
 /* A GPU, as the driver describes it. */
@@ -34,6 +35,7 @@ struct driver_request {
     uint64_t node_size; /* on the GPU */
     uint64_t ipc_node;  /* the object that a copy reads or writes, if its kind is NODE_IPC */
     uint64_t copy_size;
+    uint64_t pin; /* the id of the host node that a load pins, or that is to be unpinned; 0 for none */
     bool to_host;
     bool alone; /* for DRIVER_OPEN: hide the other GPUs from the driver */
     struct uuid uuid;

@@ -9,6 +9,7 @@
 #include "common/map.h"
 #include "common/text.h"
 #include "daemon/driver/message.h"
+#include "daemon/driver/pin.h"
 #include "daemon/driver/transfer.h"
 
 /* A node that is growing, an IPC node, or a copy. */
@@ -138,6 +139,7 @@ static int begin_copy(struct exchange *exchange, struct object **out, struct err
         .node_size = request->node_size,
         .host_fd = take_fd(&exchange->fds[0]),
         .size = request->copy_size,
+        .pin = request->pin,
     };
     return 0;
 }
@@ -178,9 +180,13 @@ static int handle(struct exchange *exchange, struct error *err)
     case DRIVER_COPY:
     case DRIVER_CANCEL_COPY:
         return copy_slice(exchange, err);
+    case DRIVER_UNPIN:
+        exchange->reply.finished = pin_shrink(exchange->request.pin);
+        return 0;
     case DRIVER_MEASURE:
         return gpu->ops->free_memory(gpu, &exchange->reply.bytes, err);
     default:
+        pins_drop();
         gpu->ops->primary_release(gpu);
         return 0;
     }

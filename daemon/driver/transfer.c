@@ -6,6 +6,7 @@
 
 #include "common/backend/host.h"
 #include "common/cpus.h"
+#include "daemon/driver/pin.h"
 
 /* One core copies more slowly than the bus, so several read each slice, a share each. */
 #define SHARE_SIZE (4 * MIB)
@@ -45,17 +46,23 @@ struct slice {
     uint64_t offset, size;
 };
 
-static struct slice slice_at(struct transfer *transfer, uint64_t index)
+static struct slice slice_at(struct transfer *transfer, uint64_t offset, uint64_t turn)
 {
-    uint64_t offset = index * transfer->slice_size;
-
     return (struct slice){
-        .stage = transfer->staging + index % 2 * transfer->slice_size,
+        .stage = transfer->staging ? transfer->staging + turn % 2 * transfer->stage_size : NULL,
         .on_gpu = (char *)transfer->view.base + offset,
-        .event = &transfer->events[index % 2],
+        .event = &transfer->events[turn % 2],
         .offset = offset,
-        .size = min_u64(transfer->slice_size, transfer->size - offset),
+        .size = min_u64(transfer->staging ? transfer->stage_size : PIN_SLICE, transfer->size - offset),
     };
+}
+
+static struct slice take_slice(struct transfer *transfer)
+{
+    struct slice slice = slice_at(transfer, transfer->offset, transfer->turn++);
+
+    transfer->offset += slice.size;
+    return slice;
 }
 
 /* Moves a slice between its stage and the host node. */
@@ -88,16 +95,21 @@ static int copy_on_host(struct transfer *transfer, struct slice slice)
     return error ? error_errno(&transfer->err, "cannot %s its host copy", transfer->to_host ? "write" : "read") : 0;
 }
 
-static int upload(struct transfer *transfer, struct slice slice)
+/*
+ * `pinned` is the slice in the host node, or NULL to go through a stage. The wait is for the slice before the last, so
+ * the bus has work between two steps, and a cancelled copy has at most two slices to finish.
+ */
+static int upload(struct transfer *transfer, const char *pinned)
 {
+    struct slice slice = take_slice(transfer);
     struct gpu *gpu = transfer->gpu;
     struct error *err = &transfer->err;
     int rc = slice.event->handle ? gpu->ops->event_sync(slice.event, err) : 0;
 
-    if (rc == 0)
+    if (rc == 0 && !pinned)
         rc = copy_on_host(transfer, slice);
     if (rc == 0)
-        rc = gpu->ops->copy_to_device(&transfer->stream, slice.on_gpu, slice.stage, slice.size, err);
+        rc = gpu->ops->copy_to_device(&transfer->stream, slice.on_gpu, pinned ? pinned : slice.stage, slice.size, err);
     return rc != 0 ? rc : gpu->ops->event_record(slice.event, &transfer->stream, err);
 }
 
@@ -109,13 +121,13 @@ static int start_download(struct transfer *transfer, struct slice slice)
     return rc != 0 ? rc : gpu->ops->event_record(slice.event, &transfer->stream, &transfer->err);
 }
 
-static int download(struct transfer *transfer, uint64_t index)
+static int download(struct transfer *transfer)
 {
-    struct slice slice = slice_at(transfer, index);
-    int rc = index == 0 ? start_download(transfer, slice) : 0;
+    struct slice slice = take_slice(transfer);
+    int rc = slice.offset == 0 ? start_download(transfer, slice) : 0;
 
-    if (rc == 0 && slice.offset + slice.size < transfer->size)
-        rc = start_download(transfer, slice_at(transfer, index + 1));
+    if (rc == 0 && transfer->offset < transfer->size)
+        rc = start_download(transfer, slice_at(transfer, transfer->offset, transfer->turn));
     if (rc == 0)
         rc = transfer->gpu->ops->event_sync(slice.event, &transfer->err);
     return rc != 0 ? rc : copy_on_host(transfer, slice);
@@ -125,11 +137,8 @@ static int begin(struct transfer *transfer)
 {
     struct gpu *gpu = transfer->gpu;
     struct gpu_context context;
-    void *staging = NULL;
     int rc = 0;
 
-    /* Writes to one file take turns in the kernel, so a spill gains nothing from threads. */
-    transfer->slice_size = min_u64(transfer->size, (transfer->to_host ? 1 : usable_cpus(MAX_THREADS)) * SHARE_SIZE);
     if (transfer->kind == NODE_IPC) {
         transfer->view = transfer->backing->view;
     } else {
@@ -139,12 +148,39 @@ static int begin(struct transfer *transfer)
     }
     if (rc == 0)
         rc = gpu->ops->primary_context(gpu, true, &context, &transfer->err);
-    if (rc == 0)
-        rc = gpu->ops->stream_create(&context, &transfer->stream, &transfer->err);
-    if (rc == 0)
-        rc = gpu->ops->pinned_alloc(&context, 2 * transfer->slice_size, &staging, &transfer->err);
+    return rc != 0 ? rc : gpu->ops->stream_create(&context, &transfer->stream, &transfer->err);
+}
+
+static int make_stages(struct transfer *transfer)
+{
+    void *staging = NULL;
+
+    /* Writes to one file take turns in the kernel, so a spill gains nothing from threads. */
+    transfer->stage_size = min_u64(transfer->size, (transfer->to_host ? 1 : usable_cpus(MAX_THREADS)) * SHARE_SIZE);
+    int rc =
+        transfer->gpu->ops->pinned_alloc(&transfer->stream.context, 2 * transfer->stage_size, &staging, &transfer->err);
     transfer->staging = staging;
     return rc;
+}
+
+static int advance(struct transfer *transfer)
+{
+    const char *pinned = NULL;
+
+    if (!transfer->stream.handle)
+        return begin(transfer);
+    if (transfer->staging)
+        return transfer->to_host ? download(transfer) : upload(transfer, NULL);
+    if (transfer->pin == 0)
+        return make_stages(transfer);
+    switch (pin_slice(&transfer->stream.context, transfer->pin, transfer->host_fd, transfer->offset, &pinned)) {
+    case PIN_READY:
+        return upload(transfer, pinned);
+    case PIN_UNDOING:
+        return 0;
+    default:
+        return make_stages(transfer);
+    }
 }
 
 /* Waits for the copies in flight, and keeps the first error. */
@@ -171,13 +207,8 @@ static void finish(struct transfer *transfer)
 
 bool transfer_step(struct transfer *transfer, bool cancelled)
 {
-    if (!cancelled && transfer->next_slice * transfer->slice_size < transfer->size) {
-        if (!transfer->staging)
-            transfer->status = begin(transfer);
-        else if (transfer->to_host)
-            transfer->status = download(transfer, transfer->next_slice++);
-        else
-            transfer->status = upload(transfer, slice_at(transfer, transfer->next_slice++));
+    if (!cancelled && transfer->offset < transfer->size) {
+        transfer->status = advance(transfer);
         if (transfer->status == 0)
             return false;
     }

@@ -2,6 +2,9 @@
  * A transfer copies between a GPU node and a host node, a slice at each step, in a driver process. Two pinned stages
  * take turns, so that the bus moves one slice while the CPU moves the next. The host node is read and written through
  * its descriptor, which costs no page faults and leaves no mapping in the way of its seal.
+ *
+ * A load from a node that can be pinned needs no stages. Each step pins a slice, if no earlier load has, while the bus
+ * moves the one before.
  */
 #pragma once
 
@@ -16,6 +19,7 @@ struct transfer {
     uint64_t node_size;
     int host_fd;
     uint64_t size;
+    uint64_t pin; /* the id under which to pin the host node, or 0 */
 
     int status; /* after the last step */
     struct error err;
@@ -24,7 +28,8 @@ struct transfer {
     struct gpu_stream stream;
     char *staging;
     struct gpu_event events[2];
-    uint64_t slice_size, next_slice;
+    uint64_t stage_size;
+    uint64_t offset, turn; /* of the next slice, in bytes and in slices */
 };
 
 /* Says whether that was the last step. With `cancelled` it is, and the copy is incomplete. */
