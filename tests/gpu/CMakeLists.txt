@@ -14,6 +14,11 @@ foreach(kind ipc vmm)
         LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
 endforeach()
 
+add_executable(test_pins test_pins.c)
+gpupool_use_targets(test_pins gpupool-test-support gpupool-daemon-internal gpupool-client PkgConfig::CMOCKA)
+add_dependencies(test_pins fakecuda)
+gpupool_add_test(gpu/pins test_pins "gpu;vmm" GPUPOOL_TEST_DEVICE=vmm LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fakecuda>)
+
 add_executable(gpu-memory-used memory_used.c)
 gpupool_use_targets(gpu-memory-used gpu-test-support gpupoold gpupoolctl)
 
