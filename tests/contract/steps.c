@@ -215,6 +215,14 @@ CUresult vmm_open(struct item *item)
     return vmm_release(item);
 }
 
+CUresult vmm_open_in_place(struct item *item)
+{
+    TRY(vmm_import(item));
+    TRY(CU(cuMemMap)(item->address, item->size, 0, item->vmm, 0));
+    TRY(vmm_set_access(item));
+    return vmm_release(item);
+}
+
 static _Alignas(4096) char page[4096];
 
 CUresult page_pin(struct item *item)

@@ -56,9 +56,10 @@ step_fn vmm_map;        /* reserves and maps, which leaves it inaccessible */
 step_fn vmm_set_access; /* to `access` */
 step_fn vmm_unmap_only; /* keeps the addresses reserved */
 step_fn vmm_free_addresses;
-step_fn vmm_unmap;       /* and frees the addresses */
-step_fn vmm_create_full; /* creates, maps, fills and exports */
-step_fn vmm_open;        /* imports, maps, sets access and releases the handle */
+step_fn vmm_unmap;         /* and frees the addresses */
+step_fn vmm_create_full;   /* creates, maps, fills and exports */
+step_fn vmm_open;          /* imports, maps, sets access and releases the handle */
+step_fn vmm_open_in_place; /* the same at `address`, which is reserved */
 
 step_fn page_pin, page_unpin; /* one page of host memory, always the same */
 

@@ -39,6 +39,20 @@ FAKE_TEST(the_fake_counts_memory_across_processes)
     CU_MUST(ipc_free(item));
 }
 
+FAKE_TEST(the_fake_counts_the_bytes_that_each_process_copies)
+{
+    struct peer uploader = exporter_start(ipc_create, BLOCK_SIZE, item);
+
+    CU_MUST(peer_do(&uploader, memory_upload));
+    CU_MUST(ipc_open(item));
+    CU_MUST(memory_check(item));
+    CU_MUST(ipc_close(item));
+    assert_int_equal(fake_bytes_copied(uploader.child->pid).to_device, BLOCK_SIZE);
+    assert_int_equal(fake_bytes_copied(uploader.child->pid).to_host, 0);
+    assert_int_equal(fake_bytes_copied(FAKECUDA_SELF).to_device, 0);
+    assert_int_equal(fake_bytes_copied(FAKECUDA_SELF).to_host, BLOCK_SIZE);
+}
+
 FAKE_TEST(the_fake_reports_a_free_under_an_importer)
 {
     struct peer exporter = exporter_start(ipc_create, BLOCK_SIZE, item);

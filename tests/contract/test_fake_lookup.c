@@ -1,4 +1,6 @@
 /* What the fake's cuGetProcAddress adds to the contract. */
+#include <dlfcn.h>
+
 #include "tests/contract/contract.h"
 
 #define LEGACY CU_GET_PROC_ADDRESS_DEFAULT
@@ -65,6 +67,16 @@ TEST_ON(ON_FAKE, the_fake_refuses_a_version_above_the_one_that_it_is_set_to)
     assert_int_equal(version, 12040);
     assert_non_null(look_up("cuInit", 12040, LEGACY));
     assert_cuda(CU(cuGetProcAddress)("cuInit", &call, 12050, LEGACY, NULL), CUDA_ERROR_INVALID_VALUE);
+}
+
+TEST_ON(ON_FAKE, the_fake_lacks_events_for_a_context_if_it_is_set_to_an_older_version)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+
+    assert_ptr_equal(dlsym(library, "cuCtxRecordEvent"), look_up("cuCtxRecordEvent", 12050, LEGACY));
+    fake_set(FAKECUDA_DRIVER_VERSION, 12040);
+    assert_null(dlsym(library, "cuCtxRecordEvent"));
+    dlclose(library);
 }
 
 FAKE_TEST(the_fake_can_have_an_abi_from_the_future)

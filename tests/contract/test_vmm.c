@@ -170,13 +170,10 @@ CLAUSE(other_memory_can_be_mapped_at_the_address_of_an_unmapped_reservation)
     exporter.item.value = item->value + 1;
     CU_MUST(peer_do(&exporter, vmm_create_full));
     item_hand_over(item, &exporter.item);
-    CU_MUST(vmm_import(item));
+    CU_MUST(vmm_open_in_place(item));
     close(item->fd);
-    CU_MUST(CU(cuMemMap)(item->address, item->size, 0, item->vmm, 0));
-    CU_MUST(vmm_set_access(item));
     CU_MUST(memory_check(item));
     CU_MUST(vmm_unmap(item));
-    CU_MUST(vmm_release(item));
 }
 
 static CUresult create_for_rdma(struct item *item)

@@ -57,6 +57,8 @@ uint64_t fakecuda_clear_faults(void)
 
 static const struct process *latest_process(pid_t pid)
 {
+    if (pid == FAKECUDA_SELF)
+        return machine_self();
     const struct process *latest = NULL;
     for (const struct process *process = machine->processes; process < machine->processes + MAX_PROCESSES; process++) {
         if (process->pid == pid && (!latest || process->serial > latest->serial))
@@ -65,20 +67,40 @@ static const struct process *latest_process(pid_t pid)
     return latest;
 }
 
+static bool counts_for(const struct process *process, const struct process *latest, pid_t pid)
+{
+    return process == latest || (process->for_parent && process->pid == pid);
+}
+
 uint64_t fakecuda_calls(pid_t pid, const char *call)
 {
     int only = call ? call_index(call) : -1;
     uint64_t count = 0;
     enter();
-    const struct process *latest = pid == FAKECUDA_SELF ? machine_self() : latest_process(pid);
+    const struct process *latest = latest_process(pid);
     for (const struct process *process = machine->processes; process < machine->processes + MAX_PROCESSES; process++) {
-        if (process != latest && !(process->for_parent && process->pid == pid))
+        if (!counts_for(process, latest, pid))
             continue;
         for (int i = 0; i < MAX_CALLS; i++)
             count += only == -1 || only == i ? process->calls[i] : 0;
     }
     leave();
     return count;
+}
+
+struct fakecuda_copied fakecuda_bytes_copied(pid_t pid)
+{
+    struct fakecuda_copied sum = {0};
+    enter();
+    const struct process *latest = latest_process(pid);
+    for (const struct process *process = machine->processes; process < machine->processes + MAX_PROCESSES; process++) {
+        if (!counts_for(process, latest, pid))
+            continue;
+        sum.to_device += process->copied.to_device;
+        sum.to_host += process->copied.to_host;
+    }
+    leave();
+    return sum;
 }
 
 uint64_t fakecuda_bytes_in_use(int gpu)

@@ -103,7 +103,13 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle)
     return CUDA_SUCCESS;
 }
 
-EXPORT(cuCtxRecordEvent, CUcontext context_handle, CUevent handle)
+enum {
+    FIRST_WITH_CONTEXT_EVENTS = 12050
+};
+
+CUresult export_cuCtxRecordEvent(CUcontext context_handle, CUevent handle); /* for forms.c */
+
+CUresult export_cuCtxRecordEvent(CUcontext context_handle, CUevent handle)
 {
     ENTER(NEEDS_INIT);
     struct context *context = NULL;
@@ -120,6 +126,19 @@ EXPORT(cuCtxRecordEvent, CUcontext context_handle, CUevent handle)
     event->count = event->queue->submitted;
     return CUDA_SUCCESS;
 }
+
+/* dlsym() calls this to learn the symbol's address. So a driver before 555 lacks the call, as on hardware. */
+__attribute__((used)) static __typeof__(&export_cuCtxRecordEvent) find_context_record(void)
+{
+    pthread_mutex_lock(&driver_lock);
+    (void)machine_join();
+    bool exists = setting(FAKECUDA_DRIVER_VERSION) >= FIRST_WITH_CONTEXT_EVENTS;
+    pthread_mutex_unlock(&driver_lock);
+    return exists ? export_cuCtxRecordEvent : NULL;
+}
+
+FAKECUDA_API CUresult context_record(CUcontext context, CUevent event) __asm__("cuCtxRecordEvent")
+    __attribute__((ifunc("find_context_record")));
 
 CUresult cuEventQuery(CUevent handle)
 {

@@ -24,6 +24,9 @@
  *  - Device pointers fault when the CPU touches them. New memory holds junk. Addresses and handles are reused at once.
  *  - Queued work runs only when something depends on it: a synchronisation, a host function behind it, or a query
  *    (the first says "not ready"). A plain memset, and the end of a pageable upload, are queued work too.
+ *  - Reserved addresses without a mapping are never readable or writable. A copy or a memset is refused at once. A
+ *    kernel, or anything in a graph, leaves the sticky error 700, even if the addresses are mapped before it is waited
+ *    for. A graph holds addresses, so it uses whatever is mapped there when it runs.
  *  - Host functions run one at a time, on one thread.
  *  - During a graph capture, allocating, freeing, mapping, querying and waiting need relaxed mode. cuCtxSynchronize,
  *    cuCtxRecordEvent, and cuStreamGetId of the capturing stream, fail and spoil the capture in every mode.
@@ -49,7 +52,9 @@
 #define FAKECUDA_GPUS 2
 
 /* Each setting comes from the variable of the same name, which a process reads for good in cuInit.
- * Numbers may end in K, M or G. CUDA_VISIBLE_DEVICES takes indices and UUIDs. */
+ * Numbers may end in K, M or G. CUDA_VISIBLE_DEVICES takes indices and UUIDs.
+ * With a FAKECUDA_DRIVER_VERSION below 12050, dlsym finds no cuCtxRecordEvent: set it before the driver is first used.
+ */
 enum fakecuda_setting {
     FAKECUDA_MEMORY_0,         /* bytes on GPU 0; by default FAKECUDA_MEMORY, or 80G */
     FAKECUDA_MEMORY_1,         /* the same for GPU 1 */
@@ -80,7 +85,7 @@ typedef int fakecuda_future_alloc(uint64_t *address, uint64_t flags, size_t size
 /* Overrides the environment of every process, at once, until it is given FAKECUDA_UNSET. */
 FAKECUDA_API void fakecuda_set(enum fakecuda_setting setting, uint64_t value);
 
-/* The pid of a daemon stands for all its driver processes, here and in fakecuda_calls(). */
+/* The pid of a daemon stands for all its driver processes, here and in the counts below. */
 #define FAKECUDA_SELF ((pid_t)0)
 #define FAKECUDA_EVERYONE ((pid_t)-1)
 
@@ -112,6 +117,12 @@ FAKECUDA_API void fakecuda_shield(int shielded);
 
 /* How many times a process, alive or lately dead, has made a call; NULL counts all. An unknown name aborts. */
 FAKECUDA_API uint64_t fakecuda_calls(pid_t pid, const char *call);
+
+/* The bytes that such a process has copied, by copies that have run. */
+struct fakecuda_copied {
+    uint64_t to_device, to_host;
+};
+FAKECUDA_API struct fakecuda_copied fakecuda_bytes_copied(pid_t pid);
 
 /* Over all processes. `gpu` is the machine's index, whatever CUDA_VISIBLE_DEVICES says. */
 FAKECUDA_API uint64_t fakecuda_bytes_in_use(int gpu);

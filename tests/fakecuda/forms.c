@@ -6,6 +6,9 @@
 
 #include "tests/fakecuda/fakecuda.h"
 
+/* The public symbol depends on a setting, which cannot be read while the library is being loaded; see event.c. */
+#define cuCtxRecordEvent export_cuCtxRecordEvent
+
 #define FORM(name, since, suffix) FAKECUDA_API void name##suffix(void);
 #define PER_THREAD FORM
 #include "tests/fakecuda/forms.def"

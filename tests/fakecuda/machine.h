@@ -29,6 +29,7 @@ struct process {
     uint64_t serial; /* never reused, unlike the pid and the slot */
     unsigned contexts[FAKECUDA_GPUS];
     uint64_t calls[MAX_CALLS];
+    struct fakecuda_copied copied;
 };
 
 /* One allocation. It lasts while a live process holds it, an exported descriptor is open, or a late fill waits. */

@@ -46,6 +46,10 @@ static void transfer(enum operation_kind kind, uint64_t to, uint64_t from, uint6
         context->sticky_error = CUDA_ERROR_ILLEGAL_ADDRESS;
         return;
     }
+    if (kind == OPERATION_UPLOAD)
+        machine_self()->copied.to_device += size;
+    if (kind == OPERATION_DOWNLOAD)
+        machine_self()->copied.to_host += size;
     for (uint64_t done = 0, piece; done < size; done += piece) {
         piece = size - done;
         struct place source = reads_device ? locate(from + done, &piece) : (struct place){0};

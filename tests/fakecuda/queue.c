@@ -270,13 +270,33 @@ void queue_finish_all_of(const struct context *context)
     queue_unref(waiter);
 }
 
+static bool touches(const struct queue *queue, uint64_t base, uint64_t size)
+{
+    for (const struct operation *operation = queue->first; operation; operation = operation->next) {
+        if (operation_touches(operation, base, size))
+            return true;
+    }
+    return false;
+}
+
 bool queue_any_touches(uint64_t base, uint64_t size)
 {
     for (const struct queue *queue = busy; queue; queue = queue->next_busy) {
-        for (const struct operation *operation = queue->first; operation; operation = operation->next) {
-            if (operation_touches(operation, base, size))
-                return true;
-        }
+        if (touches(queue, base, size))
+            return true;
     }
     return false;
+}
+
+void queue_hurry_all_that_touch(uint64_t base, uint64_t size)
+{
+    bool any = false;
+    for (struct queue *queue = busy; queue; queue = queue->next_busy) {
+        if (touches(queue, base, size)) {
+            want(queue, queue->submitted);
+            any = true;
+        }
+    }
+    if (any)
+        progress();
 }

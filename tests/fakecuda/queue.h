@@ -41,5 +41,6 @@ void queue_finish(struct queue *queue, uint64_t count);
 struct queue *queue_after_all_of(const struct context *context); /* a new one, done when the work so far is */
 void queue_finish_all_of(const struct context *context);         /* NULL for every context */
 bool queue_any_touches(uint64_t base, uint64_t size);
+void queue_hurry_all_that_touch(uint64_t base, uint64_t size);
 
 #endif

@@ -246,6 +246,9 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
         for (size_t i = 0; i < count; i++)
             TRY(check_access(ranges_find(&mappings, at), &wanted[i]));
     }
+    /* Work that was queued while the memory was out of reach could have run by now, and must not escape its fault. */
+    if (!range_is_accessible(address, size, false))
+        queue_hurry_all_that_touch(address, size);
     for (uint64_t at = address; at < address + size; at += ranges_find(&mappings, at)->size) {
         for (size_t i = 0; i < count; i++)
             ranges_find(&mappings, at)->access[gpu_of_ordinal(wanted[i].location.id)] = wanted[i].flags;

@@ -577,6 +577,11 @@ uint64_t fake_calls(pid_t pid, const char *call)
     return CONTROL(fakecuda_calls)(pid, call);
 }
 
+struct fakecuda_copied fake_bytes_copied(pid_t pid)
+{
+    return CONTROL(fakecuda_bytes_copied)(pid);
+}
+
 uint64_t fake_bytes_in_use(int gpu)
 {
     return CONTROL(fakecuda_bytes_in_use)(gpu);

@@ -81,6 +81,7 @@ void fake_set(enum fakecuda_setting setting, uint64_t value);
 void fake_inject(struct fakecuda_fault fault);
 uint64_t fake_clear_faults(void);
 uint64_t fake_calls(pid_t pid, const char *call);
+struct fakecuda_copied fake_bytes_copied(pid_t pid);
 uint64_t fake_bytes_in_use(int gpu);
 unsigned fake_contexts(int gpu);
 void fake_late_fill(void *to, unsigned char value, size_t size);
