@@ -6,15 +6,12 @@
  * then reads `used`; the process raises `used` and then reads `allowed`. So either the daemon counts an allocation, or
  * the process sees that it has to ask for it.
  *
- * The process makes the page, as a small memfd with ACCOUNT_SEALS, and passes it to each run of the daemon.
+ * The process makes the page, as proto/page.h says, and passes it to each run of the daemon.
  */
 #pragma once
 
-#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdint.h>
-
-#define ACCOUNT_SEALS (F_SEAL_SHRINK | F_SEAL_GROW)
 
 /* Larger than any GPU. A size beyond it is counted as this, and refused, so that no sum overflows. */
 #define MAX_COUNT (UINT64_C(1) << 47)

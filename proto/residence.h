@@ -5,7 +5,7 @@
  * The reader alone decides when to unmap, and the daemon frees nothing until it has heard of that. What each side reads
  * here therefore only guides its choices, and may be out of date or, from a broken client, false.
  *
- * The reader makes the page, as a small memfd with PAGE_SEALS, and passes it to each run of the daemon.
+ * The reader makes the page, as proto/page.h says, and passes it to each run of the daemon.
  */
 #pragma once
 

@@ -31,7 +31,7 @@ static const struct ticket_hooks ticket_hooks = {
 
 /* They make no driver call. */
 static int (*const constructors[])(gpupool *pool, struct error *err) = {
-    deferrals_new, shares_new, opens_new, attachments_new, upkeep_new, bundles_new, channels_new};
+    deferrals_new, shares_new, opens_new, attachments_new, upkeep_new, residences_new, bundles_new, channels_new};
 
 struct destroy_callback {
     struct list link;
@@ -80,6 +80,7 @@ static void context_free(gpupool *pool)
     background_stop(pool);
     channels_free(pool);
     bundles_free(pool);
+    residences_free(pool);
     if (pool->allocators)
         end_allocators(pool);
     if (pool->connection && pool->connection->welcome) {

@@ -1,36 +1,18 @@
 #include "client/preload/account.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/random.h>
-#include <unistd.h>
 
 #include "client/lib/session/background.h"
-#include "client/lib/session/fork.h"
+#include "client/lib/session/page.h"
 
 #define REOPEN_INTERVAL_NS NS_PER_S
 
 struct account *_Atomic accounts[MAX_GPUS];
 
-static bool make_page(struct account *account)
-{
-    fork_defer();
-    int fd = account->page_fd = fd_track(memfd_create("gpupool-account", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    fork_allow();
-    if (fd < 0 || ftruncate(fd, sizeof(*account->page)) < 0 || fcntl(fd, F_ADD_SEALS, ACCOUNT_SEALS) < 0)
-        return false;
-
-    void *page = mmap(NULL, sizeof(*account->page), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    account->page = page != MAP_FAILED ? page : NULL;
-    return account->page != NULL;
-}
-
 static void account_free(struct account *account)
 {
-    if (account->page)
-        munmap(account->page, sizeof(*account->page));
-    fd_close(account->page_fd);
+    page_free(account->page, sizeof(*account->page), account->page_fd);
     free(account);
 }
 
@@ -40,6 +22,7 @@ struct account *account_make(CUdevice device)
     struct account *account, *earlier = NULL;
     size_t size;
     CUuuid uuid;
+    struct error ignored;
 
     if ((unsigned)device >= MAX_GPUS || REAL(cuDeviceGetUuid_v2)(&uuid, device) != CUDA_SUCCESS ||
         REAL(cuDeviceTotalMem_v2)(&size, device) != CUDA_SUCCESS || !(account = malloc(sizeof(*account))))
@@ -47,7 +30,8 @@ struct account *account_make(CUdevice device)
     membership_note_cuda_use();
     *account = (struct account){.device = device, .gpu_size = size, .lock = PTHREAD_MUTEX_INITIALIZER};
     memcpy(account->uuid.bytes, uuid.bytes, sizeof(uuid.bytes));
-    if (make_page(account) && getrandom(&account->key, sizeof(account->key), 0) > 0) {
+    account->page = page_new("gpupool-account", sizeof(*account->page), &account->page_fd, &ignored);
+    if (account->page && getrandom(&account->key, sizeof(account->key), 0) > 0) {
         account->page->limit = job_limit(size);
         if (atomic_compare_exchange_strong(&accounts[device], &earlier, account))
             return account;

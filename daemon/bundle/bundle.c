@@ -8,7 +8,10 @@
 #include <unistd.h>
 
 #include "daemon/bundle/draft.h"
+#include "daemon/bundle/eviction.h"
+#include "daemon/bundle/host_copy.h"
 #include "daemon/bundle/move.h"
+#include "daemon/bundle/wake.h"
 #include "daemon/core/closer.h"
 #include "daemon/log.h"
 #include "proto/bundle_limits.h"
@@ -52,6 +55,7 @@ int bundle_new(struct title *title, uint64_t id, const struct bundle_settings *s
         return error_no_heap(err);
     *bundle = (struct bundle){.title = title, .tenant = tenant, .settings = *settings, .catalog = -1, .born = now_ns()};
     list_init(&bundle->holders);
+    list_init(&bundle->wakes);
     stay_target_init(&bundle->held, on_stays_ended);
     list_append(&title->bundles, &bundle->title_link);
     map_insert(&title->registry->bundles, &bundle->link, id);
@@ -85,9 +89,15 @@ void bundle_free(struct bundle *bundle)
     struct title *title = bundle->title;
 
     draft_cancel(bundle);
+    eviction_call_off(bundle);
     move_cancel(bundle);
     ledger_erase(title->registry->core->ledger, &bundle->slot);
     drop_catalog(bundle);
+    struct node *host_copy = bundle->host_copy;
+    host_copy_set(bundle, NULL);
+    node_unref(host_copy);
+    pin_unref(bundle->pin);
+    free(bundle->spill_failure);
     node_unref(bundle->node);
     timer_free(bundle->expiry);
     charge_refund(&bundle->object);
@@ -113,18 +123,19 @@ bool bundle_is_held(const struct bundle *bundle)
     return !list_is_empty(&bundle->holders) || bundle->held.n_stays > 0;
 }
 
-bool bundle_is_mappable(const struct bundle *bundle)
+bool bundle_is_whole(const struct bundle *bundle)
 {
-    return bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED && bundle->catalog >= 0 && !bundle->node->absent;
+    return bundle->version != 0 && bundle->catalog >= 0 && !bundle->node->absent;
 }
 
-bool bundle_is_in_use(const struct bundle *bundle)
+struct node *bundle_gpu_node(const struct bundle *bundle)
 {
-    list_for_each(struct holder, holder, &bundle->holders, link) {
-        if (holder->hold.node == bundle->node)
-            return true;
-    }
-    return bundle->held.n_stays > 0;
+    return bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED ? bundle->node : move_target(bundle);
+}
+
+uint64_t bundle_gpu_size(const struct bundle *bundle)
+{
+    return round_up(max_u64(bundle->size, 1), bundle->settings.device->granularity);
 }
 
 static int check_catalog(int fd, uint64_t *size, struct error *err)
@@ -176,7 +187,6 @@ void bundle_demote(struct bundle *bundle, gpupool_bundle_standing standing)
     if (bundle->title->current == bundle)
         bundle->title->current = NULL;
     bundle->standing = standing;
-    move_cancel(bundle);
     bundle_resave(bundle);
     title_advance(bundle->title);
 }
@@ -210,6 +220,7 @@ void bundle_follow_device(struct bundle *bundle)
     struct title *title = bundle->title;
 
     title_advance(title);
+    wakes_advance(bundle);
     if (bundle != title->current || !bundle->node->absent) {
         bundle_settle(bundle);
         return;
@@ -224,10 +235,10 @@ void bundle_follow_device(struct bundle *bundle)
 void bundle_let_go(struct bundle *bundle)
 {
     bundle->last_used = now_ns();
-    if (bundle == bundle->title->current && !bundle_is_held(bundle)) {
+    if (bundle == bundle->title->current && !bundle_is_held(bundle))
         bundle_resave(bundle);
-        if (bundle->settings.spillable)
-            claims_advance(bundle->settings.device);
-    }
+    if (bundle->settings.spillable)
+        claims_advance(bundle->settings.device);
+    evictions_review_soon(bundle_registry(bundle));
     bundle_settle(bundle);
 }

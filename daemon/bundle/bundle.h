@@ -1,7 +1,7 @@
 /*
  * A bundle is one version of a title: a node with the blocks, and a catalog that says where they are.
  *
- *     EMPTY --commit--> LOADED <--load, spill--> READY
+ *     EMPTY --commit--> LOADED <--load, eviction--> READY
  *
  * While it is its title's current version the title keeps it. A draft, and a version that has been replaced or removed,
  * lasts only as long as it has holders or stays.
@@ -12,6 +12,7 @@
 
 #include "daemon/bundle/registry.h"
 #include "daemon/core/claim.h"
+#include "daemon/core/demand.h"
 #include "daemon/core/stay.h"
 #include "daemon/server/access.h"
 
@@ -23,8 +24,17 @@ struct bundle_settings {
     bool replace;
     bool spillable;
     bool commit_ready;
+    bool may_sleep;
     uint64_t ttl_ms; /* 0 for none */
     char source_key[GPUPOOL_MAX_NAME + 1];
+};
+
+/* A bundle's part in an eviction. All zero if it has none. */
+struct victim {
+    struct demand *demand;
+    struct list link; /* in registry->victims */
+    uint64_t asked_at;
+    uint64_t firm_since; /* 0 unless it is firm */
 };
 
 struct bundle {
@@ -38,20 +48,31 @@ struct bundle {
     gpupool_bundle_standing standing;
     bool lost; /* in a restart, or with a driver process; only its readers' mappings are left */
     uint64_t size, n_blocks;
-    struct node *node; /* NULL in a draft that has no memory yet */
-    int catalog;       /* -1 before its commit has begun, and if a restart has lost it */
+    struct node *node;      /* NULL in a draft that has no memory yet */
+    struct node *host_copy; /* of a LOADED one, or NULL */
+    struct pin *pin;        /* of whichever of the two is on the host, or NULL */
+    int catalog;            /* -1 before its commit has begun, and if a restart has lost it */
     uint64_t catalog_size;
     struct list holders;
+    struct list wakes; /* their parts, the oldest first */
     struct stay_target held;
 
     /* A draft's request in progress. */
     uint64_t request;
+    int64_t timeout_ms;
+    bool falls_back; /* to the host, if its GPU has no room */
     struct claim *claim;
     struct sealing *sealing;
 
     struct move *move;
-    uint64_t spill_failed; /* when; 0 if never */
-    uint64_t born, last_used;
+    struct victim victim;
+    uint64_t spill_failed;                 /* when; 0 if never */
+    char *spill_failure;                   /* why, until a spill succeeds; or NULL */
+    uint64_t kept_at;                      /* when its users last kept it from an eviction */
+    uint64_t resident_since;               /* when its present time on the GPU began */
+    uint64_t wanted_since;                 /* when the request arrived that it was loaded for, or 0 */
+    uint64_t switches, switch_ns, load_ns; /* the last is of the latest load */
+    uint64_t born, last_used;              /* for the last, see bundle_use() too */
     struct event *expiry;
     ledger_slot slot;
     struct charge object, catalog_objects, catalog_descriptor;
@@ -77,11 +98,14 @@ gpupool_bundle_state bundle_state(const struct bundle *bundle);
 /* Whether it has a holder or a stay. */
 bool bundle_is_held(const struct bundle *bundle);
 
-/* Whether a new reader could map it now. */
-bool bundle_is_mappable(const struct bundle *bundle);
+/* Whether it is committed, and the daemon has all that a new reader needs. */
+bool bundle_is_whole(const struct bundle *bundle);
 
-/* Whether anyone has its present node mapped, or is being sent it. */
-bool bundle_is_in_use(const struct bundle *bundle);
+/* Its node on its GPU, which a load may still be filling; or NULL. */
+struct node *bundle_gpu_node(const struct bundle *bundle);
+
+/* What it takes there. The GPU has been available. */
+uint64_t bundle_gpu_size(const struct bundle *bundle);
 
 /* Checks and charges a catalog, and takes the descriptor on success. A `restored` one counts even beyond the quota. */
 int bundle_set_catalog(struct bundle *bundle, int fd, bool restored, struct error *err);

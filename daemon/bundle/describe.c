@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/bundle/residence.h"
+#include "daemon/bundle/wake.h"
 #include "daemon/server/reply.h"
 
 static void send_bundle_reply(struct session *session, uint64_t request, struct reply *reply, Wire__BundleReply *body)
@@ -40,11 +42,14 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     info.ttl_ms = settings->ttl_ms;
     info.age_ms = excess(now, bundle->born) / NS_PER_MS;
     info.idle_ms = bundle_is_held(bundle) ? 0 : excess(now, bundle->last_used) / NS_PER_MS;
+    info.host_copy_bytes = bundle->host_copy ? bundle->host_copy->size : 0;
+    info.switches = bundle->switches;
+    info.switch_ns = bundle->switch_ns;
     return info;
 }
 
 static void send_grant(struct session *session, uint64_t request, struct bundle *bundle, struct node *node,
-                       bool catalog)
+                       bool catalog, bool asleep)
 {
     struct reply reply = {REPLY_INIT};
     struct described_memory described;
@@ -53,6 +58,7 @@ static void send_grant(struct session *session, uint64_t request, struct bundle 
     Wire__BundleReply body = WIRE__BUNDLE_REPLY__INIT;
 
     grant.info = &info;
+    grant.asleep = asleep;
     if (node)
         grant.memory = memory_describe(node, &reply, &described);
     if (catalog) {
@@ -66,12 +72,13 @@ static void send_grant(struct session *session, uint64_t request, struct bundle 
 
 void describe_grant(struct holder *holder, uint64_t request, bool memory, bool catalog)
 {
-    send_grant(holder->hold.session, request, holder->bundle, memory ? holder->hold.node : NULL, catalog);
+    send_grant(holder->hold.session, request, holder->bundle, memory ? holder->hold.node : NULL, catalog,
+               reader_is_asleep(holder));
 }
 
 void describe_catalog(struct session *session, uint64_t request, struct bundle *bundle)
 {
-    send_grant(session, request, bundle, NULL, true);
+    send_grant(session, request, bundle, NULL, true, false);
 }
 
 void describe_answer(struct session *session, uint64_t request, const struct error *err)
@@ -80,6 +87,39 @@ void describe_answer(struct session *session, uint64_t request, const struct err
         reply_error(session, request, err);
     else
         reply_ok(session, request);
+}
+
+void describe_nodes(struct session *session, uint64_t request, uint64_t *ids, size_t n)
+{
+    Wire__BundleNodes nodes = WIRE__BUNDLE_NODES__INIT;
+    Wire__BundleReply body = WIRE__BUNDLE_REPLY__INIT;
+
+    nodes.ids = ids;
+    nodes.n_ids = n;
+    body.body_case = WIRE__BUNDLE_REPLY__BODY_NODES;
+    body.nodes = &nodes;
+    send_bundle_reply(session, request, &(struct reply){REPLY_INIT}, &body);
+}
+
+void describe_memory(struct holder *reader, uint64_t request)
+{
+    struct reply reply = {REPLY_INIT};
+    struct described_memory described;
+    Wire__BundleReply body = WIRE__BUNDLE_REPLY__INIT;
+
+    body.body_case = WIRE__BUNDLE_REPLY__BODY_MEMORY;
+    body.memory = memory_describe(reader->hold.node, &reply, &described);
+    send_bundle_reply(reader->hold.session, request, &reply, &body);
+}
+
+void describe_ask(struct session *session)
+{
+    Wire__Empty empty = WIRE__EMPTY__INIT;
+    Wire__Event event = WIRE__EVENT__INIT;
+
+    event.body_case = WIRE__EVENT__BODY_ASKED;
+    event.asked = &empty;
+    event_send(session, &event);
 }
 
 static Wire__BundleEvent reader_news(const struct holder *reader)
@@ -135,6 +175,7 @@ int describe_news(const struct request *request, struct error *err)
 struct listed_holder {
     Wire__BundleHolder message;
     struct session *session;
+    const struct holder *holder;
 };
 
 /* Each array has room for the most there could be. */
@@ -171,12 +212,28 @@ static Wire__BundleHolder session_as_holder(struct session *session, const struc
     Wire__BundleHolder message = WIRE__BUNDLE_HOLDER__INIT;
 
     message.uid = session->peer.uid;
+    message.state = WIRE__HOLDER_STATE__HOLDER_ASLEEP;
     if (asker->admin || asker->uid == session->peer.uid) {
         message.pid = (uint32_t)session->peer.pid;
         message.label = session->label;
         message.command = session->command;
     }
     return message;
+}
+
+static void add_holder(Wire__BundleHolder *message, const struct holder *holder)
+{
+    uint64_t now = now_ns(), waiting_since = wakes_oldest(holder);
+    bool is_waiting = waiting_since != NEVER;
+
+    message->references++;
+    message->waiting_ms = max_u64(message->waiting_ms, excess(now, waiting_since) / NS_PER_MS);
+    if (message->state == WIRE__HOLDER_STATE__HOLDER_SILENT || reader_is_silent(holder, now))
+        message->state = WIRE__HOLDER_STATE__HOLDER_SILENT;
+    else if (!reader_is_asleep(holder) && (!is_waiting || bundle_state(holder->bundle) == GPUPOOL_BUNDLE_LOADED))
+        message->state = WIRE__HOLDER_STATE__HOLDER_AWAKE;
+    else if (is_waiting && message->state != WIRE__HOLDER_STATE__HOLDER_AWAKE)
+        message->state = WIRE__HOLDER_STATE__HOLDER_WAITING;
 }
 
 /* One entry for each session, however often it has the bundle open. */
@@ -187,7 +244,7 @@ static void list_holders(struct listing *listing, const struct bundle *bundle, W
 
     info->holders = listing->holder_pointers + listing->n_holders;
     list_for_each(struct holder, holder, &bundle->holders, link)
-        holders[n++].session = holder->hold.session;
+        holders[n++] = (struct listed_holder){.session = holder->hold.session, .holder = holder};
     listing->n_holders += n;
     qsort(holders, n, sizeof(*holders), compare_holders);
     for (size_t i = 0; i < n; i++) {
@@ -195,7 +252,7 @@ static void list_holders(struct listing *listing, const struct bundle *bundle, W
             holders[i].message = session_as_holder(holders[i].session, listing->asker);
             info->holders[info->n_holders++] = &holders[i].message;
         }
-        info->holders[info->n_holders - 1]->references++;
+        add_holder(info->holders[info->n_holders - 1], holders[i].holder);
     }
 }
 

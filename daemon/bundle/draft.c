@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/backend/host.h"
+#include "daemon/bundle/move.h"
 #include "proto/bundle_limits.h"
 
 /* Sealing scans the node's pages, so it runs on the host's worker. It may outlive the draft. */
@@ -72,11 +73,38 @@ static struct error explain_refusal(const struct bundle *draft, const struct err
     bool on_gpu = device->gpu != NULL;
     struct error err = *cause;
 
-    if ((err.status == GPUPOOL_E_NO_MEMORY || err.status == GPUPOOL_E_QUOTA) && old && old->node->device == device &&
-        !(on_gpu && draft->settings.commit_ready))
+    if (is_lack_of_room(&err) && old && old->node->device == device && !(on_gpu && draft->settings.commit_ready))
         error_append(&err, "; version %" PRIu64 " keeps its %s until the commit, so remove it first%s", old->version,
                      size_text(old->node->size).chars, on_gpu ? ", spill it, or commit the new one as READY" : "");
     return err;
+}
+
+static bool may_sleep(const struct bundle_settings *settings)
+{
+    return settings->may_sleep && settings->spillable && settings->kind == NODE_VMM && !settings->commit_ready;
+}
+
+static void on_claimed(void *arg, struct node *node, const struct error *err);
+
+static int claim_memory(struct bundle *draft, enum node_kind kind, struct error *err)
+{
+    const struct bundle_settings *settings = &draft->settings;
+
+    draft->falls_back = kind != NODE_HOST && may_sleep(settings);
+    struct claim_spec spec = {
+        .device = kind == NODE_HOST ? bundle_registry(draft)->core->devices[0] : settings->device,
+        .tenant = draft->tenant,
+        .asker = draft_author(draft)->hold.session,
+        .kind = kind,
+        .use = NODE_BUNDLE,
+        .min_size = max_u64(draft->size, 1),
+        .timeout_ms = draft->falls_back ? 0 : draft->timeout_ms,
+        .sealable = kind == NODE_HOST,
+        .after_frees = true, /* a killed loader's node, for one */
+        .done = on_claimed,
+        .arg = draft,
+    };
+    return claim_start(&spec, &draft->claim, err);
 }
 
 static void on_claimed(void *arg, struct node *node, const struct error *err)
@@ -90,7 +118,8 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
     if (!node) {
         struct error refusal = explain_refusal(draft, err);
 
-        hooks->answer(author->hold.session, draft->request, &refusal);
+        if (!draft->falls_back || !is_lack_of_room(err) || claim_memory(draft, NODE_HOST, &refusal) != 0)
+            hooks->answer(author->hold.session, draft->request, &refusal);
         return;
     }
     draft->node = node;
@@ -107,7 +136,6 @@ int draft_allocate(struct holder *author, uint64_t request, uint64_t size, uint6
                    struct error *err)
 {
     struct bundle *draft = author->bundle;
-    struct core *core = bundle_registry(draft)->core;
     const struct bundle_settings *settings = &draft->settings;
 
     if (draft->version != 0 || draft->catalog >= 0)
@@ -125,22 +153,8 @@ int draft_allocate(struct holder *author, uint64_t request, uint64_t size, uint6
     draft->request = request;
     draft->size = size;
     draft->n_blocks = n_blocks;
-
-    enum node_kind kind = settings->commit_ready ? NODE_HOST : settings->kind;
-    struct claim_spec spec = {
-        .device = kind == NODE_HOST ? core->devices[0] : settings->device,
-        .tenant = draft->tenant,
-        .asker = author->hold.session,
-        .kind = kind,
-        .use = NODE_BUNDLE,
-        .min_size = max_u64(size, 1),
-        .timeout_ms = timeout_ms,
-        .sealable = kind == NODE_HOST,
-        .after_frees = true, /* a killed loader's node, for one */
-        .done = on_claimed,
-        .arg = draft,
-    };
-    return claim_start(&spec, &draft->claim, err);
+    draft->timeout_ms = timeout_ms;
+    return claim_memory(draft, settings->commit_ready ? NODE_HOST : settings->kind, err);
 }
 
 /* The bundle's own record comes last: that one write is the commit, as far as a restart can tell. */
@@ -163,7 +177,11 @@ static int publish(struct bundle *bundle, struct error *err)
     if (title->current && !bundle->settings.replace)
         return draft_name_taken(title, err);
     bundle->version = title->last_version + 1;
-    bundle->born = bundle->last_used = now_ns();
+    bundle->born = bundle->last_used = bundle->resident_since = now_ns();
+    if (bundle->node->kind == NODE_HOST && may_sleep(&bundle->settings)) {
+        node_unref(draft_author(bundle)->hold.node);
+        draft_author(bundle)->hold.node = NULL;
+    }
 
     int rc = persist(bundle, err);
     if (rc != 0) {

@@ -4,7 +4,11 @@
 
 #include "daemon/bundle/describe.h"
 #include "daemon/bundle/draft.h"
+#include "daemon/bundle/eviction.h"
+#include "daemon/bundle/host_copy.h"
 #include "daemon/bundle/records.h"
+#include "daemon/bundle/sleep_handlers.h"
+#include "daemon/bundle/victims.h"
 #include "daemon/server/reply.h"
 #include "proto/object_name.h"
 
@@ -33,6 +37,7 @@ static int read_settings(const struct request *request, const Wire__BundleSettin
         .replace = given->replace,
         .spillable = given->spillable,
         .commit_ready = given->commit_ready,
+        .may_sleep = given->may_sleep,
         .ttl_ms = min_u64(given->ttl_ms, INT64_MAX),
     };
 
@@ -88,6 +93,7 @@ static int handle_open(struct registry *registry, struct request *request, const
         .other_than = open->other_than,
         .no_load = open->no_load,
         .catalog_only = open->catalog_only,
+        .may_sleep = open->may_sleep,
         .timeout_ms = open->timeout_ms,
         .alloc_timeout_ms = open->alloc_timeout_ms,
     };
@@ -191,6 +197,16 @@ static int bundles_handle(void *state, struct request *request, struct error *er
         return handle_list(registry, request, message->list, err);
     case WIRE__BUNDLE_REQUEST__BODY_CHECK:
         return describe_news(request, err);
+    case WIRE__BUNDLE_REQUEST__BODY_WATCH:
+        return handle_watch(request, message->watch, err);
+    case WIRE__BUNDLE_REQUEST__BODY_UNMAPPED:
+        return handle_unmapped(request, message->unmapped);
+    case WIRE__BUNDLE_REQUEST__BODY_WAKE:
+        return handle_wake(request, message->wake, err);
+    case WIRE__BUNDLE_REQUEST__BODY_MAP:
+        return handle_map(request, message->map, err);
+    case WIRE__BUNDLE_REQUEST__BODY_FILLED:
+        return handle_filled(request, message->filled, err);
     default:
         return error_set(err, GPUPOOL_E_PROTOCOL, "this daemon does not know that bundle request; upgrade it");
     }
@@ -203,6 +219,8 @@ static int bundles_start(struct server *server, void **state, struct error *err)
         .show = describe_catalog,
         .answer = describe_answer,
         .tell = describe_tell,
+        .show_nodes = describe_nodes,
+        .ask = describe_ask,
         .save_bundle = bundle_record_save,
         .save_reader = bundle_record_save_reader,
     };
@@ -210,9 +228,8 @@ static int bundles_start(struct server *server, void **state, struct error *err)
     if (!bundles)
         return error_no_heap(err);
     bundles->server = server;
-    registry_init(&bundles->registry, server->core, hooks);
     *state = bundles;
-    return 0;
+    return registry_init(&bundles->registry, server->core, hooks, err);
 }
 
 static void bundles_stop(void *state)
@@ -232,9 +249,24 @@ static void bundles_restored(void *state)
     bundle_records_restored(&((struct bundles *)state)->registry);
 }
 
-static void bundles_make_room(void *state, struct device *device, struct tenant *tenant, uint64_t bytes)
+static void bundles_make_room(void *state, struct demand *demand)
 {
-    registry_make_room(&((struct bundles *)state)->registry, device, tenant, bytes);
+    struct registry *registry = &((struct bundles *)state)->registry;
+
+    if (demand->device->gpu)
+        victims_choose(registry, demand);
+    else
+        host_copies_make_room(registry, demand);
+}
+
+static void bundles_spare_victims(void *state, struct demand *demand)
+{
+    evictions_end_all(&((struct bundles *)state)->registry, demand);
+}
+
+static void bundles_explain(void *state, const struct refusal *refusal, struct error *err)
+{
+    victims_explain(&((struct bundles *)state)->registry, refusal, err);
 }
 
 static void bundles_device_changed(void *state, struct device *device)
@@ -250,7 +282,7 @@ static int bundles_find_target(void *state, uint64_t id, const struct peer *aske
     struct bundle *bundle = map_get(&((struct bundles *)state)->registry.bundles, id, struct bundle, link);
 
     /* Whoever may not read it does not learn its name from the error either. */
-    if (!bundle || !bundle_is_mappable(bundle) || bundle->move ||
+    if (!bundle || !bundle_is_whole(bundle) || bundle_state(bundle) != GPUPOOL_BUNDLE_LOADED ||
         (asker && access_check(&bundle->settings.access, asker, ACCESS_READ, "open", "bundle", "", err) != 0))
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "no bundle that is loaded, and that this user may read, has this id");
@@ -269,6 +301,8 @@ const struct feature bundle_feature = {
     .restore = bundles_restore,
     .restored = bundles_restored,
     .make_room = bundles_make_room,
+    .spare_victims = bundles_spare_victims,
+    .explain_bundles = bundles_explain,
     .device_changed = bundles_device_changed,
     .find_target = bundles_find_target,
 };

@@ -5,7 +5,10 @@
 #include <string.h>
 
 #include "daemon/bundle/draft.h"
+#include "daemon/bundle/eviction.h"
 #include "daemon/bundle/move.h"
+#include "daemon/bundle/residence.h"
+#include "daemon/bundle/wake.h"
 
 /* What may become of an intent, besides 0 and the statuses. */
 enum {
@@ -16,17 +19,26 @@ enum {
 struct waiting {
     struct intent intent;
     struct event *timer;
-    bool expired;
-    bool for_move;          /* it waits for a load or a spill, which its timeout does not cover */
-    uint64_t room_deadline; /* from its first need of a load; 0 before that, or if it does not wait for room */
+    uint64_t deadline; /* of its timeout */
+
+    /* It may wait for a load or a spill, which its timeout does not cover. */
+    uint64_t for_move;      /* the bundle's id, or 0 */
+    uint64_t moving_since;  /* its first need of one; 0 before that */
+    uint64_t room_deadline; /* 0 if it does not wait for room */
     struct error failure;   /* of that move, if the status is not 0 */
+    struct demand demand;   /* of a spill */
 };
 
 static void stop_waiting(struct holder *holder)
 {
-    if (holder->waiting)
-        timer_free(holder->waiting->timer);
-    free(holder->waiting);
+    struct waiting *waiting = holder->waiting;
+
+    if (!waiting)
+        return;
+    if (waiting->demand.device)
+        demand_withdraw(&waiting->demand);
+    timer_free(waiting->timer);
+    free(waiting);
     holder->waiting = NULL;
 }
 
@@ -35,6 +47,9 @@ static void holder_end(struct hold *hold, enum hold_end how)
     struct holder *holder = container_of(hold, struct holder, hold);
     struct bundle *bundle = holder->bundle;
 
+    reader_unwatch(holder);
+    if (bundle)
+        wakes_forget(holder);
     if (hold->node && how != HOLD_RELEASED)
         hold->node->tainted = true;
     node_unref(hold->node);
@@ -63,19 +78,20 @@ static void attach(struct holder *holder, struct bundle *bundle, struct node *no
     bundle_settle(bundle);
 }
 
-static int become_reader(struct holder *holder, struct bundle *bundle, struct error *err)
+/* Without a node, it begins asleep. */
+static int become_reader(struct holder *holder, struct bundle *bundle, struct node *node, struct error *err)
 {
     const struct registry_hooks *hooks = &holder->title->registry->hooks;
 
-    attach(holder, bundle, node_ref(bundle->node));
-    if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED && bundle->move) {
-        move_cancel(bundle);
-        title_advance(bundle->title);
-    }
+    attach(holder, bundle, node ? node_ref(node) : NULL);
+    if (node)
+        eviction_call_off(bundle);
+    else
+        title_advance(bundle->title); /* perhaps nobody else wants it loaded */
 
     int rc = hooks->save_reader(holder, err);
     if (rc == 0)
-        hooks->grant(holder, hold_id(&holder->hold), true, true);
+        hooks->grant(holder, hold_id(&holder->hold), node != NULL, true);
     return rc;
 }
 
@@ -130,21 +146,38 @@ static int try_create(struct holder *holder, struct error *err)
     return become_author(holder, err);
 }
 
-/* Openers share one load, which waits for room as long as the least patient of them. */
+static bool has_expired(const struct holder *holder)
+{
+    return now_ns() >= holder->waiting->deadline;
+}
+
+static bool may_sleep(const struct holder *holder, const struct bundle *bundle)
+{
+    return holder->waiting->intent.may_sleep && bundle->settings.spillable && bundle->settings.kind == NODE_VMM;
+}
+
 static int await_load(struct holder *holder, struct bundle *bundle, struct error *err)
 {
     struct waiting *waiting = holder->waiting;
+    int64_t timeout_ms = may_sleep(holder, bundle) ? 0 : waiting->intent.alloc_timeout_ms;
 
-    if (waiting->room_deadline == 0 && waiting->intent.alloc_timeout_ms != 0)
-        waiting->room_deadline = deadline_after(waiting->intent.alloc_timeout_ms);
-    if (move_may_wait_beyond(bundle, waiting->room_deadline)) {
-        move_cancel(bundle);
-        title_advance(bundle->title);
+    if (waiting->moving_since == 0) {
+        waiting->room_deadline = timeout_ms == 0 ? 0 : deadline_after(timeout_ms);
+        waiting->moving_since = timeout_ms > 0 && waiting->room_deadline != NEVER
+                                    ? waiting->room_deadline - (uint64_t)timeout_ms * NS_PER_MS
+                                    : now_ns();
     }
-
-    int rc = bundle->move ? 0 : move_load(bundle, holder->hold.session, waiting->room_deadline, err);
-    waiting->for_move = true;
-    return rc != 0 ? rc : KEEP_WAITING;
+    struct load load = {
+        .asker = holder->hold.session, .arrived = waiting->moving_since, .deadline = waiting->room_deadline};
+    int rc = move_load(bundle, &load, err);
+    if (rc != 0)
+        return rc;
+    waiting->for_move = bundle_id(bundle);
+    if (now_ns() < waiting->room_deadline || !move_refuse_to_wait(bundle, &load.asker->peer, err))
+        return KEEP_WAITING;
+    if (may_sleep(holder, bundle))
+        return become_reader(holder, bundle, NULL, err);
+    return timeout_ms == 0 ? (int)err->status : error_append(err, " (waited %" PRId64 " ms)", timeout_ms);
 }
 
 /* The answer is never "not found", on which the caller would load the bundle again. */
@@ -152,7 +185,7 @@ static int await_device(const struct holder *holder, const struct bundle *bundle
 {
     const struct device *device = bundle->settings.device;
 
-    if (!holder->waiting->expired)
+    if (!has_expired(holder))
         return KEEP_WAITING;
     return error_set(err, GPUPOOL_E_NO_DEVICE, "bundle '%s' is kept, but its GPU, the daemon's %s, is unavailable: %s",
                      holder->title->name, device->name, device->unavailable);
@@ -174,7 +207,7 @@ static int try_read(struct holder *holder, struct bundle *bundle, struct error *
     if (!on_host && !device_is_available(bundle->settings.device))
         return await_device(holder, bundle, err);
     if (bundle_state(bundle) == GPUPOOL_BUNDLE_LOADED || intent->no_load)
-        return become_reader(holder, bundle, err);
+        return become_reader(holder, bundle, bundle->node, err);
     return await_load(holder, bundle, err);
 }
 
@@ -201,13 +234,12 @@ static int give_up(const struct holder *holder, bool may_create, struct error *e
     return error_append(err, " (waited %" PRId64 " ms)", intent->timeout_ms);
 }
 
-/* Only the current version can be loaded onto its GPU. */
 static int try_open_exactly(struct holder *holder, struct error *err)
 {
     struct title *title = holder->title;
     struct bundle *bundle = map_get(&title->registry->bundles, holder->waiting->intent.id, struct bundle, link);
 
-    if (!bundle || bundle->title != title || (bundle != title->current && !bundle_is_mappable(bundle)))
+    if (!bundle || bundle->title != title || (bundle != title->current && !bundle_is_whole(bundle)))
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "that version of bundle '%s' is gone: it was replaced or removed and nobody held it, or it "
                          "did not survive a restart of the daemon",
@@ -238,7 +270,7 @@ static int try_open(struct holder *holder, struct error *err)
     bool may_create = intent->kind == INTENT_OPEN_OR_CREATE && peer->uid == title->owner;
     if (may_create && !title_draft(title))
         return become_author(holder, err);
-    return holder->waiting->expired ? give_up(holder, may_create, err) : KEEP_WAITING;
+    return has_expired(holder) ? give_up(holder, may_create, err) : KEEP_WAITING;
 }
 
 static int refuse_open_spill(const struct bundle *bundle, const struct peer *asker, struct error *err)
@@ -246,19 +278,24 @@ static int refuse_open_spill(const struct bundle *bundle, const struct peer *ask
     enum {
         MOST_NAMED = 4
     };
+    uint64_t now = now_ns();
+    /* If all are asleep now, one of them has woken meanwhile, or has work that goes on. */
+    enum activity least = bundle_use(bundle, now).activity > ACTIVITY_ASLEEP ? ACTIVITY_BUSY : ACTIVITY_ASLEEP;
     size_t n = 0;
 
-    error_format(err, "bundle '%s' cannot be spilled until it has been closed by", bundle->title->name);
+    error_format(err, "bundle '%s' cannot be spilled until it has been closed or put to sleep by", bundle->title->name);
     error_with_status(err, GPUPOOL_E_DENIED);
     list_for_each(struct holder, reader, &bundle->holders, link) {
         const struct session *session = reader->hold.session;
 
-        if (reader->hold.node != bundle->node || n++ >= MOST_NAMED)
+        if (reader_activity(reader, now) < least || n++ >= MOST_NAMED)
             continue;
         if (asker->admin || asker->uid == session->peer.uid)
             error_append(err, "%s %s", n > 1 ? "," : "", session_name(session).chars);
         else
             error_append(err, "%s a process of uid %u", n > 1 ? "," : "", session->peer.uid);
+        if (reader_activity(reader, now) == ACTIVITY_SILENT)
+            error_append(err, " (which does not answer)");
     }
     if (n > MOST_NAMED)
         error_append(err, " and %zu more", n - MOST_NAMED);
@@ -284,22 +321,42 @@ static int try_spill(struct holder *holder, struct error *err)
                          title->name);
     if (bundle_state(bundle) == GPUPOOL_BUNDLE_READY)
         return 0;
-    if (bundle_is_in_use(bundle))
+
+    struct waiting *waiting = holder->waiting;
+    if (waiting->moving_since == 0)
+        waiting->moving_since = now_ns();
+    enum activity activity = bundle_use(bundle, now_ns()).activity;
+    if (activity > ACTIVITY_ASLEEP || (activity == ACTIVITY_ASLEEP && bundle->kept_at > waiting->moving_since))
         return refuse_open_spill(bundle, peer, err);
-    rc = bundle->move ? 0 : move_spill(bundle, err);
-    holder->waiting->for_move = true;
+    waiting->for_move = bundle_id(bundle);
+    if (bundle->victim.demand)
+        return KEEP_WAITING;
+    /* It may have begun on a version that has been replaced since. */
+    if (waiting->demand.device)
+        demand_withdraw(&waiting->demand);
+    waiting->demand = (struct demand){.device = bundle->settings.device, .arrived = waiting->moving_since};
+    rc = eviction_begin(bundle, &waiting->demand, false, err);
     return rc != 0 ? rc : KEEP_WAITING;
+}
+
+static int take_failure(struct holder *holder, struct error *err)
+{
+    struct waiting *waiting = holder->waiting;
+    struct bundle *bundle = map_get(&holder->title->registry->bundles, waiting->for_move, struct bundle, link);
+
+    *err = waiting->failure;
+    if (bundle && is_lack_of_room(err) && may_sleep(holder, bundle))
+        return become_reader(holder, bundle, NULL, err);
+    return (int)err->status;
 }
 
 static int try_intent(struct holder *holder, struct error *err)
 {
     struct waiting *waiting = holder->waiting;
 
-    waiting->for_move = false;
-    if (waiting->failure.status != GPUPOOL_OK) {
-        *err = waiting->failure;
-        return (int)err->status;
-    }
+    if (waiting->failure.status != GPUPOOL_OK)
+        return take_failure(holder, err);
+    waiting->for_move = 0;
     if (waiting->intent.kind == INTENT_CREATE)
         return try_create(holder, err);
     return waiting->intent.kind == INTENT_SPILL ? try_spill(holder, err) : try_open(holder, err);
@@ -307,11 +364,18 @@ static int try_intent(struct holder *holder, struct error *err)
 
 void waiter_advance(struct holder *waiter)
 {
+    uint64_t began = now_ns();
     struct error err;
     int rc = try_intent(waiter, &err);
 
-    if (rc == KEEP_WAITING)
+    if (rc == KEEP_WAITING) {
+        const struct waiting *waiting = waiter->waiting;
+        uint64_t deadline = waiting->for_move != 0 ? waiting->room_deadline : waiting->deadline;
+
+        /* If that has passed during this look, the next must still come. */
+        timer_set(waiting->timer, deadline > began ? deadline : NEVER);
         return;
+    }
     if (rc == 0 && waiter->bundle) {
         stop_waiting(waiter);
         return;
@@ -323,23 +387,28 @@ void waiter_advance(struct holder *waiter)
     hold_end(&waiter->hold, HOLD_RELEASED);
 }
 
-void waiters_fail_move(struct title *title, uint64_t room_deadline, const struct error *err)
+void waiters_fail_move(struct bundle *bundle, uint64_t room_deadline, const struct error *err)
 {
     uint64_t tried_until = max_u64(room_deadline, now_ns());
 
-    list_for_each(struct holder, waiter, &title->waiters, link) {
-        if (waiter->waiting->for_move && waiter->waiting->room_deadline <= tried_until)
+    list_for_each(struct holder, waiter, &bundle->title->waiters, link) {
+        if (waiter->waiting->for_move == bundle_id(bundle) && waiter->waiting->room_deadline <= tried_until)
             waiter->waiting->failure = *err;
     }
 }
 
+bool waiters_want(const struct bundle *bundle)
+{
+    list_for_each(struct holder, waiter, &bundle->title->waiters, link)
+        if (waiter->waiting->for_move == bundle_id(bundle))
+            return true;
+    return false;
+}
+
 static void on_timeout(evutil_socket_t fd, short what, void *arg)
 {
-    struct holder *waiter = arg;
-
     (void)fd, (void)what;
-    waiter->waiting->expired = true;
-    title_advance(waiter->title);
+    title_advance(((struct holder *)arg)->title);
 }
 
 static struct holder *holder_new(struct title *title, struct session *session, uint64_t id)
@@ -361,13 +430,10 @@ static int start_waiting(struct holder *holder, const struct intent *intent, str
         return error_no_heap(err);
     holder->waiting = waiting;
     waiting->intent = *intent;
-    waiting->expired = intent->timeout_ms == 0;
-    if (intent->timeout_ms > 0) {
-        waiting->timer = evtimer_new(holder->title->registry->core->loop, on_timeout, holder);
-        if (!waiting->timer)
-            return error_no_heap(err);
-        timer_set(waiting->timer, deadline_after(intent->timeout_ms));
-    }
+    waiting->deadline = deadline_after(intent->timeout_ms);
+    waiting->timer = evtimer_new(holder->title->registry->core->loop, on_timeout, holder);
+    if (!waiting->timer)
+        return error_no_heap(err);
     list_append(&holder->title->waiters, &holder->link);
     return 0;
 }

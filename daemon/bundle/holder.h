@@ -6,6 +6,7 @@
 
 #include "daemon/bundle/bundle.h"
 #include "daemon/core/hold.h"
+#include "proto/residence.h"
 
 enum intent_kind {
     INTENT_OPEN,
@@ -21,7 +22,7 @@ struct intent {
     uint64_t other_than;                   /* so does the bundle with this id */
     uint64_t id;                           /* if not 0, only the version with this id will do */
     struct device *device;                 /* where the bundle must belong, or NULL */
-    bool no_load, catalog_only;
+    bool no_load, catalog_only, may_sleep;
     int64_t timeout_ms, alloc_timeout_ms;
     struct bundle_settings settings; /* of the draft; its kind is chosen as it begins */
     gpupool_sharing sharing;
@@ -31,12 +32,21 @@ struct intent {
 };
 
 struct holder {
-    struct hold hold; /* hold.node is a reference of its own */
+    struct hold hold; /* hold.node is a reference of its own; a reader has none after unmapping in its sleep */
     struct title *title;
     struct bundle *bundle; /* NULL while it waits */
     struct list link;      /* in title->waiters or bundle->holders */
     struct charge charge;
     struct waiting *waiting;
+
+    /* Of a reader that has slept. See residence.h. */
+    struct residence_page *page;
+    struct charge page_charge;
+    enum residence_ask ask; /* these two as last written there */
+    uint32_t ask_number;
+    uint64_t unheard_since;
+    unsigned n_granted;  /* of its wakes */
+    bool has_stray_node; /* it has a node mapped that is not the bundle's */
 };
 
 extern const struct hold_type holder_type;
@@ -49,10 +59,13 @@ int waiter_start(struct title *title, struct session *session, uint64_t id, cons
 void waiter_advance(struct holder *waiter);
 
 /*
- * The current bundle could not be moved: those who waited for that fail with the reason. Whoever would wait for room
- * beyond `room_deadline` tries again instead.
+ * The bundle could not be moved: those who waited for that fail with the reason. Whoever would wait for room beyond
+ * `room_deadline` tries again instead.
  */
-void waiters_fail_move(struct title *title, uint64_t room_deadline, const struct error *err);
+void waiters_fail_move(struct bundle *bundle, uint64_t room_deadline, const struct error *err);
+
+/* Whether any of them waits for the bundle to be moved. */
+bool waiters_want(const struct bundle *bundle);
 
 /* A reader or an author of an earlier run. Takes the reference to the node, also on failure. */
 bool reader_restore(struct bundle *bundle, struct node *node, struct session *session, uint64_t id, ledger_slot slot);

@@ -3,7 +3,9 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "daemon/bundle/holder.h"
+#include "daemon/bundle/eviction.h"
+#include "daemon/bundle/host_copy.h"
+#include "daemon/bundle/wake.h"
 #include "daemon/core/recovery.h"
 #include "daemon/log.h"
 
@@ -12,8 +14,10 @@ struct move {
     bool spill;
     struct device *gpu;
     struct claim *claim;
-    uint64_t room_deadline; /* of the claim; 0 if it does not wait */
+    uint64_t arrived, room_deadline; /* of the claim */
     struct node *from, *to;
+    struct pin *pin;
+    uint64_t copy_began;
 
     struct task task;
     atomic_bool cancelled;
@@ -22,20 +26,18 @@ struct move {
 
 static void move_free(struct move *move)
 {
-    if (move->spill)
-        move->gpu->spilling -= move->from->size;
+    pin_unref(move->pin);
     node_unref(move->from);
     node_unref(move->to);
-    /* After a load too: it may have waiters no longer, and so be the next to be spilled. */
+    /* After a load too: it may have waiters no longer, and so be the next to be evicted. */
     claims_advance(move->gpu);
     free(move);
 }
 
-void move_note_failed_spill(struct bundle *bundle, uint64_t now, const struct error *err)
+static void tell_askers(struct bundle *bundle)
 {
-    bundle->spill_failed = now;
-    log_warning("bundle '%s' of uid %u stays on %s: %s", bundle->title->name, bundle->title->owner,
-                bundle->settings.device->name, err->text);
+    title_advance(bundle->title);
+    wakes_advance(bundle);
 }
 
 static int explain(const struct bundle *bundle, bool spill, const struct error *cause, struct error *err)
@@ -55,38 +57,66 @@ static void move_end(struct move *move, const struct error *failure)
         bundle->move = NULL;
         if (failure) {
             struct error err;
+            uint64_t tried_until = move->to || move->spill ? NEVER : move->room_deadline;
 
             explain(bundle, move->spill, failure, &err);
-            waiters_fail_move(bundle->title, move->to ? NEVER : move->room_deadline, &err);
+            waiters_fail_move(bundle, tried_until, &err);
             if (move->spill)
-                move_note_failed_spill(bundle, now_ns(), failure);
+                eviction_note_failure(bundle, failure);
+            else
+                wakes_fail_load(bundle, tried_until, &err);
         }
-        title_advance(bundle->title);
+        tell_askers(bundle);
+        evictions_review_soon(bundle_registry(bundle));
         bundle_settle(bundle);
     }
     move_free(move);
 }
 
-/* The old node leaves the ledger only with the move's reference, when the record no longer names it. */
-static int swap_nodes(struct move *move, struct error *err)
+static void count_copy(const struct move *move)
 {
     struct bundle *bundle = move->bundle;
+    uint64_t now = now_ns(), took = now - move->copy_began;
+
+    bundle->switch_ns += took;
+    move->gpu->switch_ns += took;
+    if (move->spill) {
+        free(bundle->spill_failure);
+        bundle->spill_failure = NULL;
+        return;
+    }
+    bundle->switches++;
+    move->gpu->switches++;
+    bundle->load_ns = took;
+    bundle->last_used = bundle->resident_since = now;
+    bundle->wanted_since = move->arrived;
+}
+
+/* A node that the bundle does not keep leaves the ledger with the move's reference, when no record names it. */
+static int give_node(struct move *move, struct error *err)
+{
+    struct bundle *bundle = move->bundle;
+    bool keeps_both = move->spill || bundle->settings.spillable;
     int rc = node_store(move->to, err);
     if (rc != 0)
         return rc;
 
-    bundle->node = move->to;
-    if (!move->spill)
-        bundle->last_used = now_ns();
+    bundle->node = move->spill ? move->from : move->to;
+    host_copy_set(bundle, move->spill ? move->to : keeps_both ? move->from : NULL);
     rc = bundle_registry(bundle)->hooks.save_bundle(bundle, err);
     if (rc != 0) {
         bundle->node = move->from;
+        host_copy_set(bundle, NULL);
         return rc;
     }
     node_ref(move->to);
-    node_unref(move->from);
-    log_info("%s bundle '%s' of uid %u (%s) %s %s", move->spill ? "spilled" : "loaded", bundle->title->name,
-             bundle->title->owner, size_text(bundle->size).chars, move->spill ? "from" : "onto", move->gpu->name);
+    if (!keeps_both)
+        node_unref(move->from);
+    /* Models that take turns would fill the log. */
+    if (move->spill || bundle->switches == 0)
+        log_info("%s bundle '%s' of uid %u (%s) %s %s", move->spill ? "spilled" : "loaded", bundle->title->name,
+                 bundle->title->owner, size_text(bundle->size).chars, move->spill ? "from" : "onto", move->gpu->name);
+    count_copy(move);
     return 0;
 }
 
@@ -110,7 +140,7 @@ static void move_done(struct task *task)
         driver_losses(gpu->driver, err);
         move->copy.status = (int)err->status;
     }
-    bool failed = move->bundle && (move->copy.status != 0 || swap_nodes(move, err) != 0);
+    bool failed = move->bundle && (move->copy.status != 0 || give_node(move, err) != 0);
     move_end(move, failed ? err : NULL);
     recovery_notice_loss(gpu);
 }
@@ -125,6 +155,8 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
         return;
     }
     move->to = node;
+    move->pin = move->spill ? NULL : pin_get(move->bundle);
+    move->copy_began = now_ns();
 
     const struct node *on_gpu = move->spill ? move->from : move->to;
     const struct node *on_host = move->spill ? move->to : move->from;
@@ -135,12 +167,20 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
         .node = on_gpu->in_driver,
         .host_fd = on_host->backing.handle.fd,
         .size = move->bundle->size,
+        .pin_as = move->pin ? node_id(on_host) : 0,
     };
     move->task = (struct task){.step = move_step, .done = move_done, .lengthy = true};
     worker_submit(move->gpu->worker, &move->task);
+    tell_askers(move->bundle);
 }
 
-static int move_start(struct bundle *bundle, struct claim_spec spec, uint64_t room_deadline, struct error *err)
+static void on_waiting(void *arg, const char *why)
+{
+    (void)why;
+    tell_askers(((struct move *)arg)->bundle);
+}
+
+static int move_start(struct bundle *bundle, struct claim_spec spec, struct error *err)
 {
     if (device_check(bundle->settings.device, err) != 0)
         return explain(bundle, spec.kind == NODE_HOST, err, err);
@@ -151,14 +191,13 @@ static int move_start(struct bundle *bundle, struct claim_spec spec, uint64_t ro
     move->bundle = bundle;
     move->spill = spec.kind == NODE_HOST;
     move->gpu = bundle->settings.device;
-    move->room_deadline = room_deadline;
+    move->arrived = spec.arrived;
 
-    spec.timeout_ms =
-        room_deadline == NEVER ? -1 : (int64_t)(round_up(excess(room_deadline, now_ns()), NS_PER_MS) / NS_PER_MS);
     spec.tenant = bundle->tenant;
     spec.use = NODE_BUNDLE;
     spec.min_size = max_u64(bundle->size, 1);
     spec.done = on_claimed;
+    spec.waits = on_waiting;
     spec.arg = move;
     if (claim_start(&spec, &move->claim, err) != 0) {
         int rc = explain(bundle, move->spill, err, err);
@@ -166,8 +205,6 @@ static int move_start(struct bundle *bundle, struct claim_spec spec, uint64_t ro
         return rc;
     }
     move->from = node_ref(bundle->node);
-    if (move->spill)
-        move->gpu->spilling += move->from->size;
     bundle->move = move;
     bundle_settle(bundle);
     return 0;
@@ -177,23 +214,52 @@ int move_spill(struct bundle *bundle, struct error *err)
 {
     struct device *host = bundle_registry(bundle)->core->devices[0];
 
-    return move_start(bundle, (struct claim_spec){.device = host, .kind = NODE_HOST, .sealable = true}, 0, err);
+    return move_start(bundle, (struct claim_spec){.device = host, .kind = NODE_HOST, .sealable = true}, err);
 }
 
-int move_load(struct bundle *bundle, const struct session *asker, uint64_t room_deadline, struct error *err)
+int move_load(struct bundle *bundle, const struct load *load, struct error *err)
 {
+    uint64_t left_ms = round_up(min_u64(excess(load->deadline, now_ns()), INT64_MAX), NS_PER_MS) / NS_PER_MS;
     struct claim_spec spec = {
         .device = bundle->settings.device,
         .kind = bundle->settings.kind,
-        .asker = asker,
+        .asker = load->asker,
+        .arrived = load->arrived,
+        .timeout_ms = load->deadline == NEVER ? -1 : (int64_t)left_ms,
+        .waited_ms = excess(excess(load->deadline, load->arrived) / NS_PER_MS, left_ms),
         .after_frees = true,
+        .is_wake = load->is_wake,
+        .is_nested = load->is_nested,
+        .is_part = load->is_part,
     };
-    return move_start(bundle, spec, room_deadline, err);
+
+    if (bundle->move && bundle->move->claim)
+        claim_join(bundle->move->claim, &spec);
+    int rc = bundle->move ? 0 : move_start(bundle, spec, err);
+    if (rc == 0) {
+        bundle->move->arrived = min_u64(bundle->move->arrived, load->arrived);
+        bundle->move->room_deadline = max_u64(bundle->move->room_deadline, load->deadline);
+    }
+    return rc;
 }
 
-bool move_may_wait_beyond(const struct bundle *bundle, uint64_t room_deadline)
+bool move_refuse_to_wait(const struct bundle *bundle, const struct peer *asker, struct error *err)
 {
-    return bundle->move && bundle->move->claim && bundle->move->room_deadline > room_deadline;
+    if (!bundle->move->claim || !claim_explain_wait(bundle->move->claim, asker, err))
+        return false;
+    bundle->settings.device->refusals++;
+    explain(bundle, false, err, err);
+    return true;
+}
+
+bool move_is_stalled(const struct bundle *bundle, uint64_t now)
+{
+    return bundle->move && bundle->move->claim && claim_is_stalled(bundle->move->claim, now);
+}
+
+struct node *move_target(const struct bundle *bundle)
+{
+    return bundle->move && !bundle->move->spill ? bundle->move->to : NULL;
 }
 
 void move_cancel(struct bundle *bundle)

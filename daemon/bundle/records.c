@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/bundle/host_copy.h"
 #include "daemon/log.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
@@ -32,7 +33,7 @@ int bundle_record_save(struct bundle *bundle, struct error *err)
     Wire__BundleSaved saved = WIRE__BUNDLE_SAVED__INIT;
     Wire__BundleRecord body = WIRE__BUNDLE_RECORD__INIT;
     Wire__Record record = record_of(&body);
-    Wire__Node node;
+    Wire__Node node, host_copy;
 
     saved.id = bundle_id(bundle);
     saved.name = (char *)bundle->title->name;
@@ -45,6 +46,7 @@ int bundle_record_save(struct bundle *bundle, struct error *err)
     saved.device = uuid_to_wire(&settings->device->uuid);
     saved.kind = (Wire__Kind)settings->kind;
     saved.node = describe_if_any(bundle->node, &node);
+    saved.host_copy = describe_if_any(bundle->host_copy, &host_copy);
     saved.size = bundle->size;
     saved.n_blocks = bundle->n_blocks;
     saved.spillable = settings->spillable;
@@ -55,6 +57,7 @@ int bundle_record_save(struct bundle *bundle, struct error *err)
     saved.lost = bundle->lost;
     saved.replace = settings->replace;
     saved.commit_ready = settings->commit_ready;
+    saved.may_sleep = settings->may_sleep;
     body.body_case = WIRE__BUNDLE_RECORD__BODY_BUNDLE;
     body.bundle = &saved;
     return record_write(bundle_registry(bundle)->core, &bundle->slot, &record, err);
@@ -83,6 +86,7 @@ static int read_settings(struct server *server, const Wire__BundleSaved *saved, 
         .replace = saved->replace,
         .spillable = saved->spillable,
         .commit_ready = saved->commit_ready,
+        .may_sleep = saved->may_sleep,
         .ttl_ms = saved->ttl_ms,
     };
     snprintf(out->source_key, sizeof(out->source_key), "%s", saved->source_key);
@@ -112,6 +116,18 @@ static int read_node(struct server *server, const Wire__BundleSaved *saved, cons
     }
     *out = node;
     return 0;
+}
+
+/* The bundle is whole without it. */
+static void restore_host_copy(struct server *server, struct bundle *bundle, const Wire__Node *saved)
+{
+    struct node *copy = record_restore_node(server, saved, NODE_BUNDLE);
+
+    if (copy && copy->kind == NODE_HOST && !copy->absent && copy->size >= bundle->size &&
+        copy->tenant == bundle->tenant && bundle->node->kind == NODE_VMM && bundle->settings.spillable)
+        host_copy_set(bundle, copy);
+    else
+        node_unref(copy);
 }
 
 #define IN_RESTART(why) "the daemon's restart, as " why
@@ -188,6 +204,9 @@ static int restore_bundle(struct server *server, struct registry *registry, cons
     bundle->n_blocks = saved->n_blocks;
     bundle->born = saved->committed_ns;
     bundle->last_used = min_u64(saved->last_used_ns, registry->started);
+    bundle->resident_since = registry->started;
+    if (bundle->version != 0 && saved->host_copy)
+        restore_host_copy(server, bundle, saved->host_copy);
     if (bundle->version == 0)
         charge_force(&bundle->catalog_descriptor, bundle->tenant, RESOURCE_DESCRIPTORS, 1);
     else if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
@@ -211,7 +230,8 @@ static bool restore_reader(struct server *server, struct registry *registry, con
                reader_restore(bundle, bundle->node ? node_ref(bundle->node) : NULL, session, record->hold, slot);
 
     struct node *node = record_restore_node(server, saved->node, NODE_BUNDLE);
-    return node && reader_restore(bundle, node, session, record->hold, slot);
+    bool has_unmapped = !saved->node && bundle->settings.kind == NODE_VMM;
+    return (node || has_unmapped) && reader_restore(bundle, node, session, record->hold, slot);
 }
 
 bool bundle_record_restore(struct server *server, struct registry *registry, const Wire__Record *record,

@@ -4,16 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/bundle/holder.h"
+#include "daemon/bundle/eviction.h"
 #include "daemon/bundle/move.h"
+#include "daemon/bundle/wake.h"
 
-/* A bundle that could not be spilled is passed over for this long, or a claim would ask for it again without end. */
-#define SPILL_RETRY_NS NS_PER_S
-
-void registry_init(struct registry *registry, struct core *core, struct registry_hooks hooks)
+int registry_init(struct registry *registry, struct core *core, struct registry_hooks hooks, struct error *err)
 {
     *registry = (struct registry){.core = core, .hooks = hooks, .started = now_ns()};
     list_init(&registry->titles);
+    return evictions_init(registry, err);
 }
 
 static int title_compare(const void *left, const void *right)
@@ -40,36 +39,7 @@ void registry_clear(struct registry *registry)
     map_clear(&registry->bundles);
     list_for_each_safe(struct title, title, &registry->titles, link)
         title_free(title);
-}
-
-static bool may_spill(const struct bundle *bundle, uint64_t now)
-{
-    return bundle->settings.spillable && bundle == bundle->title->current && !bundle->move &&
-           !bundle_is_in_use(bundle) && (!bundle->spill_failed || now - bundle->spill_failed > SPILL_RETRY_NS);
-}
-
-void registry_make_room(struct registry *registry, struct device *device, const struct tenant *tenant, uint64_t bytes)
-{
-    uint64_t now = now_ns();
-
-    while (device->gpu && device_is_available(device)) {
-        struct bundle *oldest = NULL;
-        uint64_t leaving = 0;
-        struct error err;
-
-        map_for_each(struct bundle, bundle, &registry->bundles, link) {
-            if (!bundle->node || bundle->node->device != device || (tenant && bundle->tenant != tenant))
-                continue;
-            if (bundle->move)
-                leaving += bundle->node->size;
-            if (may_spill(bundle, now) && (!oldest || bundle->last_used < oldest->last_used))
-                oldest = bundle;
-        }
-        if (!oldest || leaving >= bytes)
-            return;
-        if (move_spill(oldest, &err) != 0)
-            move_note_failed_spill(oldest, now, &err);
-    }
+    timer_free(registry->review);
 }
 
 struct title *title_find(struct registry *registry, uid_t owner, const char *name)
@@ -86,14 +56,14 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
     (void)fd, (void)what;
     list_for_each_safe(struct holder, waiter, &title->waiters, link)
         waiter_advance(waiter);
-    if (!list_is_empty(&title->waiters))
-        return;
-    /* Nobody wants it loaded any more. */
-    if (title->current && bundle_state(title->current) == GPUPOOL_BUNDLE_READY) {
-        move_cancel(title->current);
-        bundle_settle(title->current);
+    list_for_each_safe(struct bundle, bundle, &title->bundles, title_link) {
+        if (bundle->move && bundle_state(bundle) == GPUPOOL_BUNDLE_READY && !wakes_want(bundle) &&
+            !waiters_want(bundle)) {
+            move_cancel(bundle);
+            bundle_settle(bundle);
+        }
     }
-    if (list_is_empty(&title->bundles) && !title->loss)
+    if (list_is_empty(&title->waiters) && list_is_empty(&title->bundles) && !title->loss)
         title_free(title);
 }
 

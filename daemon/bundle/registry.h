@@ -22,6 +22,10 @@ struct registry_hooks {
     void (*answer)(struct session *session, uint64_t request, const struct error *err);
     /* The name of a reader's bundle has changed hands. */
     void (*tell)(struct holder *reader);
+    /* Answers a wake with the ids of its bundles' nodes. */
+    void (*show_nodes)(struct session *session, uint64_t request, uint64_t *ids, size_t n);
+    /* What is asked of one of the session's readers has changed. */
+    void (*ask)(struct session *session);
     /* These write the restart record. Writing a slot that exists cannot run out of room. */
     int (*save_bundle)(struct bundle *bundle, struct error *err);
     int (*save_reader)(struct holder *reader, struct error *err);
@@ -30,10 +34,13 @@ struct registry_hooks {
 struct registry {
     struct core *core;
     struct registry_hooks hooks;
-    void *tree;         /* of titles, for tsearch() */
-    struct list titles; /* the same */
-    struct map bundles; /* by id, drafts too */
+    void *tree;          /* of titles, for tsearch() */
+    struct list titles;  /* the same */
+    struct map bundles;  /* by id, drafts too */
+    struct list victims; /* bundles; these two are eviction.c's */
+    struct event *review;
     uint64_t started;
+    uint64_t last_arrival; /* of a wake */
 };
 
 struct title {
@@ -49,13 +56,10 @@ struct title {
     struct event *advance;
 };
 
-void registry_init(struct registry *registry, struct core *core, struct registry_hooks hooks);
+int registry_init(struct registry *registry, struct core *core, struct registry_hooks hooks, struct error *err);
 
 /* Frees every bundle and title. No holder is left. */
 void registry_clear(struct registry *registry);
-
-/* Spills spillable bundles that nobody has open, least recently used first. See core_hooks.make_room. */
-void registry_make_room(struct registry *registry, struct device *device, const struct tenant *tenant, uint64_t bytes);
 
 struct title *title_find(struct registry *registry, uid_t owner, const char *name);
 

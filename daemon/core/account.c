@@ -1,44 +1,8 @@
 #include "daemon/core/account.h"
 
-#include <fcntl.h>
-#include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
 
 #include "proto/account.h"
-
-/* One page, which the kernel may make a huge one. */
-#define LARGEST_FILE (2 * MIB)
-
-/*
- * Touching the page of any other file could block, or raise SIGBUS. And the event loop's munmap() may be what frees the
- * file, which takes long for a large one. Only a memfd has seals, so they come first.
- */
-static bool is_small_sealed_memfd(int fd)
-{
-    int seals = fcntl(fd, F_GET_SEALS);
-    struct statfs system;
-    struct stat file;
-
-    if (seals < 0 || (seals & ACCOUNT_SEALS) != ACCOUNT_SEALS || fstatfs(fd, &system) < 0 ||
-        system.f_type != TMPFS_MAGIC || fstat(fd, &file) < 0)
-        return false;
-    uint64_t size = (uint64_t)file.st_size, allocated = (uint64_t)file.st_blocks * S_BLKSIZE;
-    return size >= sizeof(struct account_page) && max_u64(size, allocated) <= LARGEST_FILE;
-}
-
-int account_map_page(int fd, struct account_page **out, struct error *err)
-{
-    if (!is_small_sealed_memfd(fd))
-        return error_set(err, GPUPOOL_E_PROTOCOL, "an account's page must be a small memfd whose size is sealed");
-
-    void *page = mmap(NULL, sizeof(**out), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (page == MAP_FAILED)
-        return error_errno(err, "cannot map an account's page");
-    *out = page;
-    return 0;
-}
 
 static void set_charge(struct account *account, uint64_t charged)
 {

@@ -38,9 +38,6 @@ struct pledge {
     uint64_t floor; /* once it is granted, what the account will use with them */
 };
 
-/* Borrows the descriptor. */
-int account_map_page(int fd, struct account_page **out, struct error *err);
-
 /* The caller has set the session, the key, the page, is_for_process and changed(). It begins with no charge. */
 void account_begin(struct account *account, struct budget *budget);
 void account_end(struct account *account);

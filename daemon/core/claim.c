@@ -21,6 +21,7 @@ static void claim_free(struct claim *claim)
 {
     list_remove(&claim->link);
     recall_cancel(claim->recall);
+    demand_withdraw(&claim->demand);
     growth_cancel(claim->growth);
     probe_cancel(&claim->probe);
     charge_refund(&claim->descriptor);
@@ -70,15 +71,19 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
         finish(list_pop(&ended, struct claim, link));
 }
 
-/* Lets each waiting claim recall, spill and ask the driver once more. */
+/* Lets each waiting claim recall, evict and ask the driver once more. */
 static void on_retry(evutil_socket_t fd, short what, void *arg)
 {
     struct device *device = arg;
+    uint64_t now = now_ns();
 
     (void)fd, (void)what;
-    list_for_each(struct claim, claim, &device->claims, link)
-        if (claim->waiting && !claim->recall && !claim->growth && claim->deadline > now_ns())
-            claim->efforts = (struct efforts){.asked_offers = true};
+    list_for_each(struct claim, claim, &device->claims, link) {
+        if (!claim->waiting || claim->recall || claim->growth || claim->deadline <= now)
+            continue;
+        claim->efforts = (struct efforts){.asked_offers = true};
+        claim->demand.tried_since = now;
+    }
     claims_advance(device);
 }
 
@@ -111,7 +116,12 @@ static uint64_t time_of_arrival(const struct claim_spec *spec)
 
     if (spec->pledge && spec->pledge->reserves)
         return spec->budget->job->arrived;
-    return now - min_u64(spec->waited_ms, most_ms) * NS_PER_MS;
+    return spec->arrived != 0 ? spec->arrived : now - min_u64(spec->waited_ms, most_ms) * NS_PER_MS;
+}
+
+static uint64_t deadline_of(const struct claim_spec *spec)
+{
+    return spec->timeout_ms == 0 ? 0 : deadline_after(spec->timeout_ms);
 }
 
 static void take_place(struct claim *claim)
@@ -129,6 +139,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     struct refusal refusal = {.device = device,
                               .tenant = spec->tenant,
                               .budget = spec->budget,
+                              .reader = spec->asker ? spec->asker->peer.uid : spec->tenant->uid,
                               .admin = spec->asker && spec->asker->peer.admin,
                               .size = spec->min_size};
 
@@ -158,9 +169,10 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     claim->refusal = refusal;
     claim->asker = spec->asker ? session_id(spec->asker) : 0;
     claim->arrived = time_of_arrival(spec);
-    claim->deadline = spec->timeout_ms == 0 ? 0 : deadline_after(spec->timeout_ms);
+    claim->deadline = deadline_of(spec);
     claim->is_patient = spec->timeout_ms != 0 || spec->will_wait;
     claim->capacity = UINT64_MAX;
+    claim->demand = (struct demand){.device = device, .tried_since = now_ns()};
     list_init(&claim->probe.link);
     if (spec->driver_refused) {
         claim->frees_awaited = device->frees_finished;
@@ -183,6 +195,47 @@ void claim_cancel(struct claim *claim)
     node_unref(claim->node);
     claim_free(claim);
     claims_advance(device);
+}
+
+void claim_join(struct claim *claim, const struct claim_spec *other)
+{
+    uint64_t arrived = time_of_arrival(other), deadline = deadline_of(other);
+
+    if (arrived < claim->arrived) {
+        claim->arrived = arrived;
+        list_remove(&claim->link);
+        take_place(claim);
+    }
+    if (deadline > claim->deadline) {
+        claim->deadline = deadline;
+        claim->spec.timeout_ms = other->timeout_ms;
+        claim->spec.waited_ms = other->waited_ms;
+        claim->is_patient = true;
+    }
+    claim->spec.is_wake &= other->is_wake;
+    claim->spec.is_nested |= other->is_nested;
+    claim->spec.is_part |= other->is_part;
+    claims_advance(claim->spec.device);
+}
+
+bool claim_explain_wait(const struct claim *claim, const struct peer *reader, struct error *out)
+{
+    struct refusal refusal = claim->refusal;
+
+    if (!claim->waiting)
+        return false;
+    refusal.reader = reader->uid;
+    refusal.admin = reader->admin;
+    claim_describe_refusal(claim, &refusal, NULL, out);
+    return true;
+}
+
+bool claim_is_stalled(const struct claim *claim, uint64_t now)
+{
+    const struct demand *demand = &claim->demand;
+    uint64_t pause_ns = demand->device->core->config->switch_after_ms * NS_PER_MS;
+
+    return claim->waiting && (!demand->has_prospect || (demand->gave_up_at && now - demand->gave_up_at < pause_ns));
 }
 
 size_t claims_waiting(const struct device *device)

@@ -1,7 +1,7 @@
 /*
  * A claim is a request for a node. Each device keeps its claims in a line, in order of arrival. A claim takes an idle
  * node if one fits, and otherwise has the device's worker make one. If there is no room, the daemon frees idle nodes,
- * recalls empty leases, spills bundles and tries the least size that the claim accepts. Only then does the claim wait,
+ * recalls empty leases, evicts bundles and tries the least size that the claim accepts. Only then does the claim wait,
  * if it has a timeout, or get refused. turn.h says which claims may go ahead of one that waits.
  *
  * A claim with a pledge asks for room alone, which a job then fills from the driver itself. It is served in the same
@@ -12,6 +12,7 @@
 #include "daemon/core/node.h"
 
 struct budget;
+struct peer;
 struct pledge;
 
 struct claim_spec {
@@ -27,11 +28,17 @@ struct claim_spec {
     uint64_t max_size; /* no larger idle node is lent; raised to the rounded min_size; 0 for twice `size` */
     int64_t timeout_ms;
     uint64_t waited_ms;  /* how long the asker was in line before it left for a moment */
+    uint64_t arrived;    /* if not 0, when that was. The daemon's own clock needs none of a client's word */
     uint32_t thread;     /* of the asker, or 0 */
     bool will_wait;      /* if this is refused, the asker comes back with a timeout */
     bool sealable;       /* see struct backing */
     bool after_frees;    /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
     bool driver_refused; /* the driver has just refused the job this much */
+
+    /* For the load of a bundle. See turn.c. */
+    bool is_wake;   /* what its asker holds does not let it pass a waiter */
+    bool is_nested; /* its asker keeps another bundle awake meanwhile */
+    bool is_part;   /* of a wake of several bundles, which it will not evict */
 
     /*
      * Called once, from the event loop and never from within claim_start(), unless the claim is cancelled first. It
@@ -49,6 +56,15 @@ struct claim;
 /* Refuses at once what could never fit. */
 int claim_start(const struct claim_spec *spec, struct claim **out, struct error *err);
 void claim_cancel(struct claim *claim); /* accepts NULL */
+
+/* Another asker wants the same node. The claim takes the earlier place, the later deadline, and the rights of both. */
+void claim_join(struct claim *claim, const struct claim_spec *other);
+
+/* If it is waiting, sets the refusal that it would get now, as `reader` may see it. */
+bool claim_explain_wait(const struct claim *claim, const struct peer *reader, struct error *out);
+
+/* Whether it waits, and nobody can tell that it will get its room. */
+bool claim_is_stalled(const struct claim *claim, uint64_t now);
 
 /* Schedules a pass over the device's line. Call it after any change that may let a claim go on. */
 void claims_advance(struct device *device);

@@ -201,7 +201,8 @@ static bool nothing_is_stuck(const struct device *device, struct error *why)
         has_waiter_ahead |= claim->waiting;
         if (claim->growth || claim->allowance == 0)
             continue;
-        REQUIRE(claim->recall || claim->check == CHECKING || claim->waiting || device_is_busy || promised > 0);
+        REQUIRE(claim->recall || !list_is_empty(&claim->probe.link) || claim->waiting || device_is_busy ||
+                promised > 0);
         REQUIRE(!has_idle_node_for(claim));
         REQUIRE(!could_grow(claim, promised));
         promised += claim->need;

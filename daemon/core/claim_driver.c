@@ -23,6 +23,7 @@ static void on_probed(struct probe *probe, uint64_t free_bytes, const struct err
     struct claim *claim = container_of(probe, struct claim, probe);
     uint64_t measured = bytes_in_driver(claim->spec.device) + (err ? 0 : free_bytes);
 
+    claims_advance(claim->spec.device);
     if (claim->check != CHECKING) {
         limit_capacity(claim, measured);
         return;
@@ -30,7 +31,6 @@ static void on_probed(struct probe *probe, uint64_t free_bytes, const struct err
     /* A fault in the daemon's own driver process says nothing of the room, and must not stop a job. */
     claim->measured = err && err->status != GPUPOOL_E_NO_MEMORY ? INT64_MAX : measured;
     claim->check = CHECKED;
-    claims_advance(claim->spec.device);
 }
 
 static void probe(struct claim *claim)
@@ -45,6 +45,15 @@ void claim_measure_capacity(struct claim *claim)
     if (claim->capacity == UINT64_MAX)
         claim->capacity = claim->spec.device->reserved;
     probe(claim);
+}
+
+bool claim_measure_shortage(struct claim *claim, uint64_t *out)
+{
+    if (!claim->efforts.probed)
+        claim_measure_capacity(claim);
+    claim->efforts.probed = true;
+    *out = max_u64(1, excess(device_bytes_in_use(claim->spec.device) + claim->need, claim->capacity));
+    return list_is_empty(&claim->probe.link);
 }
 
 /* One that is in use counts too: its job can free it unseen, and a charge outlasts the moment of its grant. */

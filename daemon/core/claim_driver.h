@@ -18,5 +18,8 @@ bool claim_check_driver(struct claim *claim, uint64_t credit, uint64_t *room);
 /* For a waiter that the driver has just refused. Its turns depend on claim->capacity, which this sets by and by. */
 void claim_measure_capacity(struct claim *claim);
 
+/* The driver does not say by how much it is short. Returns false while this measures it, which ends in another pass. */
+bool claim_measure_shortage(struct claim *claim, uint64_t *out);
+
 /* For a claim that the driver has refused: whether its job has so much that it would not fit if all others left. */
 bool claim_is_in_its_own_way(const struct claim *claim);

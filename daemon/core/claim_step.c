@@ -4,9 +4,9 @@
  *  2. stays behind an earlier claim that is waiting, if turn.h says so;
  *  3. takes an idle node that fits;
  *  4. has a new node made, or its pledge granted, if the quota and the device's cap leave room;
- *  5. makes room: it takes back unused charges, retires idle nodes, then recalls empty leases, then spills bundles;
+ *  5. makes room: it takes back unused charges, retires idle nodes, then recalls empty leases, then evicts bundles;
  *  6. waits if it has a timeout, and is otherwise refused.
- * Recalls, spills, frees and new nodes take time. Each starts another pass when it ends, which begins again at 1.
+ * Recalls, evictions, frees and new nodes take time. Each starts another pass when it ends, which begins again at 1.
  *
  * What a job has reserved is counted already, so only the rest of a claim has to find room, or wait its turn.
  */
@@ -21,6 +21,10 @@
 enum {
     MAX_DRIVER_REFUSALS = 6
 };
+
+/* See awaits_late_free(). */
+#define LATE_FREE_NS (250 * NS_PER_MS)
+#define LATE_FREE_STEP_NS NS_PER_MS
 
 static uint64_t device_room(const struct device *device)
 {
@@ -134,22 +138,26 @@ static bool try_recall(struct claim *claim, const struct tenant *tenant)
     return recall_for(claim, tenant, ASK_ALL);
 }
 
-/*
- * Tries the next way to free `bytes`: first a recall, then a spill. It takes only `tenant`'s memory, or anyone's if
- * that is NULL. Returns true while one of them is under way, and false once both have been tried.
- */
-static bool make_room(struct claim *claim, struct tenant *tenant, uint64_t bytes)
+static bool may_wait(const struct claim *claim, const struct line *line)
 {
-    struct device *device = claim->spec.device;
-    const struct core_hooks *hooks = &device->core->hooks;
+    const struct budget *budget = claim->spec.budget;
 
-    if (try_recall(claim, tenant))
-        return true;
-    if (!claim->efforts.spilled && device->spilling == 0) {
-        claim->efforts.spilled = true;
-        hooks->make_room(hooks->arg, device, tenant, bytes);
-    }
-    return device->spilling > 0;
+    return claim->deadline > line->now && !(budget && line->now < budget->job->impatient_until);
+}
+
+/* Takes only `tenant`'s memory, or anyone's if that is NULL. Returns true while some is about to come free. */
+static bool try_evict(struct claim *claim, const struct line *line, const struct tenant *tenant, uint64_t bytes)
+{
+    claim->demand.arrived = claim->arrived;
+    claim->demand.deadline = claim->deadline;
+    claim->demand.can_wait = may_wait(claim, line);
+    return demand_press(&claim->demand, tenant, bytes);
+}
+
+/* Tries the next way to free `bytes`. Returns true while one is under way, and false once all have been tried. */
+static bool make_room(struct claim *claim, const struct line *line, const struct tenant *tenant, uint64_t bytes)
+{
+    return try_recall(claim, tenant) || try_evict(claim, line, tenant, bytes);
 }
 
 /* The reason is in claim->err. */
@@ -159,6 +167,7 @@ static void note_driver_refusal(struct claim *claim)
     struct device *device = spec->device;
 
     claim->efforts.driver_refusals++;
+    claim->efforts.probed = false;
     /* Freeing idle nodes helps when the daemon is short of memory or of descriptors. Any other error is final. */
     if (claim->err.status != GPUPOOL_E_NO_MEMORY && claim->err.status != GPUPOOL_E_LIMIT) {
         claim->ended = true;
@@ -244,13 +253,6 @@ static bool avoid_growing(struct claim *claim)
     return false;
 }
 
-static bool may_wait(const struct claim *claim, const struct line *line)
-{
-    const struct budget *budget = claim->spec.budget;
-
-    return claim->deadline > line->now && !(budget && line->now < budget->job->impatient_until);
-}
-
 void claim_count_refusal(const struct claim_spec *spec, const struct error *err)
 {
     spec->device->refusals++;
@@ -290,15 +292,30 @@ static void tell_wait(struct claim *claim)
     claim->has_told_wait = true;
     for (const struct list *link = claim->link.prev; link != &claim->spec.device->claims; link = link->prev)
         n_ahead++;
-    explain_wait(&claim->refusal, obstacle_of(claim), n_ahead, &why);
+    explain_wait(&claim->refusal, claim->obstacle, n_ahead, &why);
     claim->spec.waits(claim->spec.arg, why.text);
+}
+
+void claim_describe_refusal(const struct claim *claim, const struct refusal *refusal, const struct claim *waiter,
+                            struct error *out)
+{
+    struct error cause = claim->err;
+
+    if (claim->obstacle == OBSTACLE_QUOTA)
+        refuse_for_quota(refusal, out);
+    else if (claim->obstacle == OBSTACLE_DRIVER)
+        refuse_for_driver(refusal, &cause, out);
+    else if (claim->obstacle == OBSTACLE_TURN && waiter)
+        refuse_for_turn(refusal, &waiter->refusal, waiter->asker, out);
+    else
+        refuse_for_cap(refusal, out);
 }
 
 /* For a claim that has found no way to make room, or that has to stay behind `waiter`. */
 static void wait_or_refuse(struct claim *claim, struct line *line, const struct claim *waiter)
 {
-    enum obstacle obstacle = obstacle_of(claim);
-    bool for_driver = obstacle == OBSTACLE_DRIVER;
+    claim->obstacle = obstacle_of(claim);
+    bool for_driver = claim->obstacle == OBSTACLE_DRIVER;
 
     claim->waiting = may_wait(claim, line) &&
                      !(for_driver && (claim->err.status == GPUPOOL_E_LIMIT || claim_is_in_its_own_way(claim)));
@@ -316,22 +333,39 @@ static void wait_or_refuse(struct claim *claim, struct line *line, const struct 
     /* Unused charges take nothing from the driver, so they may still stand. The reason must not count them. */
     if (for_driver)
         budgets_settle(claim->spec.device);
-    struct error cause = claim->err;
-    if (obstacle == OBSTACLE_QUOTA)
-        refuse_for_quota(&claim->refusal, &claim->err);
-    else if (for_driver)
-        refuse_for_driver(&claim->refusal, &cause, &claim->err);
-    else if (obstacle == OBSTACLE_TURN && waiter)
-        refuse_for_turn(&claim->refusal, &waiter->refusal, waiter->asker, &claim->err);
-    else
-        refuse_for_cap(&claim->refusal, &claim->err);
+    claim_describe_refusal(claim, &claim->refusal, waiter, &claim->err);
     refuse(claim, line);
 }
 
 /*
- * The cap has room, but the driver has none, and it does not say how much is missing. So free whatever can be freed,
- * and ask again whenever a free has finished.
+ * systemd has a descriptor of each bundle too, and closes it a moment after the daemon has. So when the driver still
+ * refuses a claim that has had its victims, it asks again for a while before it takes more. Returns true meanwhile.
  */
+static bool awaits_late_free(struct claim *claim, struct line *line, uint64_t room)
+{
+    if (claim->demand.met_at == 0 || line->now > claim->demand.met_at + LATE_FREE_NS)
+        return false;
+    if (line->now < claim->next_try) {
+        timer_set(claim->spec.device->advance, claim->next_try);
+        return true;
+    }
+    claim->next_try = line->now + LATE_FREE_STEP_NS;
+    claim->efforts.driver_refusals = 1;
+    grow(claim, line, room);
+    return true;
+}
+
+/* Returns true while it is measuring how much the driver is short of, or while some memory is about to come free. */
+static bool try_evict_for_driver(struct claim *claim, const struct line *line)
+{
+    uint64_t missing = claim->spec.min_size;
+
+    if (claim->spec.device->bytes[NODE_BUNDLE] > 0 && !claim_measure_shortage(claim, &missing))
+        return true;
+    return try_evict(claim, line, NULL, missing);
+}
+
+/* The cap has room, but the driver has none. So free what is unused, and ask again whenever a free has finished. */
 static void step_after_driver_refusal(struct claim *claim, struct line *line, uint64_t room)
 {
     struct device *device = claim->spec.device;
@@ -342,7 +376,8 @@ static void step_after_driver_refusal(struct claim *claim, struct line *line, ui
         grow(claim, line, room);
     } else if (may_ask && device->bytes[NODE_FREEING] > 0) {
         claim->frees_awaited = device->frees_started - 1;
-    } else if (!(may_ask ? make_room(claim, NULL, claim->spec.min_size) : try_recall(claim, NULL))) {
+    } else if (!awaits_late_free(claim, line, room) && !try_recall(claim, NULL) &&
+               !(may_ask && try_evict_for_driver(claim, line))) {
         wait_or_refuse(claim, line, NULL);
     }
 }
@@ -355,6 +390,7 @@ static bool stays_behind(struct claim *claim, struct line *line)
     if (!waiter && !(may_wait(claim, line) && turns_have_tried(claim, line)))
         return false;
     claim->allowance = 0;
+    demand_withdraw(&claim->demand);
     wait_or_refuse(claim, line, waiter);
     return true;
 }
@@ -417,12 +453,12 @@ static bool seek_room(struct claim *claim, struct line *line)
         return true;
     }
     if (in_quota < claim->need) {
-        if (!claim->recall && !make_room(claim, spec->tenant, claim->need - in_quota))
+        if (!claim->recall && !make_room(claim, line, spec->tenant, claim->need - in_quota))
             wait_or_refuse(claim, line, NULL);
         return false;
     }
 
-    /* The claims ahead are served from the frees and spills under way first, so this one need not wait those out. */
+    /* The claims ahead are served from the frees and evictions under way first, so this one need not wait those out. */
     uint64_t room = device_room(device);
     uint64_t unpromised = excess(room, excess(line->promised, device->bytes[NODE_FREEING] + device->spilling));
     if (claim->recall || (room >= claim->need && avoid_growing(claim))) {
@@ -432,7 +468,7 @@ static bool seek_room(struct claim *claim, struct line *line)
             excess(device->reserved + device->growing + claim->need, device->limit + device->bytes[NODE_FREEING]);
         missing = excess(missing, nodes_retire_idle(device, missing));
         claim->efforts.driver_refusals = 0;
-        if (missing > 0 && !make_room(claim, NULL, missing))
+        if (missing > 0 && !make_room(claim, line, NULL, missing))
             wait_or_refuse(claim, line, NULL);
     } else if (unpromised >= claim->need && device->frees_finished >= claim->frees_awaited) {
         if (claim->efforts.driver_refusals > 0)

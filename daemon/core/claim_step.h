@@ -3,6 +3,7 @@
 
 #include "daemon/core/account.h"
 #include "daemon/core/claim.h"
+#include "daemon/core/demand.h"
 #include "daemon/core/growth.h"
 #include "daemon/core/probe.h"
 #include "daemon/core/recall.h"
@@ -11,7 +12,7 @@
 
 /* What a claim has already tried in order to make room. It is cleared at each retry of a waiting claim. */
 struct efforts {
-    bool asked_offers, recalled, recalled_job, spilled, probed;
+    bool asked_offers, recalled, recalled_job, probed;
     unsigned driver_refusals;
     uint64_t busy_deadline; /* for its recalls; 0 before the first */
 };
@@ -29,7 +30,10 @@ struct claim {
     bool asked_gently, dropped_replaced; /* see avoid_growing(), which does each of these only once */
     uint64_t frees_awaited;              /* no node is made until device->frees_finished has reached this */
     struct efforts efforts;
-    bool waiting;          /* it found no room, or stands behind a claim that found none, and its timeout runs */
+    bool waiting;           /* it found no room, or stands behind a claim that found none, and its timeout runs */
+    enum obstacle obstacle; /* that it last waited for */
+    struct demand demand;
+    uint64_t next_try;     /* see awaits_late_free() */
     struct recall *recall; /* under way, or NULL */
     struct growth *growth; /* under way, or NULL */
     uint64_t growth_size;  /* of the node that `growth` is making */
@@ -64,6 +68,10 @@ struct line {
 
 /* Counts it for the device and the job. */
 void claim_count_refusal(const struct claim_spec *spec, const struct error *err);
+
+/* Words the refusal for claim->obstacle. `waiter` is the claim that it stays behind, or NULL. */
+void claim_describe_refusal(const struct claim *claim, const struct refusal *refusal, const struct claim *waiter,
+                            struct error *out);
 
 /* Takes the claim as far as it can go without blocking. It may end the claim, but neither frees it nor calls done(). */
 void claim_step(struct claim *claim, struct line *line);

@@ -10,9 +10,11 @@
 #include "common/map.h"
 #include "daemon/config/config.h"
 
+struct demand;
 struct device;
 struct job;
 struct recall_spec;
+struct refusal;
 struct session;
 struct tenant;
 
@@ -28,10 +30,13 @@ struct core_hooks {
     /* Ends the session's connection, if it has one, before the session is freed. */
     void (*close)(struct session *session);
     /*
-     * Starts moving memory off a device that is `bytes` short; only `tenant`'s, unless that is NULL. Each move's bytes
-     * count in device->spilling from now until it has ended, well or badly, and then calls claims_advance().
+     * Chooses the demand's victims anew, and starts evicting them. Bytes that are about to come free count in
+     * device->spilling until they have, or will not after all, and claims_advance() is called then.
      */
-    void (*make_room)(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes);
+    void (*make_room)(void *arg, struct demand *demand);
+    void (*spare_victims)(void *arg, struct demand *demand);
+    /* Adds to a refusal what keeps bundles from being evicted. May be NULL. */
+    void (*explain_bundles)(void *arg, const struct refusal *refusal, struct error *err);
     /* A GPU has become available or unavailable, or some of its nodes absent. May be NULL. */
     void (*device_changed)(void *arg, struct device *device);
     /* Its limit has changed. */

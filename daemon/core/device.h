@@ -66,6 +66,11 @@ struct device {
     uint64_t available_since;
     bool listed, left_out; /* by the driver at the last survey; by the config */
     uint64_t n_bundles;    /* that belong on it, wherever their bytes are */
+
+    /* The bundles keep these. See DeviceStats in gpupool.proto. */
+    uint64_t switches, switch_ns, evictions;
+    uint64_t wakes, wake_ns, waiting_wakes;
+    uint64_t host_copy_bytes;
 };
 
 static inline bool device_is_available(const struct device *device)

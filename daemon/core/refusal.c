@@ -29,7 +29,7 @@ static void name_largest_holder(const struct refusal *refusal, const struct tena
     map_for_each(struct session, session, &tenant->core->sessions, link) {
         const struct budget *budget = budget_find(session, refusal->device);
 
-        if (session->tenant != tenant || (tenant != refusal->tenant && !refusal->admin) ||
+        if (session->tenant != tenant || !refusal_may_name(refusal, tenant->uid) ||
             (budget && budget == refusal->budget))
             continue;
         uint64_t bytes = max_u64(session_usage(session, refusal->device).bytes, budget_held(budget));
@@ -52,11 +52,19 @@ static void name_silent(const struct refusal *refusal, struct error *err)
     map_for_each(struct session, session, &refusal->device->core->sessions, link) {
         if (!session->silent || !session_has_mapped(session, refusal->device) || named++ >= 3)
             continue;
-        if (session->tenant == refusal->tenant || refusal->admin)
+        if (refusal_may_name(refusal, session->tenant->uid))
             error_append(err, "; %s did not answer a recall", session_name(session).chars);
         else
             error_append(err, "; a process of uid %u did not answer a recall", session->tenant->uid);
     }
+}
+
+static void explain_bundles(const struct refusal *refusal, struct error *err)
+{
+    const struct core_hooks *hooks = &refusal->device->core->hooks;
+
+    if (hooks->explain_bundles)
+        hooks->explain_bundles(hooks->arg, refusal, err);
 }
 
 static void name_holders(const struct refusal *refusal, struct error *err)
@@ -68,6 +76,7 @@ static void name_holders(const struct refusal *refusal, struct error *err)
         error_append(err, "; jobs take %s (see `gpupoolctl clients`)", size_text(device->bytes[NODE_JOB]).chars);
     if (device->bytes[NODE_BUNDLE] > 0)
         error_append(err, "; bundles take %s (see `gpupoolctl ls`)", size_text(device->bytes[NODE_BUNDLE]).chars);
+    explain_bundles(refusal, err);
     if (device->ticket_bytes > 0)
         error_append(err, "; held tickets keep %s (see `gpupoolctl clients`)", size_text(device->ticket_bytes).chars);
     name_silent(refusal, err);
@@ -86,6 +95,7 @@ static void describe_quota(const struct refusal *refusal, struct error *err)
     error_append(err, "uid %u uses %s of its quota of %s", tenant->uid, size_text(tenant->bytes[device->index]).chars,
                  size_text(tenant_quota(tenant, device)).chars);
     name_largest_holder(refusal, tenant, err);
+    explain_bundles(refusal, err);
 }
 
 static void describe_cap(const struct refusal *refusal, struct error *err)
@@ -166,7 +176,7 @@ int refuse_for_turn(const struct refusal *refusal, const struct refusal *waiter,
 
     begin(refusal, err);
     error_append(err, "the room is kept for an earlier request for %s, by ", size_text(waiter->size).chars);
-    if (session && (waiter->tenant == refusal->tenant || refusal->admin))
+    if (session && refusal_may_name(refusal, session->tenant->uid))
         error_append(err, "%s", session->job ? job_name(session->job).chars : session_name(session).chars);
     else
         error_append(err, "uid %u", waiter->tenant->uid);

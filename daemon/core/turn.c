@@ -128,8 +128,9 @@ static bool concerns(const struct claim *waiter, const struct claim *claim)
 
 bool turns_have_tried(const struct claim *claim, const struct line *line)
 {
+    /* One part of a wake has not tried the room of the other parts. */
     for_each_waiter(waiter, line)
-        if (concerns(waiter, claim) && waiter->spec.min_size <= claim->need)
+        if (concerns(waiter, claim) && waiter->spec.min_size <= claim->need && !waiter->spec.is_part)
             return true;
     return false;
 }
@@ -177,6 +178,10 @@ static bool may_pass(const struct turn *turn, struct claim *claim, uint64_t now)
     /* A refusal can end a program, and the waiter would gain nothing by it yet. */
     if (!can_wait && !turn->is_due)
         return true;
+    /* A server always holds some memory, but the waiter can be waiting for its wake only if that is nested in another.
+     */
+    if (claim->spec.is_wake)
+        return claim->spec.is_nested;
     if (!asker)
         return false;
     if (is_in_the_way(turn, claim, asker))

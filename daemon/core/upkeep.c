@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "daemon/core/demand.h"
 #include "daemon/core/node.h"
 #include "daemon/core/probe.h"
 #include "daemon/core/recall.h"
@@ -25,6 +26,7 @@ struct upkeep {
     bool probing;
     bool recalled; /* since the device was last seen with enough free */
     uint64_t probe_due;
+    struct demand demand;
 };
 
 static uint64_t idle_timeout_ns(const struct device *device)
@@ -96,11 +98,13 @@ static void on_probed(struct probe *probe, uint64_t free_bytes, const struct err
     uint64_t missing = err || core->stopping ? 0 : excess(device->keep_free, free_bytes + device->bytes[NODE_FREEING]);
 
     missing = excess(missing, nodes_retire_idle(device, missing));
-    if (missing > 0) {
+    if (missing > 0)
         recall_start(&(struct recall_spec){.core = core, .device = device});
-        if (upkeep->recalled && device->spilling == 0)
-            core->hooks.make_room(core->hooks.arg, device, NULL, missing);
-    }
+    upkeep->demand.arrived = upkeep->demand.tried_since = now_ns();
+    if (missing > 0 && upkeep->recalled)
+        demand_press(&upkeep->demand, NULL, missing);
+    else
+        demand_withdraw(&upkeep->demand);
     upkeep->recalled = missing > 0;
     upkeep->probing = false;
     upkeep->probe_due = now_ns() + (err ? WATCH_AFTER_FAILURE_NS : WATCH_INTERVAL_NS);
@@ -141,6 +145,7 @@ int upkeep_new(struct device *device, struct error *err)
         .armed_for = NEVER,
         .release = {.step = release_context, .done = on_context_released},
         .probe.done = on_probed,
+        .demand = {.device = device, .takes_less = true},
     };
     return upkeep->timer ? 0 : error_no_heap(err);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/core/page.h"
 #include "daemon/server/job.h"
 #include "daemon/server/record.h"
 #include "daemon/server/reply.h"
@@ -87,10 +88,12 @@ static int take_page(struct held_account *held, struct core *core, int fd, struc
     uint64_t key = core_new_id(core);
     struct error ignored;
 
-    int rc = account_map_page(fd, &held->account.page, err);
-    if (rc == 0 && ledger_store_fd(core->ledger, key, fd, &ignored) == 0)
+    held->account.page = page_map(fd, sizeof(*held->account.page), err);
+    if (!held->account.page)
+        return error_with_status(err, err->status);
+    if (ledger_store_fd(core->ledger, key, fd, &ignored) == 0)
         held->page_key = key;
-    return rc;
+    return 0;
 }
 
 static void restore_page(struct held_account *held, struct core *core, uint64_t key)
@@ -101,7 +104,7 @@ static void restore_page(struct held_account *held, struct core *core, uint64_t 
     if (fd < 0)
         return;
     held->page_key = key;
-    account_map_page(fd, &held->account.page, &ignored);
+    held->account.page = page_map(fd, sizeof(*held->account.page), &ignored);
     close(fd);
 }
 

@@ -37,6 +37,13 @@ static void describe_device(const struct device *device, Wire__DeviceStats *out)
     out->waiting = claims_waiting(device);
     out->has_context = device->has_context;
     out->driver_restarts = device->driver_losses;
+    out->switches = device->switches;
+    out->switch_ns = device->switch_ns;
+    out->evictions = device->evictions;
+    out->wakes = device->wakes;
+    out->wake_ns = device->wake_ns;
+    out->waiting_wakes = device->waiting_wakes;
+    out->host_copy_bytes = device->host_copy_bytes;
     if (device->gpu) {
         out->compute_mode = (uint32_t)device->gpu->compute_mode;
         out->pci_bus_id = device->gpu->pci_bus_id;

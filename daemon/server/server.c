@@ -51,13 +51,22 @@ static void close_session(struct session *session)
     client_free(client);
 }
 
-static void make_room(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes)
+static void make_room(void *arg, struct demand *demand)
 {
     struct server *server = arg;
 
-    for (size_t i = 0; i < FEATURE_COUNT; i++)
-        if (server->features[i] && features[i]->make_room && !server->core->stopping)
-            features[i]->make_room(server->features[i], device, tenant, bytes);
+    if (server->features[FEATURE_BUNDLES] && !server->core->stopping)
+        bundle_feature.make_room(server->features[FEATURE_BUNDLES], demand);
+}
+
+static void spare_victims(void *arg, struct demand *demand)
+{
+    bundle_feature.spare_victims(((struct server *)arg)->features[FEATURE_BUNDLES], demand);
+}
+
+static void explain_bundles(void *arg, const struct refusal *refusal, struct error *err)
+{
+    bundle_feature.explain_bundles(((struct server *)arg)->features[FEATURE_BUNDLES], refusal, err);
 }
 
 static void device_changed(void *arg, struct device *device)
@@ -90,6 +99,8 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
                                      .send_unshared = ticket_announce_unshared,
                                      .close = close_session,
                                      .make_room = make_room,
+                                     .spare_victims = spare_victims,
+                                     .explain_bundles = explain_bundles,
                                      .device_changed = device_changed,
                                      .job_revised = job_announce_terms,
                                      .arg = server};

@@ -53,9 +53,11 @@ struct feature {
     bool (*restore)(void *state, const Wire__Record *record, ledger_slot slot, struct session *session);
     void (*restored)(void *state); /* after the last record; may be NULL */
 
-    /* See core_hooks; may be NULL. */
-    void (*make_room)(void *state, struct device *device, struct tenant *tenant, uint64_t bytes);
-    void (*device_changed)(void *state, struct device *device); /* likewise */
+    /* See core_hooks. Only the bundles have the first three. */
+    void (*make_room)(void *state, struct demand *demand);
+    void (*spare_victims)(void *state, struct demand *demand);
+    void (*explain_bundles)(void *state, const struct refusal *refusal, struct error *err);
+    void (*device_changed)(void *state, struct device *device); /* may be NULL */
 
     /* The object with this id, for a stay of `asker`'s, or of an earlier run if that is NULL. May be NULL. */
     int (*find_target)(void *state, uint64_t id, const struct peer *asker, struct stay_target **out, struct error *err);

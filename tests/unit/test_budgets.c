@@ -14,8 +14,10 @@
 
 #include "daemon/core/account.h"
 #include "daemon/core/claim.h"
+#include "daemon/core/page.h"
 #include "daemon/core/recall.h"
 #include "proto/account.h"
+#include "proto/page.h"
 #include "tests/support/check.h"
 
 #define UNIT (128 * KIB)
@@ -72,9 +74,9 @@ static void ignore_recall(struct session *session, uint64_t sequence, const stru
     (void)session, (void)sequence, (void)spec;
 }
 
-static void spill_nothing(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes)
+static void spill_nothing(void *arg, struct demand *demand)
 {
-    (void)arg, (void)device, (void)tenant, (void)bytes;
+    (void)arg, (void)demand;
 }
 
 static void ignore_revision(struct job *job)
@@ -94,13 +96,14 @@ static void join(struct process *process, uint64_t job)
     int fd = memfd_create("account", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     struct error err;
 
-    MUST(fd >= 0 && ftruncate(fd, sizeof(struct account_page)) == 0 && fcntl(fd, F_ADD_SEALS, ACCOUNT_SEALS) == 0);
+    MUST(fd >= 0 && ftruncate(fd, sizeof(struct account_page)) == 0 && fcntl(fd, F_ADD_SEALS, PAGE_SEALS) == 0);
     assert_int_equal(job_join(process->session, &(struct job_terms){.id = job, .max_size = {20 * UNIT}}, &err), 0);
     world.device->gpu = &(struct gpu_facts){0}; /* only a GPU has budgets */
     assert_int_equal(budget_get(process->session, world.device, &process->budget, &err), 0);
     world.device->gpu = NULL;
     process->account = (struct account){.session = process->session, .is_for_process = true, .changed = ignore_change};
-    assert_int_equal(account_map_page(fd, &process->account.page, &err), 0);
+    process->account.page = page_map(fd, sizeof(struct account_page), &err);
+    assert_non_null(process->account.page);
     account_begin(&process->account, process->budget);
     close(fd);
 }
@@ -370,11 +373,11 @@ static int map_file(uint64_t size, uint64_t allocated, int seals)
     MUST(fd >= 0 && ftruncate(fd, (off_t)size) == 0);
     MUST(allocated == 0 || fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)allocated) == 0);
     MUST(fcntl(fd, F_ADD_SEALS, seals) == 0);
-    int rc = account_map_page(fd, &page, &err);
-    if (rc == 0)
+    page = page_map(fd, sizeof(*page), &err);
+    if (page)
         munmap(page, sizeof(*page));
     close(fd);
-    return rc;
+    return page ? 0 : (int)err.status;
 }
 
 static void a_page_must_be_small_and_stay_so(void **state)
@@ -382,12 +385,12 @@ static void a_page_must_be_small_and_stay_so(void **state)
     uint64_t size = sizeof(struct account_page);
 
     (void)state;
-    assert_int_equal(map_file(size, 0, ACCOUNT_SEALS), 0);
+    assert_int_equal(map_file(size, 0, PAGE_SEALS), 0);
     assert_int_equal(map_file(size, 0, F_SEAL_GROW), GPUPOOL_E_PROTOCOL);
     assert_int_equal(map_file(size, 0, F_SEAL_SHRINK), GPUPOOL_E_PROTOCOL);
-    assert_int_equal(map_file(size - 1, 0, ACCOUNT_SEALS), GPUPOOL_E_PROTOCOL);
-    assert_int_equal(map_file(GIB, 0, ACCOUNT_SEALS), GPUPOOL_E_PROTOCOL);
-    assert_int_equal(map_file(size, 4 * MIB, ACCOUNT_SEALS), GPUPOOL_E_PROTOCOL);
+    assert_int_equal(map_file(size - 1, 0, PAGE_SEALS), GPUPOOL_E_PROTOCOL);
+    assert_int_equal(map_file(GIB, 0, PAGE_SEALS), GPUPOOL_E_PROTOCOL);
+    assert_int_equal(map_file(size, 4 * MIB, PAGE_SEALS), GPUPOOL_E_PROTOCOL);
 }
 
 int main(void)

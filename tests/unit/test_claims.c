@@ -13,6 +13,7 @@
 
 #include "daemon/config/rules.h"
 #include "daemon/core/claim.h"
+#include "daemon/core/demand.h"
 #include "daemon/core/recall.h"
 #include "tests/support/check.h"
 
@@ -73,10 +74,9 @@ static void send_recall(struct session *session, uint64_t sequence, const struct
     (void)session, (void)sequence, (void)spec;
 }
 
-static void start_spill(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes)
+static void start_spill(void *arg, struct demand *demand)
 {
-    (void)tenant, (void)bytes;
-    device->spilling += draw(arg, 4) == 0 ? UNIT : 0;
+    demand->device->spilling += draw(arg, 4) == 0 ? UNIT : 0;
 }
 
 static struct config *make_config(unsigned cap_units, unsigned quota_units)

@@ -248,9 +248,9 @@ static void watch_for_standstill(struct world *world)
     }
 }
 
-static void spill_nothing(void *arg, struct device *device, struct tenant *tenant, uint64_t bytes)
+static void spill_nothing(void *arg, struct demand *demand)
 {
-    (void)arg, (void)device, (void)tenant, (void)bytes;
+    (void)arg, (void)demand;
 }
 
 static struct outcome simulate(uint64_t seed, bool one_user)

@@ -72,6 +72,8 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
 
     bundle->stage = STAGE_OPEN;
     bundle->info->author = bundle->catalog.mapped ? bundle->catalog.author : geteuid();
+    if (bundle->mapping->kind == NODE_VMM)
+        residence_begin(bundle);
     if (bundle->node_fd >= 0) {
         bundle->node_inode = inode_of(bundle->node_fd);
         fd_untrack(bundle->node_fd);
@@ -112,6 +114,7 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
     struct bundles *bundles = bundle->pool->bundles;
     unsigned flags = 0;
 
+    residence_end(bundle);
     pthread_mutex_lock(&bundles->lock);
     map_remove(&bundles->handles, &bundle->link);
     pthread_mutex_unlock(&bundles->lock);
@@ -120,7 +123,7 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
         struct error ignored;
 
         /* Unmapping does not wait for kernels, and the streams that use the blocks are unknown. */
-        if (bundle->device->gpu && barrier_wait(&ignored) != 0)
+        if (bundle->device->gpu && bundle->mapping->view.mapped && barrier_wait(&ignored) != 0)
             flags = RELEASE_TAINTED;
         flags |= mapping_put(bundle->mapping);
     }
@@ -242,7 +245,7 @@ static uint64_t bundles_tick(gpupool *pool, uint64_t now)
     pthread_mutex_lock(&bundles->lock);
     bool again = bundles->must_ask |= failed;
     pthread_mutex_unlock(&bundles->lock);
-    return again ? now + NS_PER_S : NEVER;
+    return min_u64(again ? now + NS_PER_S : NEVER, residences_tick(pool, now));
 }
 
 static void bundles_event(gpupool *pool, const Wire__Event *event)
@@ -260,6 +263,7 @@ static void bundles_reconnected(gpupool *pool, bool resumed)
     bundles->dropped_news++;
     bundles->must_ask = true;
     pthread_mutex_unlock(&bundles->lock);
+    residences_reconnected(pool);
 }
 
 /* ---- Finding, starting and stopping ---- */
@@ -322,5 +326,6 @@ void bundles_free(gpupool *pool)
 const struct listener bundle_listener = {
     .event = bundles_event,
     .tick = bundles_tick,
+    .lost = residences_lost,
     .reconnected = bundles_reconnected,
 };

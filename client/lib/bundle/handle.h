@@ -4,8 +4,8 @@
 #include <sys/types.h>
 
 #include "client/lib/bundle/catalog.h"
+#include "client/lib/bundle/residence.h"
 #include "client/lib/mapping/mapping.h"
-#include "client/lib/session/background.h"
 
 enum stage {
     STAGE_UNDEFINED, /* a draft without blocks */
@@ -23,6 +23,8 @@ struct gpupool_bundle {
     atomic_bool node_fd_taken; /* by a thread that is writing to it */
     bool keeps_node_fd;        /* GPUPOOL_BUNDLE_KEEP_DESCRIPTOR */
     ino_t node_inode;          /* of a kept descriptor, to notice that a forked child has given its number away */
+    bool may_sleep;            /* its draft is in host memory only if its GPU has no room */
+    struct residence residence;
     struct catalog catalog;
     gpupool_bundle_info *info;
     atomic_bool current;
@@ -67,6 +69,12 @@ int bundle_handle_check(const gpupool_bundle *bundle, const char *function, stru
 
 /* The same, and that it is a draft at this stage. */
 int bundle_handle_check_stage(const gpupool_bundle *bundle, enum stage stage, const char *function, struct error *err);
+
+/* Whether it is open, with host memory. Such a handle never sleeps. Accepts NULL, and works in a forked child. */
+bool bundle_handle_is_on_host(const gpupool_bundle *bundle);
+
+/* What a wake or a sleep checks of any other handle. */
+int bundle_handle_check_sleep(const gpupool_bundle *bundle, bool accepts_ipc, const char *function, struct error *err);
 
 /* `index` need not be in range. */
 int bundle_handle_block(const gpupool_bundle *bundle, size_t index, gpupool_block *out, struct error *err);

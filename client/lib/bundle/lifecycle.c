@@ -10,7 +10,8 @@
 enum {
     KNOWN_FLAGS = GPUPOOL_BUNDLE_REPLACE | GPUPOOL_BUNDLE_SPILLABLE | GPUPOOL_BUNDLE_COMMIT_READY |
                   GPUPOOL_BUNDLE_NO_LOAD | GPUPOOL_BUNDLE_CHECK_DEVICE | GPUPOOL_BUNDLE_CATALOG_ONLY |
-                  GPUPOOL_BUNDLE_KEEP_DESCRIPTOR | GPUPOOL_BUNDLE_NOT_SPILLABLE | GPUPOOL_BUNDLE_KEEP_DEVICE
+                  GPUPOOL_BUNDLE_KEEP_DESCRIPTOR | GPUPOOL_BUNDLE_NOT_SPILLABLE | GPUPOOL_BUNDLE_KEEP_DEVICE |
+                  GPUPOOL_BUNDLE_MAY_SLEEP
 };
 
 /* What the caller asked for, checked. It borrows the caller's strings. */
@@ -87,6 +88,7 @@ static int read_settings(gpupool *pool, const char *name, int device, int *timeo
     settings->replace = (options->flags & GPUPOOL_BUNDLE_REPLACE) != 0;
     settings->spillable = (options->flags & GPUPOOL_BUNDLE_SPILLABLE) != 0;
     settings->commit_ready = (options->flags & GPUPOOL_BUNDLE_COMMIT_READY) != 0;
+    settings->may_sleep = (options->flags & GPUPOOL_BUNDLE_MAY_SLEEP) != 0;
     settings->ttl_ms = options->ttl_ms > 0 ? (uint64_t)options->ttl_ms : 0;
     settings->not_spillable = (options->flags & GPUPOOL_BUNDLE_NOT_SPILLABLE) != 0;
     settings->no_ttl = options->ttl_ms < 0;
@@ -112,20 +114,40 @@ static void take_node_fd(gpupool_bundle *bundle, struct call *call)
     *fd = -1;
 }
 
+/* A handle of VMM memory has addresses of its own, since it sleeps and wakes by itself. */
+static int attach_vmm(gpupool_bundle *bundle, const struct call *call, struct error *err)
+{
+    const Wire__BundleGrant *grant = call->reply->bundle->grant;
+    struct mapping *mapping;
+
+    int rc = device_by_wire(bundle->pool, grant->info->device, &bundle->home, err);
+    if (rc == 0)
+        rc = mapping_reserve(bundle->home, grant->info->size, &mapping, err);
+    if (rc != 0)
+        return rc;
+    rc = grant->asleep ? 0 : mapping_attach(bundle->pool, mapping, grant->memory, call, err);
+    if (rc == 0)
+        rc = map_catalog(bundle, call, mapping->view.size, err);
+    bundle_handle_set_mapping(bundle, mapping, bundle->home);
+    return rc;
+}
+
 static int attach(gpupool_bundle *bundle, struct call *call, struct error *err)
 {
+    const Wire__BundleGrant *grant = call->reply->bundle->grant;
     struct mapping *mapping;
     struct device *device;
 
-    int rc =
-        mapping_get(bundle->pool, call->reply->bundle->grant->memory, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
+    if (grant->asleep || (grant->memory && grant->memory->node && grant->memory->node->kind == WIRE__KIND__KIND_VMM))
+        return attach_vmm(bundle, call, err);
+    int rc = mapping_get(bundle->pool, grant->memory, call, MAP_NODE_READ_ONLY, &mapping, &device, err);
     if (rc != 0)
         return rc;
     rc = map_catalog(bundle, call, mapping->view.size, err);
     if (mapping->kind == NODE_HOST && bundle->keeps_node_fd)
         take_node_fd(bundle, call);
     bundle_handle_set_mapping(bundle, mapping, device);
-    if (call->reply->bundle->grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
+    if (grant->info->state == WIRE__BUNDLE_STATE__BUNDLE_LOADED)
         bundle->home = device;
     return rc;
 }
@@ -157,6 +179,8 @@ static int begin(gpupool *pool, Wire__BundleRequest request, const struct argume
     if (rc == 0) {
         bundle->home = asked->home;
         bundle->keeps_node_fd = (asked->options.flags & GPUPOOL_BUNDLE_KEEP_DESCRIPTOR) != 0;
+        bundle->may_sleep =
+            (asked->options.flags & GPUPOOL_BUNDLE_MAY_SLEEP) && !(asked->options.flags & GPUPOOL_BUNDLE_COMMIT_READY);
         if (catalog_only)
             rc = take_catalog_only(bundle, &call, err);
         else if (is_reader)
@@ -188,6 +212,7 @@ static int open_bundle(gpupool *pool, struct arguments *asked, int timeout_ms, b
     if (asked->home)
         open.device = uuid_to_wire(&asked->home->uuid);
     open.no_load = (asked->options.flags & GPUPOOL_BUNDLE_NO_LOAD) != 0;
+    open.may_sleep = (asked->options.flags & GPUPOOL_BUNDLE_MAY_SLEEP) != 0;
     open.catalog_only = !or_create && (asked->options.flags & GPUPOOL_BUNDLE_CATALOG_ONLY);
     open.or_create = or_create ? &asked->settings : NULL;
     open.timeout_ms = timeout_ms;
@@ -335,6 +360,21 @@ static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct 
     return rc;
 }
 
+/* The bytes stay with the daemon, and the handle keeps nothing but addresses on the GPU. */
+static int fall_asleep(gpupool_bundle *bundle, struct error *err)
+{
+    struct mapping *on_host = bundle->mapping, *on_gpu;
+
+    int rc = mapping_reserve(bundle->home, bundle->catalog.size, &on_gpu, err);
+    if (rc != 0)
+        return rc;
+    bundle_handle_set_mapping(bundle, on_gpu, bundle->home);
+    mapping_put(on_host);
+    fd_close(bundle->node_fd);
+    bundle->node_fd = -1;
+    return 0;
+}
+
 gpupool_status gpupool_bundle_commit(gpupool_bundle *bundle, gpupool_stream stream)
 {
     struct error *err = thread_error();
@@ -350,6 +390,8 @@ gpupool_status gpupool_bundle_commit(gpupool_bundle *bundle, gpupool_stream stre
     commit.draft = bundle->link.key;
     bundle->stage = STAGE_FAILED;
     rc = finish_writing(bundle, stream, err);
+    if (rc == 0 && bundle->may_sleep && bundle->device != bundle->home)
+        rc = fall_asleep(bundle, err);
     if (rc == 0)
         rc = catalog_save(&bundle->catalog, &call.fds[0], err);
     if (rc == 0)

@@ -1,4 +1,5 @@
 /* What a handle can answer without the daemon. */
+#include <gpupool/binding.h>
 #include <inttypes.h>
 
 #include "client/lib/bundle/handle.h"
@@ -155,12 +156,16 @@ gpupool_status gpupool_bundle_read(gpupool_bundle *bundle, size_t block, uint64_
 
     if (rc == 0)
         rc = bundle_handle_range(bundle, block, offset, size, &from, thread_error());
-    if (rc != 0 || !from)
+    if (rc == 0)
+        rc = gpupool_bundle_begin_copy(bundle);
+    if (rc != 0)
         return rc;
-    if (bundle->device->gpu)
-        return download(bundle->device->gpu, to, from, size, thread_error());
-    memcpy(to, from, size);
-    return GPUPOOL_OK;
+    if (from && bundle->device->gpu)
+        rc = download(bundle->device->gpu, to, from, size, thread_error());
+    else if (from)
+        memcpy(to, from, size);
+    gpupool_bundle_end_copy(bundle);
+    return rc;
 }
 
 int gpupool_bundle_is_current(const gpupool_bundle *bundle)

@@ -1,7 +1,11 @@
 #include "client/lib/fence/barrier.h"
 
+#include <stdlib.h>
+
+typedef int visit_fn(const struct gpu_context *context, void *arg, struct error *err);
+
 /* Goes on after a failure, so that one broken GPU does not leave the others' work running. */
-static int for_each_context(int (*visit)(const struct gpu_context *context, struct error *err), struct error *err)
+static int for_each_context(visit_fn *visit, void *arg, struct error *err)
 {
     int count = gpu_count_if_loaded(), first_failure = 0;
     struct error later;
@@ -18,20 +22,21 @@ static int for_each_context(int (*visit)(const struct gpu_context *context, stru
             rc = is_current ? gpu->ops->current_context(&context, why)
                             : gpu->ops->primary_context(gpu, false, &context, why);
         if (rc == 0 && context.id != 0 && !(is_current && context.primary))
-            rc = visit(&context, why);
+            rc = visit(&context, arg, why);
         first_failure = first_failure ? first_failure : rc;
     }
     return first_failure;
 }
 
-static int wait_for(const struct gpu_context *context, struct error *err)
+static int wait_for(const struct gpu_context *context, void *arg, struct error *err)
 {
+    (void)arg;
     return context->gpu->ops->context_sync(context, err);
 }
 
 int barrier_wait(struct error *err)
 {
-    return for_each_context(wait_for, err);
+    return for_each_context(wait_for, NULL, err);
 }
 
 bool barrier_covers_created_context(struct gpu *gpu)
@@ -43,10 +48,11 @@ bool barrier_covers_created_context(struct gpu *gpu)
            !context.primary;
 }
 
-static int check_capture(const struct gpu_context *context, struct error *err)
+static int check_capture(const struct gpu_context *context, void *arg, struct error *err)
 {
     bool capturing = false;
 
+    (void)arg;
     int rc = context->gpu->ops->stream_is_capturing(&(struct gpu_stream){.context = *context}, &capturing, err);
     if (rc == 0 && capturing)
         return error_set(err, GPUPOOL_E_INVALID,
@@ -56,5 +62,50 @@ static int check_capture(const struct gpu_context *context, struct error *err)
 
 int barrier_check_capture(struct error *err)
 {
-    return for_each_context(check_capture, err);
+    return for_each_context(check_capture, NULL, err);
+}
+
+static int record_in(const struct gpu_context *context, void *arg, struct error *err)
+{
+    struct barrier_fence *fence = arg;
+
+    int rc = check_capture(context, NULL, err);
+    if (rc != 0 || !context->primary)
+        return rc != 0 ? rc : wait_for(context, NULL, err);
+    return context->gpu->ops->event_record_all(&fence->events[context->gpu->ordinal], context, err);
+}
+
+int barrier_record(struct barrier_fence *fence, struct error *err)
+{
+    int count = gpu_count_if_loaded();
+
+    if (!fence->events && count > 0) {
+        fence->events = calloc((size_t)count, sizeof(*fence->events));
+        if (!fence->events)
+            return error_no_heap(err);
+        fence->n_events = count;
+    }
+    return for_each_context(record_in, fence, err);
+}
+
+bool barrier_has_passed(const struct barrier_fence *fence)
+{
+    bool done = true;
+    struct error ignored;
+
+    for (int i = 0; done && i < fence->n_events; i++) {
+        const struct gpu_event *event = &fence->events[i];
+
+        if (event->handle && event->context.gpu->ops->event_query(event, &done, &ignored) != 0)
+            return false;
+    }
+    return done;
+}
+
+void barrier_fence_free(struct barrier_fence *fence)
+{
+    for (int i = 0; i < fence->n_events; i++)
+        if (fence->events[i].handle)
+            fence->events[i].context.gpu->ops->event_destroy(&fence->events[i]);
+    free(fence->events);
 }

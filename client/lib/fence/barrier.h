@@ -15,3 +15,19 @@ bool barrier_covers_created_context(struct gpu *gpu);
 
 /* Fails if a capture is known to be under way, which is the case for one on a blocking stream. */
 int barrier_check_capture(struct error *err);
+
+/* A point after the work that a barrier would wait for. All zero is one that has passed. */
+struct barrier_fence {
+    struct gpu_event *events; /* one for each GPU, by ordinal */
+    int n_events;
+};
+
+/*
+ * Moves the fence to now. It spoils a capture just as a barrier does, and so fails if one is known to be under way. It
+ * waits only for a context from cuCtxCreate, of which no other thread may ask later.
+ */
+int barrier_record(struct barrier_fence *fence, struct error *err);
+
+/* False also if the driver fails. */
+bool barrier_has_passed(const struct barrier_fence *fence);
+void barrier_fence_free(struct barrier_fence *fence);

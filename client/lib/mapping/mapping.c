@@ -201,6 +201,58 @@ int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *ca
     return handle_refused ? blame_for_handle(pool, call, err) : rc;
 }
 
+int mapping_reserve(const struct device *device, uint64_t size, struct mapping **out, struct error *err)
+{
+    if (!device->gpu || size > MAX_NODE_SIZE)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a bundle makes no sense");
+
+    struct mapping *mapping = malloc(sizeof(*mapping));
+    if (!mapping)
+        return error_no_heap(err);
+    *mapping =
+        (struct mapping){.view = {.gpu = device->gpu, .size = round_up(max_u64(size, 1), device->gpu->granularity)},
+                         .kind = NODE_VMM,
+                         .handle.fd = -1,
+                         .references = 1};
+    int rc = backend_of(NODE_VMM)->reserve(&mapping->view, err);
+    if (rc == 0)
+        *out = mapping;
+    else
+        free(mapping);
+    return rc;
+}
+
+int mapping_attach(gpupool *pool, struct mapping *mapping, const Wire__Memory *memory, const struct call *call,
+                   struct error *err)
+{
+    const struct backend *backend = backend_of(NODE_VMM);
+    unsigned flags = MAP_NODE_READ_ONLY | MAP_NODE_PEERS;
+    struct mapping described;
+    struct device *device;
+
+    int rc = read_description(pool, memory, call, &described, &device, err);
+    if (rc != 0)
+        return rc;
+    if (described.kind != NODE_VMM || described.view.gpu != mapping->view.gpu ||
+        described.view.size != mapping->view.size)
+        return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a node that does not fit the bundle's addresses");
+    rc = backend->map(&mapping->view, &described.handle, flags, err);
+    if (rc == 0)
+        rc = backend->set_access(&mapping->view, &described.handle, flags, err);
+    if (rc == 0)
+        mapping->node = described.node;
+    else
+        mapping_detach(mapping);
+    return rc;
+}
+
+void mapping_detach(struct mapping *mapping)
+{
+    if (mapping->view.mapped)
+        backend_of(NODE_VMM)->unmap(&mapping->view);
+    mapping->node = 0;
+}
+
 unsigned mapping_put(struct mapping *mapping)
 {
     bool inheritable = mapping->inheritable;

@@ -10,11 +10,11 @@
 #include "common/map.h"
 
 struct mapping {
-    /* Constant while a reference is held. */
+    /* Constant while a reference is held, but for mapping_attach() and mapping_detach(). */
     struct view view;
     enum node_kind kind;
     struct node_handle handle; /* only its IPC bytes: no descriptor is kept */
-    uint64_t node;
+    uint64_t node;             /* 0 while it has none */
 
     struct map_link link; /* the rest is mapping.c's */
     unsigned references;
@@ -29,6 +29,14 @@ struct mapping {
  */
 int mapping_get(gpupool *pool, const Wire__Memory *memory, const struct call *call, unsigned flags,
                 struct mapping **out, struct device **device, struct error *err);
+
+/* Addresses for a VMM node of `size` bytes, rounded up, that comes and goes. It is the caller's alone. */
+int mapping_reserve(const struct device *device, uint64_t size, struct mapping **out, struct error *err);
+
+/* These map such a node read-only, and unmap it if there is one. The addresses stay. */
+int mapping_attach(gpupool *pool, struct mapping *mapping, const Wire__Memory *memory, const struct call *call,
+                   struct error *err);
+void mapping_detach(struct mapping *mapping);
 
 /*
  * Drops a reference, and unmaps with the last. The caller has waited for the GPU work that uses it. Returns the flags

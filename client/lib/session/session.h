@@ -21,6 +21,7 @@ struct gpupool {
     struct opens *opens;
     struct attachments *attachments;
     struct bundles *bundles;
+    struct residences *residences;
     struct channels *channels;
     struct deferrals *deferrals;
     struct upkeep *upkeep;

@@ -1,0 +1,386 @@
+#include "daemon/bundle/wake.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "daemon/bundle/eviction.h"
+#include "daemon/bundle/move.h"
+#include "daemon/bundle/residence.h"
+
+/* One bundle of a wake. */
+struct part {
+    struct wake *wake;
+    struct holder *reader; /* NULL once that has ended */
+    bool is_wanted;        /* if not, the caller has it awake already */
+    struct list link;      /* in bundle->wakes */
+};
+
+struct wake {
+    struct hold hold;
+    struct registry *registry;
+    struct device *device; /* of its first bundle, on which it is counted */
+    struct charge charge;
+    struct event *advance;
+    int64_t timeout_ms;
+    uint64_t arrived, deadline;
+    bool is_granted;
+    uint64_t request;     /* that waits for an answer, or 0 */
+    struct error failure; /* if the status is not 0 */
+    size_t n_wanted, n_parts;
+    struct part parts[];
+};
+
+#define for_each_part(name, wake)                                                                                      \
+    for (struct part *name = (wake)->parts; (name) < (wake)->parts + (wake)->n_parts; (name)++)
+#define for_each_wanted(name, wake)                                                                                    \
+    for (struct part *name = (wake)->parts; (name) < (wake)->parts + (wake)->n_wanted; (name)++)
+#define for_each_part_of(name, bundle) list_for_each(struct part, name, &(bundle)->wakes, link)
+
+static void advance_soon(struct wake *wake)
+{
+    if (!wake->registry->core->stopping)
+        event_active(wake->advance, EV_TIMEOUT, 0);
+}
+
+void wakes_advance(struct bundle *bundle)
+{
+    for_each_part_of(part, bundle)
+        advance_soon(part->wake);
+}
+
+static void leave(struct part *part)
+{
+    struct holder *reader = part->reader;
+
+    if (!reader)
+        return;
+    part->reader = NULL;
+    list_remove(&part->link);
+    reader->n_granted -= part->is_wanted && part->wake->is_granted;
+    reader_update_ask(reader);
+    title_advance(reader->title);
+    claims_advance(reader->bundle->settings.device);
+    evictions_review_soon(part->wake->registry);
+}
+
+static void wake_end(struct hold *hold, enum hold_end how)
+{
+    struct wake *wake = container_of(hold, struct wake, hold);
+
+    (void)how;
+    for_each_part(part, wake)
+        leave(part);
+    wake->device->waiting_wakes--;
+    timer_free(wake->advance);
+    charge_refund(&wake->charge);
+    free(wake);
+}
+
+static const struct hold_type wake_type = {.end = wake_end};
+
+static void fail(struct wake *wake, const struct error *err)
+{
+    if (wake->failure.status == GPUPOOL_OK)
+        wake->failure = *err;
+    advance_soon(wake);
+}
+
+void wakes_forget(struct holder *reader)
+{
+    struct error err;
+
+    error_set(&err, GPUPOOL_E_INVALID, "bundle '%s' was closed during its wake", reader->title->name);
+    list_for_each_safe(struct part, part, &reader->bundle->wakes, link) {
+        if (part->reader != reader)
+            continue;
+        if (part->is_wanted)
+            fail(part->wake, &err);
+        leave(part);
+    }
+}
+
+static struct wake *find_untaken(const struct holder *reader)
+{
+    for_each_part_of(part, reader->bundle)
+        if (part->reader == reader && part->is_wanted && part->wake->is_granted && part->wake->request == 0)
+            return part->wake;
+    return NULL;
+}
+
+void wakes_revoke(struct holder *reader)
+{
+    for (struct wake *wake; (wake = find_untaken(reader));)
+        hold_end(&wake->hold, HOLD_RELEASED);
+}
+
+bool wakes_want(const struct bundle *bundle)
+{
+    for_each_part_of(part, bundle)
+        if (part->is_wanted)
+            return true;
+    return false;
+}
+
+uint64_t wakes_oldest(const struct holder *reader)
+{
+    for_each_part_of(part, reader->bundle)
+        if (part->reader == reader && part->is_wanted)
+            return part->wake->arrived;
+    return NEVER;
+}
+
+/* One that may never get all of its bundles must not keep the others, or load them only to lose them again. */
+static bool is_stalled(struct wake *wake, uint64_t now)
+{
+    for_each_wanted(part, wake) {
+        const struct bundle *bundle = part->reader ? part->reader->bundle : NULL;
+
+        if (bundle && !bundle_gpu_node(bundle) &&
+            (!device_is_available(bundle->settings.device) || move_is_stalled(bundle, now)))
+            return true;
+    }
+    return false;
+}
+
+bool wakes_keep(const struct bundle *bundle, uint64_t arrived, uint64_t now)
+{
+    for_each_part_of(part, bundle) {
+        struct wake *wake = part->wake;
+
+        if (wake->arrived == arrived || (wake->arrived < arrived && !wake->is_granted && !is_stalled(wake, now)))
+            return true;
+    }
+    return false;
+}
+
+/* ---- Waiting ---- */
+
+static int time_out(const struct wake *wake, struct error *err)
+{
+    if (!strstr(err->text, "(waited"))
+        error_append(err, " (waited %" PRId64 " ms)", wake->timeout_ms);
+    return error_with_status(err, GPUPOOL_E_TIMEOUT);
+}
+
+void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, const struct error *err)
+{
+    for_each_part_of(part, bundle) {
+        struct error failure = *err;
+
+        if (!part->is_wanted || part->wake->deadline > max_u64(room_deadline, now_ns()))
+            continue;
+        if (room_deadline != NEVER && is_lack_of_room(err))
+            time_out(part->wake, &failure);
+        fail(part->wake, &failure);
+    }
+}
+
+/* Whoever evicts a bundle that the caller has awake is waiting for the caller, who so must not wait for them. */
+static bool is_awaited(struct wake *wake)
+{
+    for_each_part(part, wake)
+        if (!part->is_wanted && part->reader && part->reader->bundle->victim.firm_since != 0)
+            return true;
+    return false;
+}
+
+/* Sets *has_node, unless the wake has to go on waiting for this bundle. */
+static int seek_node(struct wake *wake, struct bundle *bundle, uint64_t now, bool *has_node, struct error *err)
+{
+    const struct device *device = bundle->settings.device;
+    bool is_late = now >= wake->deadline;
+
+    *has_node = false;
+    if (bundle->lost || bundle->node->absent)
+        return error_set(err, GPUPOOL_E_NOT_FOUND,
+                         "bundle '%s' did not survive the daemon's restart; close it and load it again",
+                         bundle->title->name);
+    if (bundle->victim.firm_since != 0 && !is_awaited(wake)) {
+        error_format(err, "bundle '%s' is giving up its room on %s to a request that has waited longer",
+                     bundle->title->name, device->name);
+        return is_late ? time_out(wake, err) : 0;
+    }
+    *has_node = bundle_gpu_node(bundle) != NULL;
+    if (*has_node)
+        return 0;
+    if (!device_is_available(device))
+        return is_late ? device_check(device, err) : 0;
+    if (!bundle->move && is_stalled(wake, now) && !is_late)
+        return 0;
+
+    struct load load = {.asker = wake->hold.session,
+                        .arrived = wake->arrived,
+                        .deadline = wake->deadline,
+                        .is_wake = true,
+                        .is_nested = wake->n_parts > wake->n_wanted,
+                        .is_part = wake->n_wanted > 1};
+    int rc = move_load(bundle, &load, err);
+    return rc == 0 && is_late && move_refuse_to_wait(bundle, &load.asker->peer, err) ? time_out(wake, err) : rc;
+}
+
+static void grant(struct wake *wake)
+{
+    uint64_t ids[GPUPOOL_MAX_WAKE];
+
+    wake->is_granted = true;
+    for_each_wanted(part, wake) {
+        ids[part - wake->parts] = node_id(bundle_gpu_node(part->reader->bundle));
+        part->reader->n_granted++;
+        reader_update_ask(part->reader);
+    }
+    wake->registry->hooks.show_nodes(wake->hold.session, wake->request, ids, wake->n_wanted);
+    wake->request = 0;
+    evictions_review_soon(wake->registry);
+}
+
+static int seek_nodes(struct wake *wake, uint64_t now, struct error *err)
+{
+    bool has_all = true, has_node;
+
+    for_each_wanted(part, wake) {
+        int rc = seek_node(wake, part->reader->bundle, now, &has_node, err);
+        if (rc != 0)
+            return rc;
+        has_all &= has_node;
+    }
+    if (has_all)
+        grant(wake);
+    timer_set(wake->advance, !has_all && now < wake->deadline ? wake->deadline : NEVER);
+    return 0;
+}
+
+static bool is_filled(struct wake *wake)
+{
+    for_each_wanted(part, wake)
+        if (bundle_state(part->reader->bundle) != GPUPOOL_BUNDLE_LOADED)
+            return false;
+    return true;
+}
+
+static void advance(struct wake *wake)
+{
+    struct error *failure = &wake->failure, err;
+    uint64_t now = now_ns();
+
+    if (failure->status == GPUPOOL_OK && !wake->is_granted && seek_nodes(wake, now, &err) != 0)
+        *failure = err;
+    bool has_failed = failure->status != GPUPOOL_OK;
+    if (wake->request == 0 || !(has_failed || (wake->is_granted && is_filled(wake))))
+        return;
+    if (!has_failed) {
+        wake->device->wakes++;
+        wake->device->wake_ns += now - wake->arrived;
+    }
+    wake->registry->hooks.answer(wake->hold.session, wake->request, has_failed ? failure : NULL);
+    hold_end(&wake->hold, HOLD_RELEASED);
+}
+
+static void on_advance(evutil_socket_t fd, short what, void *arg)
+{
+    (void)fd, (void)what;
+    advance(arg);
+}
+
+/* ---- Requests ---- */
+
+static bool is_repeat(const struct wake_spec *spec, size_t index)
+{
+    for (size_t i = 0; i < index; i++)
+        if (spec->readers[i]->bundle == spec->readers[index]->bundle)
+            return true;
+    return false;
+}
+
+/* Bundles that fit one at a time, but not together, would otherwise be waited for without end. */
+static int check_fit(const struct wake_spec *spec, struct error *err)
+{
+    uint64_t sizes[2 * GPUPOOL_MAX_WAKE];
+
+    for (size_t i = 0; i < spec->n_readers; i++)
+        sizes[i] = is_repeat(spec, i) ? 0 : bundle_gpu_size(spec->readers[i]->bundle);
+    for (size_t i = 0; i < spec->n_wanted; i++) {
+        const struct bundle *bundle = spec->readers[i]->bundle;
+        const struct device *device = bundle->settings.device;
+        uint64_t on_device = 0, of_owner = 0;
+
+        if (bundle_gpu_node(bundle) || !device_is_available(device))
+            continue;
+        for (size_t j = 0; j < spec->n_readers; j++) {
+            const struct bundle *other = spec->readers[j]->bundle;
+
+            on_device += other->settings.device == device ? sizes[j] : 0;
+            of_owner += other->settings.device == device && other->tenant == bundle->tenant ? sizes[j] : 0;
+        }
+        bool fits_cap = on_device <= device->limit;
+        if (on_device > bundle_gpu_size(bundle) && (!fits_cap || of_owner > tenant_quota(bundle->tenant, device)))
+            return error_set(
+                err, fits_cap ? GPUPOOL_E_QUOTA : GPUPOOL_E_NO_MEMORY,
+                "cannot wake bundle '%s': with those that the caller wakes or has awake it needs %s on %s, "
+                "where %s is %s",
+                bundle->title->name, size_text(fits_cap ? of_owner : on_device).chars, device->name,
+                fits_cap ? "its owner's quota" : "the pool's cap",
+                size_text(fits_cap ? tenant_quota(bundle->tenant, device) : device->limit).chars);
+    }
+    return 0;
+}
+
+int wake_start(struct session *session, uint64_t id, const struct wake_spec *spec, struct error *err)
+{
+    int rc = check_fit(spec, err);
+    if (rc != 0)
+        return rc;
+    struct wake *wake = calloc(1, sizeof(*wake) + spec->n_readers * sizeof(*wake->parts));
+    if (!wake)
+        return error_no_heap(err);
+
+    struct registry *registry = wake->registry = spec->readers[0]->title->registry;
+    wake->device = spec->readers[0]->bundle->settings.device;
+    wake->device->waiting_wakes++;
+    wake->request = id;
+    wake->timeout_ms = spec->timeout_ms;
+    /* A demand knows its own wake by this time, so no two are equal. */
+    wake->arrived = registry->last_arrival = max_u64(now_ns(), registry->last_arrival + 1);
+    wake->deadline = spec->timeout_ms == 0 ? 0 : deadline_after(spec->timeout_ms);
+    hold_begin(&wake->hold, &wake_type, session, id);
+    wake->advance = evtimer_new(session->core->loop, on_advance, wake);
+    rc = wake->advance ? charge_take(&wake->charge, session->tenant, RESOURCE_OBJECTS, 1, err) : error_no_heap(err);
+    if (rc != 0) {
+        hold_end(&wake->hold, HOLD_RELEASED);
+        return rc;
+    }
+    wake->n_wanted = spec->n_wanted;
+    wake->n_parts = spec->n_readers;
+    for (size_t i = 0; i < spec->n_readers; i++) {
+        wake->parts[i] = (struct part){.wake = wake, .reader = spec->readers[i], .is_wanted = i < spec->n_wanted};
+        list_append(&spec->readers[i]->bundle->wakes, &wake->parts[i].link);
+    }
+    advance(wake);
+    return 0;
+}
+
+static int no_such_wake(struct error *err)
+{
+    return error_set(err, GPUPOOL_E_NOT_FOUND, "the daemon has given up the wake, or was restarted during it");
+}
+
+int wake_give_node(struct holder *reader, struct error *err)
+{
+    struct node *node = bundle_gpu_node(reader->bundle);
+
+    if (reader->n_granted == 0 || !node || node->absent)
+        return no_such_wake(err);
+    reader_set_node(reader, node);
+    return 0;
+}
+
+int wake_await_filled(struct session *session, uint64_t id, uint64_t request, struct error *err)
+{
+    struct hold *hold = hold_find(session, id, &wake_type);
+    struct wake *wake = hold ? container_of(hold, struct wake, hold) : NULL;
+
+    if (!wake || !wake->is_granted || wake->request != 0)
+        return no_such_wake(err);
+    wake->request = request;
+    advance(wake);
+    return 0;
+}
