@@ -204,6 +204,11 @@ static struct device_stats read_device(const Wire__DeviceStats *found)
         .refusals = found->refusals,
         .waiting = found->waiting,
         .driver_restarts = found->driver_restarts,
+        .switches = found->switches,
+        .evictions = found->evictions,
+        .wakes = found->wakes,
+        .waiting_wakes = found->waiting_wakes,
+        .host_copy_bytes = found->host_copy_bytes,
         .unavailable = *found->device->unavailable != '\0',
         .has_context = found->has_context,
     };

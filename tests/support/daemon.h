@@ -51,7 +51,7 @@ unsigned daemon_logged(const struct daemon *daemon, const char *part); /* how of
 struct device_stats {
     uint64_t limit, reserved_bytes, peak_reserved_bytes, leased_bytes, idle_bytes, idle_nodes, nodes;
     uint64_t driver_allocations, driver_frees, bundle_bytes, channel_bytes, freeing_bytes, refusals, waiting;
-    uint64_t driver_restarts;
+    uint64_t driver_restarts, switches, evictions, wakes, waiting_wakes, host_copy_bytes;
     bool has_context, unavailable;
 };
 

@@ -30,7 +30,7 @@ TEST_ON(ON_GPU, a_spilled_bundle_comes_back_byte_for_byte)
     assert_ok(gpupool_bundle_write(bundle, 0, 0, words, sizeof(words)));
     assert_ok(gpupool_bundle_commit(bundle, NULL));
     assert_status(gpupool_bundle_spill(pool, "model"), GPUPOOL_E_DENIED);
-    assert_error_mentions("closed by test_bundle");
+    assert_error_mentions("closed or put to sleep by test_bundle");
     gpupool_bundle_close(bundle);
 
     assert_ok(gpupool_bundle_spill(pool, "model"));

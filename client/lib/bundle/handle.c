@@ -73,7 +73,7 @@ void bundle_handle_opened(gpupool_bundle *bundle, uint64_t mark)
     bundle->stage = STAGE_OPEN;
     bundle->info->author = bundle->catalog.mapped ? bundle->catalog.author : geteuid();
     if (bundle->mapping->kind == NODE_VMM)
-        residence_begin(bundle);
+        residence_begin(&bundle->residence, bundle->pool, bundle->link.key, bundle->mapping);
     if (bundle->node_fd >= 0) {
         bundle->node_inode = inode_of(bundle->node_fd);
         fd_untrack(bundle->node_fd);
@@ -114,7 +114,7 @@ void gpupool_bundle_close(gpupool_bundle *bundle)
     struct bundles *bundles = bundle->pool->bundles;
     unsigned flags = 0;
 
-    residence_end(bundle);
+    residence_end(&bundle->residence);
     pthread_mutex_lock(&bundles->lock);
     map_remove(&bundles->handles, &bundle->link);
     pthread_mutex_unlock(&bundles->lock);

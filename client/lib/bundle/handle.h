@@ -5,7 +5,7 @@
 
 #include "client/lib/bundle/catalog.h"
 #include "client/lib/bundle/residence.h"
-#include "client/lib/mapping/mapping.h"
+#include "client/lib/session/background.h"
 
 enum stage {
     STAGE_UNDEFINED, /* a draft without blocks */

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "client/lib/fence/barrier.h"
-#include "client/lib/session/background.h"
+#include "client/lib/mapping/mapping.h"
 #include "proto/residence.h"
 
 /* One lock for a whole context, so that several handles wake in one step. It is never held across a call. */
@@ -22,7 +22,11 @@ struct owner {
 };
 
 struct residence {
-    bool is_listed; /* false for any other kind of handle; constant once that is open */
+    /* Constant once the handle is open. */
+    gpupool *pool; /* NULL for any other kind of handle */
+    uint64_t hold;
+    struct mapping *mapping; /* the handle's */
+
     struct list link;
 
     /* All of these keep the bytes mapped. The first two are what makes it awake. */
@@ -53,23 +57,23 @@ void residences_lost(gpupool *pool, uint64_t generation);
 void residences_reconnected(gpupool *pool);
 
 /* For a handle that has just become a reader of VMM memory. It is awake if that is mapped. */
-void residence_begin(gpupool_bundle *bundle);
-void residence_end(gpupool_bundle *bundle); /* accepts any handle */
+void residence_begin(struct residence *residence, gpupool *pool, uint64_t hold, struct mapping *mapping);
+void residence_end(struct residence *residence); /* accepts one that has not begun */
 
 /* Makes sure that the daemon has the page, or will get it once it is back. */
-int residence_watch(gpupool_bundle *bundle, struct error *err);
+int residence_watch(struct residence *residence, struct error *err);
 
 /* By the thread that has set is_busy. Also tells the daemon if nothing was mapped. */
-void residence_unmap(gpupool_bundle *bundle);
+void residence_unmap(struct residence *residence);
 
 /* ---- With the lock held. ---- */
 
 /* Call it after changing what keeps the bytes mapped. */
-void residence_publish(gpupool_bundle *bundle);
+void residence_publish(struct residence *residence);
 
 /* Waits until the flag is false, sets it, and unlocks. residence_give_up() locks again, and clears it. */
-void residence_take(gpupool_bundle *bundle, bool *flag);
-void residence_give_up(gpupool_bundle *bundle, bool *flag);
+void residence_take(struct residence *residence, bool *flag);
+void residence_give_up(struct residence *residence, bool *flag);
 
 static inline enum residence_ask residence_ask(const struct residence *residence)
 {
@@ -81,4 +85,4 @@ static inline bool residence_is_awake(const struct residence *residence)
     return residence->is_open || residence->n_wakes > 0;
 }
 
-#define for_each_resident(name, pool) list_for_each(gpupool_bundle, name, &(pool)->residences->all, residence.link)
+#define for_each_residence(name, pool) list_for_each(struct residence, name, &(pool)->residences->all, link)

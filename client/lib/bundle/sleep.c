@@ -13,7 +13,7 @@ int bundle_handle_check_sleep(const gpupool_bundle *bundle, bool accepts_ipc, co
 {
     int rc = bundle_handle_check(bundle, function, err);
 
-    if (rc != 0 || bundle->residence.is_listed)
+    if (rc != 0 || bundle->residence.pool)
         return rc;
     if (bundle->stage != STAGE_OPEN)
         return error_set(err, GPUPOOL_E_INVALID, "bundle '%s' cannot sleep or wake until it has been committed",
@@ -35,9 +35,9 @@ static int mark_queued_work(gpupool_bundle *bundle, struct error *err)
     struct residence *residence = &bundle->residence;
 
     residence->n_fencing++;
-    residence_take(bundle, &residence->fence_in_use);
+    residence_take(residence, &residence->fence_in_use);
     int rc = barrier_record(&residence->fence, err);
-    residence_give_up(bundle, &residence->fence_in_use);
+    residence_give_up(residence, &residence->fence_in_use);
     residence->n_fencing--;
     residence->is_open |= rc != 0;
     return rc != 0 ? error_append(err, "; bundle '%s' stays awake until its next sleep", bundle->info->name) : 0;
@@ -61,11 +61,11 @@ gpupool_status gpupool_bundle_sleep_for(gpupool_bundle *bundle, uint64_t owner)
         rc = residence->n_wakes == 0 ? mark_queued_work(bundle, err) : 0;
         if (residence->page)
             atomic_store(&residence->page->last_used, now_ns());
-        residence_publish(bundle);
+        residence_publish(&bundle->residence);
     }
     bool is_first = !residence->page;
     pthread_mutex_unlock(&bundle->pool->residences->lock);
-    return rc == 0 && is_first ? residence_watch(bundle, err) : rc;
+    return rc == 0 && is_first ? residence_watch(&bundle->residence, err) : rc;
 }
 
 gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle)
@@ -76,7 +76,7 @@ gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle)
 /* In a forked child the lock cannot be trusted, and no GPU memory can be used. */
 static bool can_sleep(const gpupool_bundle *bundle)
 {
-    return bundle && bundle->residence.is_listed && !bundle->pool->forked;
+    return bundle && bundle->residence.pool && !bundle->pool->forked;
 }
 
 int gpupool_bundle_is_asleep(gpupool_bundle *bundle)
@@ -113,6 +113,6 @@ void gpupool_bundle_end_copy(gpupool_bundle *bundle)
         return;
     pthread_mutex_lock(&bundle->pool->residences->lock);
     bundle->residence.n_copies -= bundle->residence.n_copies > 0;
-    residence_publish(bundle);
+    residence_publish(&bundle->residence);
     pthread_mutex_unlock(&bundle->pool->residences->lock);
 }

@@ -26,8 +26,8 @@ struct wake {
 /* Whoever insists on a bundle that the owner has awake is waiting for the owner, who so must not wait for them. */
 static bool is_awaited(const struct wake *wake)
 {
-    for_each_resident(bundle, wake->pool)
-        if (residence_ask(&bundle->residence) == ASK_FIRMLY && owner_has_wake(&bundle->residence, wake->options.owner))
+    for_each_residence(residence, wake->pool)
+        if (residence_ask(residence) == ASK_FIRMLY && owner_has_wake(residence, wake->options.owner))
             return true;
     return false;
 }
@@ -36,7 +36,7 @@ static void count_wakes(const struct wake *wake)
 {
     for (size_t i = 0; i < wake->n; i++) {
         owner_add_wake(&wake->bundles[i]->residence, wake->options.owner);
-        residence_publish(wake->bundles[i]);
+        residence_publish(&wake->bundles[i]->residence);
     }
 }
 
@@ -87,9 +87,9 @@ static int await_grant(struct wake *wake, struct call *call, struct error *err)
     for (; body.n_readers < wake->n; body.n_readers++)
         readers[body.n_readers] = wake->bundles[body.n_readers]->link.key;
     pthread_mutex_lock(&wake->pool->residences->lock);
-    for_each_resident(bundle, wake->pool)
-        if (body.n_within < ARRAY_SIZE(within) && owner_has_wake(&bundle->residence, wake->options.owner))
-            within[body.n_within++] = bundle->link.key;
+    for_each_residence(residence, wake->pool)
+        if (body.n_within < ARRAY_SIZE(within) && owner_has_wake(residence, wake->options.owner))
+            within[body.n_within++] = residence->hold;
     pthread_mutex_unlock(&wake->pool->residences->lock);
 
     int rc = call_for(wake, call, BUNDLE_REQUEST(WAKE, .wake = &body), WIRE__BUNDLE_REPLY__BODY_NODES, err);
@@ -110,7 +110,7 @@ static int map_node(struct wake *wake, gpupool_bundle *bundle, struct error *err
         rc = mapping_attach(wake->pool, bundle->mapping, call.reply->bundle->memory, &call, err);
     call_end(&call);
     if (rc != 0)
-        residence_unmap(bundle);
+        residence_unmap(&bundle->residence);
     return rc;
 }
 
@@ -121,10 +121,10 @@ static int ensure_mapped(struct wake *wake, gpupool_bundle *bundle, uint64_t nod
 
     if (residence->is_ready)
         return 0;
-    residence_take(bundle, &residence->is_busy);
+    residence_take(residence, &residence->is_busy);
     /* Only a thread that has `is_busy` changes `is_ready` while a wake is under way. */
     int rc = residence->is_ready || bundle->mapping->node == node ? 0 : map_node(wake, bundle, err);
-    residence_give_up(bundle, &residence->is_busy);
+    residence_give_up(residence, &residence->is_busy);
     return rc;
 }
 
@@ -138,7 +138,7 @@ static int set_ready(gpupool_bundle *bundle, uint64_t node, struct error *err)
         pthread_cond_wait(&residences->changed, &residences->lock);
     if (!residence->is_ready && bundle->mapping->node != node)
         return error_set(err, GPUPOOL_E_NOT_FOUND, "the daemon was restarted during the wake");
-    if (!residence->is_ready)
+    if (!residence->is_ready) /* else another thread may be reading it, under `is_busy` */
         residence->is_ready = true;
     return 0;
 }
@@ -153,7 +153,7 @@ static int take_up_grant(struct wake *wake, const struct call *grant, struct err
     pthread_mutex_lock(lock);
     for (size_t i = 0; i < wake->n; i++) {
         wake->bundles[i]->residence.n_waking++;
-        residence_publish(wake->bundles[i]);
+        residence_publish(&wake->bundles[i]->residence);
     }
     for (size_t i = 0; rc == 0 && i < wake->n; i++)
         rc = ensure_mapped(wake, wake->bundles[i], nodes[i], err);
@@ -174,7 +174,7 @@ static int take_up_grant(struct wake *wake, const struct call *grant, struct err
         count_wakes(wake);
     for (size_t i = 0; i < wake->n; i++) {
         wake->bundles[i]->residence.n_waking--;
-        residence_publish(wake->bundles[i]);
+        residence_publish(&wake->bundles[i]->residence);
     }
     pthread_mutex_unlock(lock);
     /* The daemon gives up the grant of a process that has been stopped, and forgets all at a restart. */
@@ -204,7 +204,7 @@ static int run(struct wake *wake, struct error *err)
         return error_set(err, GPUPOOL_E_ASLEEP, "waking bundle '%s' needs the daemon", wake->bundles[0]->info->name);
     wake->deadline = deadline_after(wake->options.timeout_ms);
     for (size_t i = 0; rc == 0 && i < wake->n; i++)
-        rc = residence_watch(wake->bundles[i], err);
+        rc = residence_watch(&wake->bundles[i]->residence, err);
     if (rc != 0)
         return rc;
     for (int attempt = 1; (rc = wake_through_daemon(wake, err)) != 0; attempt++) {
@@ -224,7 +224,7 @@ static int add_bundle(struct wake *wake, gpupool_bundle *bundle, bool accepts_ip
     if (bundle_handle_is_on_host(bundle))
         return 0;
     int rc = bundle_handle_check_sleep(bundle, accepts_ipc, "gpupool_bundle_wake", err);
-    if (rc != 0 || !bundle->residence.is_listed)
+    if (rc != 0 || !bundle->residence.pool)
         return rc;
     if (wake->n > 0 && bundle->pool != wake->pool)
         return error_set(err, GPUPOOL_E_INVALID,
