@@ -6,7 +6,11 @@
 
 #define FIGURE(field, suffix, help)                                                                                    \
     {                                                                                                                  \
-#field, "gpupool_device_" #field suffix, help, offsetof(Wire__DeviceStats, field)                              \
+#field, "gpupool_device_" #field suffix, help, offsetof(Wire__DeviceStats, field), false                       \
+    }
+#define TIME_FIGURE(stem, help)                                                                                        \
+    {                                                                                                                  \
+#stem "_ms", "gpupool_device_" #stem "_seconds_total", help, offsetof(Wire__DeviceStats, stem##_ns), true      \
     }
 
 const struct figure device_figures[] = {
@@ -26,6 +30,13 @@ const struct figure device_figures[] = {
     FIGURE(driver_restarts, "_total", "Times that the driver broke or died in the daemon, and was started again."),
     FIGURE(refusals, "_total", "Requests for memory that were refused."),
     FIGURE(waiting, "_requests", "Requests in line for memory."),
+    FIGURE(host_copy_bytes, "", "Bytes of the copies that loaded bundles keep on the host, among those of bundles."),
+    FIGURE(switches, "_total", "Times that a bundle was brought onto the GPU from host memory."),
+    TIME_FIGURE(switch, "Time spent in copying bundles onto the GPU and off it."),
+    FIGURE(evictions, "_total", "Times that a bundle gave up its memory on the GPU."),
+    FIGURE(wakes, "_total", "Wakes that had to ask the daemon, and were served."),
+    TIME_FIGURE(wake, "Time that those wakes took, until their bytes were there."),
+    FIGURE(waiting_wakes, "", "Wakes that wait for their turn."),
 };
 const size_t n_device_figures = ARRAY_SIZE(device_figures);
 
@@ -239,8 +250,10 @@ const char *bundle_standing_name(gpupool_bundle_standing standing)
 
 void table_bundle_state(struct table *table, const gpupool_bundle_info *bundle)
 {
+    const char *state = bundle->host_copy_bytes ? "LOADED+host" : bundle_state_name(bundle->state);
+
     if (bundle->standing == GPUPOOL_BUNDLE_CURRENT)
-        table_cell(table, "%s%s", bundle_state_name(bundle->state), *bundle->unavailable ? ", unavailable" : "");
+        table_cell(table, "%s%s", state, *bundle->unavailable ? ", unavailable" : "");
     else
-        table_cell(table, "%s, %s", bundle_state_name(bundle->state), bundle_standing_name(bundle->standing));
+        table_cell(table, "%s, %s", state, bundle_standing_name(bundle->standing));
 }

@@ -10,6 +10,7 @@ struct figure {
     const char *metric; /* for Prometheus */
     const char *help;
     size_t offset; /* in Wire__DeviceStats */
+    bool is_time;  /* nanoseconds there, milliseconds in JSON, and seconds for Prometheus */
 };
 
 extern const struct figure device_figures[];
@@ -43,4 +44,6 @@ struct table clients_table(const Wire__Clients *clients, size_t n, const Wire__S
 
 const char *bundle_state_name(gpupool_bundle_state state);
 const char *bundle_standing_name(gpupool_bundle_standing standing);
-void table_bundle_state(struct table *table, const gpupool_bundle_info *bundle); /* and its standing, if not current */
+
+/* "+host" marks a host copy. The standing follows, if it is not current. */
+void table_bundle_state(struct table *table, const gpupool_bundle_info *bundle);

@@ -8,6 +8,8 @@
 
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/ctl/turns.h"
+#include "client/lib/bundle/request.h"
 
 /* Names and values in turn. */
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -39,16 +41,34 @@ static char *labels_text(const char *const *labels)
     return must(text);
 }
 
-static void add(json_t *metrics, const char *name, const char *help, const char *const *labels, uint64_t value)
+/* A new one is 0. */
+static json_t *find_sample(json_t *metrics, const char *name, const char *help, const char *const *labels, bool is_time)
 {
     if (!json_object_get(metrics, name))
-        json_set(metrics, name, json_pack("{s:s, s:{}}", "help", help, "series"));
+        json_set(metrics, name, json_pack("{s:s, s:b, s:{}}", "help", help, "is_time", is_time, "series"));
 
     json_t *series = json_object_get(json_object_get(metrics, name), "series");
     char *key = labels_text(labels);
-    uint64_t sum = (uint64_t)json_integer_value(json_object_get(series, key)) + value;
-    json_set(series, key, json_integer((json_int_t)sum));
+    if (!json_object_get(series, key))
+        json_set(series, key, json_integer(0));
+    json_t *sample = json_object_get(series, key);
     free(key);
+    return sample;
+}
+
+static uint64_t value_of(const json_t *sample)
+{
+    return (uint64_t)json_integer_value(sample);
+}
+
+static void increase(json_t *sample, uint64_t amount)
+{
+    json_integer_set(sample, (json_int_t)(value_of(sample) + amount));
+}
+
+static void add(json_t *metrics, const char *name, const char *help, const char *const *labels, uint64_t value)
+{
+    increase(find_sample(metrics, name, help, labels, false), value);
 }
 
 static void add_daemon(json_t *metrics, const Wire__Stats *stats)
@@ -75,8 +95,10 @@ static void add_device(json_t *metrics, const Wire__DeviceStats *stats)
         !*device->unavailable);
     add(metrics, "gpupool_device_size_bytes", "Bytes that the device has.", labels, device->size);
     add(metrics, "gpupool_device_limit_bytes", "Bytes that the pool may reserve.", labels, device->limit);
-    for (size_t i = 0; i < n_device_figures; i++)
-        add(metrics, device_figures[i].metric, device_figures[i].help, labels, figure_of(&device_figures[i], stats));
+    for (size_t i = 0; i < n_device_figures; i++) {
+        const struct figure *figure = &device_figures[i];
+        increase(find_sample(metrics, figure->metric, figure->help, labels, figure->is_time), figure_of(figure, stats));
+    }
 }
 
 static void add_user(json_t *metrics, const Wire__UserStats *user)
@@ -132,6 +154,26 @@ static void add_job(json_t *metrics, const Wire__JobInfo *job)
     }
 }
 
+static void add_turns(json_t *metrics, const gpupool_bundle_info *bundle, const char *user)
+{
+    const char *const *labels = LABELS("user", user, "name", bundle->name, "device", bundle->device_name);
+    json_t *longest = find_sample(metrics, "gpupool_bundle_waiting_seconds",
+                                  "How long the oldest wake of the bundle has waited.", labels, true);
+
+    for (size_t i = 0; i < bundle->n_holders; i++)
+        increase(longest, excess(bundle->holders[i].waiting_ms * NS_PER_MS, value_of(longest)));
+    add(metrics, "gpupool_bundle_host_copy_bytes", "Bytes of the copy that the loaded bundle keeps on the host.",
+        labels, bundle->host_copy_bytes);
+    /* A sum over the versions would fall when an old one goes, which Prometheus would take for a fresh start. */
+    if (!bundle_is_published(bundle))
+        return;
+    add(metrics, "gpupool_bundle_switches_total", "Times that the current version was brought onto its GPU.", labels,
+        bundle->switches);
+    increase(find_sample(metrics, "gpupool_bundle_switch_seconds_total",
+                         "Time spent in copying the current version onto its GPU and off it.", labels, true),
+             bundle->switch_ns);
+}
+
 static void add_bundle(json_t *metrics, const gpupool_bundle_info *bundle)
 {
     struct text user = user_text(bundle->owner);
@@ -140,6 +182,13 @@ static void add_bundle(json_t *metrics, const gpupool_bundle_info *bundle)
         LABELS("user", user.chars, "name", bundle->name, "device", bundle->device_name, "state",
                bundle_state_name(bundle->state), "standing", bundle_standing_name(bundle->standing)),
         bundle->reserved_bytes);
+    for (size_t i = 0; i < bundle->n_holders; i++)
+        add(metrics, "gpupool_bundle_holders", "Clients that hold the bundle: awake, asleep, waiting or silent.",
+            LABELS("user", user.chars, "name", bundle->name, "device", bundle->device_name, "label",
+                   bundle->holders[i].label, "state", holder_state_name(bundle->holders[i].state)),
+            1);
+    if (strcmp(bundle->device_name, "host") != 0)
+        add_turns(metrics, bundle, user.chars);
 }
 
 static void add_channel(json_t *metrics, const gpupool_channel_info *channel)
@@ -179,7 +228,10 @@ void metrics_print(const struct snapshot *snapshot)
         printf("# TYPE %s %s\n", name, strstr(name, "_total") ? "counter" : "gauge");
         json_object_foreach(json_object_get(metric, "series"), labels, value)
         {
-            printf("%s%s %ju\n", name, labels, (uintmax_t)json_integer_value(value));
+            if (json_is_true(json_object_get(metric, "is_time")))
+                printf("%s%s %.6f\n", name, labels, (double)value_of(value) / NS_PER_S);
+            else
+                printf("%s%s %ju\n", name, labels, (uintmax_t)value_of(value));
         }
     }
     json_decref(metrics);

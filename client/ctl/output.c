@@ -66,6 +66,19 @@ struct text age_text(uint64_t ms)
     return text;
 }
 
+struct text duration_text(uint64_t ns)
+{
+    struct text text;
+
+    if (ns >= 60 * NS_PER_S)
+        return age_text(ns / NS_PER_MS);
+    if (ns >= NS_PER_S)
+        snprintf(text.chars, sizeof(text.chars), "%.1fs", (double)ns / NS_PER_S);
+    else
+        snprintf(text.chars, sizeof(text.chars), "%.*fms", ns < 10 * NS_PER_MS, (double)ns / NS_PER_MS);
+    return text;
+}
+
 static struct text name_or_number(const char *name, unsigned id)
 {
     struct text text;

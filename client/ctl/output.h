@@ -25,6 +25,9 @@ static inline const char *plural(uint64_t count)
 /* "45s", "12m05s", "3h20m", "4d07h". */
 struct text age_text(uint64_t ms);
 
+/* "0.4ms", "340ms", "2.5s", and from a minute on as age_text(). */
+struct text duration_text(uint64_t ns);
+
 /* The name, or the number if there is none. */
 struct text user_text(uid_t uid);
 struct text group_text(gid_t gid);

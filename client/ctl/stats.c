@@ -3,6 +3,7 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/figures.h"
 #include "client/ctl/metrics.h"
+#include "client/ctl/turns.h"
 
 static json_t *device_json(const Wire__DeviceStats *stats)
 {
@@ -18,8 +19,10 @@ static json_t *device_json(const Wire__DeviceStats *stats)
     json_set_text(object, "unavailable", *device->unavailable ? device->unavailable : NULL);
     json_set_number(object, "size_bytes", device->size);
     json_set_number(object, "limit_bytes", device->limit);
-    for (size_t i = 0; i < n_device_figures; i++)
-        json_set_number(object, device_figures[i].key, figure_of(&device_figures[i], stats));
+    for (size_t i = 0; i < n_device_figures; i++) {
+        const struct figure *figure = &device_figures[i];
+        json_set_number(object, figure->key, figure_of(figure, stats) / (figure->is_time ? NS_PER_MS : 1));
+    }
     json_set(object, "has_vmm", json_boolean(device->has_vmm));
     json_set(object, "has_context", json_boolean(stats->has_context));
     return object;
@@ -136,6 +139,10 @@ static void print_tables(const Wire__Stats *stats)
         if (device->waiting || device->refusals)
             print_line(stdout, "%s: %" PRIu64 " request%s refused, %" PRIu64 " waiting", device->device->name,
                        device->refusals, plural(device->refusals), device->waiting);
+        if (device->host_copy_bytes)
+            print_line(stdout, "%s: %s of its bundles are copies of those on a GPU", device->device->name,
+                       size_text(device->host_copy_bytes).chars);
+        device_print_turns(stdout, device);
     }
     if (*stats->no_gpu_reason)
         print_line(stdout, "No GPU: %s", stats->no_gpu_reason);
@@ -175,8 +182,9 @@ static int run_stats(struct invocation *ctl, struct error *err)
 const struct command stats_command = {
     .name = "stats",
     .summary = "show the memory of each device and user",
-    .details = "Shows what the pool has reserved on each device, what that is used for, and how\n"
-               "often it has allocated from the driver and freed to it.\n",
+    .details = "Shows what the pool has reserved on each device, what that is used for, how often\n"
+               "it has allocated from the driver and freed to it, and how often bundles have\n"
+               "switched places on a GPU.\n",
     .options = {OPTION_JSON, {"prometheus", NULL, "print metrics for node_exporter's textfile collector"}},
     .run = run_stats,
 };

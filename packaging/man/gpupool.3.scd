@@ -30,7 +30,8 @@ _gpupool/ticket.h_
 
 _gpupool/bundle.h_
 	Named groups of blocks, such as a model's weights, that outlive their
-	creator.
+	creator. With *gpupool_bundle_sleep*() and *gpupool_bundle_wake*(), more of
+	them than fit take turns on a GPU, each at its own addresses.
 
 _gpupool/channel.h_
 	Streams of fixed-size cells, such as frames.

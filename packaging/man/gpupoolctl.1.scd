@@ -45,7 +45,8 @@ unique start is enough.
 ## stats
 
 Show what the pool has reserved on each device, what that is used for, and what
-each user holds.
+each user holds. For a GPU on which bundles take turns, also show the number and
+time of the switches, and how many wakes wait.
 
 *--json*
 	Print JSON.
@@ -222,7 +223,8 @@ by :_VARIANT_ or :raw if that option is given.
 	remove it. By default 600, or 640 with *--group*.
 
 *--spillable*
-	While nobody has it open, let it move to host memory if its GPU is short.
+	While nobody has it open and awake, let it move to host memory if its GPU is
+	short. If the GPU has no room now, it is loaded into host memory.
 
 *--no-spillable*
 	Do not, even if the bundle that it replaces may.
@@ -239,6 +241,12 @@ List bundles with their owner, state, size, last use and holders, and channels
 with their parties and counts: for a queue also its waiting, requeued and
 dropped cells. With _NAME_, list only that one, and a bundle's metadata and
 blocks too.
+
+A holder of a bundle that takes turns on a GPU is *awake*, *asleep*, *waiting*
+in a wake, or *silent*: asked for the memory and not answering, as when it is
+stopped. *LOADED+host* marks a bundle that keeps a copy in host memory.
+*SWITCHES* is how often it came onto its GPU, and the time spent in copying it.
+*top* shows the same.
 
 *--json*
 	Print JSON.
@@ -257,8 +265,8 @@ it is complete. A _FILE_ of *-* is standard output.
 
 ## spill NAME...
 
-Move bundles that nobody has open from their GPU to host memory. A program that
-opens one loads it again.
+Move bundles from their GPU to host memory, if nobody has them open or all who
+do are asleep. A program that opens or wakes one loads it again.
 
 ## rm NAME...
 
@@ -309,5 +317,5 @@ gpupoolctl evict --pid 4242
 
 *gpupoold*(8), *nvidia-smi*(1)
 
-The manual's cli.md gives the JSON keys, the metrics and the limits, and jobs.md
-is the guide to *run*.
+The manual's cli.md gives the JSON keys, the metrics and the limits. jobs.md is
+the guide to *run*, and turns.md to bundles that take turns on a GPU.

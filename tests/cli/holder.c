@@ -1,6 +1,7 @@
 /*
  * A client for gpupoolctl to look at: cli-holder LABEL DEVICE [ACTION ARGUMENT]...
- * It takes the actions, prints "ready", and holds what they gave it until its standard input ends.
+ * It takes the actions, prints "ready", and holds what they gave it until its standard input ends. Each line there is
+ * one more ACTION ARGUMENT, after which it prints "ready" again.
  */
 #include <gpupool/gpupool.h>
 #include <signal.h>
@@ -18,6 +19,7 @@ enum {
 
 static gpupool *pool;
 static int device;
+static gpupool_bundle *opened; /* the last */
 
 static void require(gpupool_status status)
 {
@@ -47,9 +49,24 @@ static void keep_empty_lease(const char *bytes)
 
 static void open_bundle(const char *name)
 {
-    gpupool_bundle *bundle;
+    require(gpupool_bundle_open(pool, name, NULL, &opened));
+}
 
-    require(gpupool_bundle_open(pool, name, NULL, &bundle));
+static void open_and_sleep(const char *name)
+{
+    open_bundle(name);
+    require(gpupool_bundle_sleep(opened));
+}
+
+static void wake(const char *timeout_ms)
+{
+    require(gpupool_bundle_wake(opened, (int)strtol(timeout_ms, NULL, 10)));
+}
+
+static void sleep_again(const char *unused)
+{
+    (void)unused;
+    require(gpupool_bundle_sleep(opened));
 }
 
 /* With the kinds of block that no safetensors file can give. */
@@ -96,11 +113,28 @@ static const struct {
     const char *name;
     void (*take)(const char *argument);
 } actions[] = {
-    {"alloc", hold_allocation}, {"alloc-and-free", keep_empty_lease},
-    {"open", open_bundle},      {"publish-odd", publish_odd_bundle},
-    {"consume", consume},       {"produce", produce},
+    {"alloc", hold_allocation},
+    {"alloc-and-free", keep_empty_lease},
+    {"open", open_bundle},
+    {"publish-odd", publish_odd_bundle},
+    {"consume", consume},
+    {"produce", produce},
     {"ignore", ignore_signal},
+    {"open-and-sleep", open_and_sleep},
+    {"wake", wake},
+    {"sleep", sleep_again},
 };
+
+static void take_action(const char *name, const char *argument)
+{
+    size_t which = 0;
+
+    while (which < ARRAY_SIZE(actions) && strcmp(actions[which].name, name) != 0)
+        which++;
+    if (which == ARRAY_SIZE(actions))
+        exit(2);
+    actions[which].take(argument);
+}
 
 int main(int argc, char **argv)
 {
@@ -108,18 +142,14 @@ int main(int argc, char **argv)
         return 2;
     device = strcmp(argv[2], "host") == 0 ? GPUPOOL_HOST : (int)strtol(argv[2], NULL, 10);
     require(gpupool_connect(&(gpupool_options){.struct_size = sizeof(gpupool_options), .label = argv[1]}, &pool));
-    for (int i = 3; i < argc; i += 2) {
-        size_t which = 0;
-        while (which < ARRAY_SIZE(actions) && strcmp(actions[which].name, argv[i]) != 0)
-            which++;
-        if (which == ARRAY_SIZE(actions))
-            return 2;
-        actions[which].take(argv[i + 1]);
+    for (int i = 3; i < argc; i += 2)
+        take_action(argv[i], argv[i + 1]);
+    for (char name[32], argument[256];; take_action(name, argument)) {
+        puts("ready");
+        fflush(stdout);
+        if (scanf("%31s %255s", name, argument) != 2)
+            break;
     }
-    puts("ready");
-    fflush(stdout);
-    while (getchar() != EOF)
-        continue;
     gpupool_disconnect(pool);
     return 0;
 }

@@ -145,7 +145,7 @@ def test_each_job_has_series_of_its_own(daemon):
     subprocess.run(["promtool", "check", "metrics"], input=metrics.encode(), check=True)
 
     samples = [line.rsplit(" ", 1) for line in metrics.splitlines() if not line.startswith("#")]
-    values = {series: int(value) for series, value in samples}
+    values = {series: float(value) for series, value in samples}
     assert len(values) == len(samples)
     for info, size in zip((job.info() for job in jobs), (100, 200), strict=True):
         labels = rf'user="{info["user"]}",label="a\"b\\c\\x0a\\x1b[2J}} 1",job_id="{info["id"]}"'

@@ -5,29 +5,9 @@
 #include "client/ctl/models/export.h"
 #include "client/ctl/models/listing.h"
 #include "client/ctl/output.h"
+#include "client/ctl/turns.h"
 
-char *holders_text(const gpupool_bundle_info *info)
-{
-    char *text = NULL;
-    size_t size;
-    FILE *out = must(open_memstream(&text, &size));
-
-    for (size_t i = 0; i < info->n_holders; i++) {
-        const gpupool_bundle_holder *holder = &info->holders[i];
-        if (i > 0)
-            fputs(", ", out);
-        if (holder->pid != 0)
-            fprintf(out, "%s (pid %" PRIu32 ")", holder->label, holder->pid);
-        else
-            fputs(*holder->label ? holder->label : "another user's process", out);
-    }
-    if (info->n_holders == 0)
-        fputc('-', out);
-    fclose(out);
-    return must(text);
-}
-
-static void add_bundle_row(struct table *table, const gpupool_bundle_info *info)
+static void add_bundle_row(struct table *table, const gpupool_bundle_info *info, bool with_switches)
 {
     char *holders = holders_text(info);
 
@@ -39,10 +19,13 @@ static void add_bundle_row(struct table *table, const gpupool_bundle_info *info)
     table_cell(table, "%s", info->device_name);
     table_size(table, info->size);
     table_cell(table, "%" PRIu64, info->n_blocks);
-    if (info->n_holders > 0)
-        table_cell(table, "now");
-    else
+    if (info->n_holders == 0)
         table_cell(table, "%s ago", age_text(info->idle_ms).chars);
+    else
+        table_cell(table, "%s",
+                   bundle_count_holders(info, GPUPOOL_HOLDER_ASLEEP) == info->n_holders ? "asleep" : "now");
+    if (with_switches)
+        table_switches(table, info);
     table_cell(table, "%s", holders);
     free(holders);
 }
@@ -65,10 +48,14 @@ static void print_unavailable(const gpupool_bundle_listing *listing)
 
 void bundles_print(const gpupool_bundle_listing *listing)
 {
-    struct table table = table_new("BUNDLE,OWNER,MODE,>VERSION,STATE,DEVICE,>SIZE,>BLOCKS,>LAST USE,HOLDERS");
+    struct table table = table_new("BUNDLE,OWNER,MODE,>VERSION,STATE,DEVICE,>SIZE,>BLOCKS,>LAST USE");
+    bool with_switches = listing_has(listing, bundle_has_switched);
 
+    if (with_switches)
+        table_add_column(&table, ">SWITCHES");
+    table_add_column(&table, "HOLDERS");
     for (size_t i = 0; i < listing->count; i++)
-        add_bundle_row(&table, listing->bundles[i]);
+        add_bundle_row(&table, listing->bundles[i], with_switches);
     table_print(&table, stdout, 0);
     print_unavailable(listing);
 }
@@ -91,6 +78,8 @@ static json_t *holder_json(const gpupool_bundle_holder *holder)
     json_set_text(object, "label", holder->label);
     json_set_text(object, "command", holder->command);
     json_set_number(object, "references", holder->references);
+    json_set_text(object, "state", holder_state_name(holder->state));
+    json_set_number(object, "waiting_ms", holder->waiting_ms);
     return object;
 }
 
@@ -107,6 +96,9 @@ json_t *bundle_json(const gpupool_bundle_info *info)
     json_set_text(object, "unavailable", *info->unavailable ? info->unavailable : NULL);
     json_set_number(object, "size_bytes", info->size);
     json_set_number(object, "reserved_bytes", info->reserved_bytes);
+    json_set_number(object, "host_copy_bytes", info->host_copy_bytes);
+    json_set_number(object, "switches", info->switches);
+    json_set_number(object, "switch_ms", info->switch_ns / NS_PER_MS);
     json_set_number(object, "block_count", info->n_blocks);
     json_set(object, "spillable", json_boolean(info->flags & GPUPOOL_BUNDLE_SPILLABLE));
     json_set(object, "survives_restart", json_boolean(info->survives));

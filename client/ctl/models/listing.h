@@ -8,9 +8,6 @@
 void bundles_print(const gpupool_bundle_listing *listing);
 json_t *bundle_json(const gpupool_bundle_info *info);
 
-/* "server (pid 12), server (pid 14)", or "-". The caller frees it. */
-char *holders_text(const gpupool_bundle_info *info);
-
 void contents_print(gpupool_bundle *bundle); /* its blocks and metadata */
 json_t *block_json(void *bundle, size_t index);
 json_t *metadata_json(gpupool_bundle *bundle);

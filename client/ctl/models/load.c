@@ -72,7 +72,7 @@ static int read_options(const struct invocation *ctl, struct load *load, struct 
                     .group = option_value(ctl, "group"),
                     .source_key = option_value(ctl, "source-key")},
     };
-    load->options.flags = (option_given(ctl, "replace") ? GPUPOOL_BUNDLE_REPLACE : 0) |
+    load->options.flags = GPUPOOL_BUNDLE_MAY_SLEEP | (option_given(ctl, "replace") ? GPUPOOL_BUNDLE_REPLACE : 0) |
                           (option_given(ctl, "spillable") ? GPUPOOL_BUNDLE_SPILLABLE : 0) |
                           (option_given(ctl, "no-spillable") ? GPUPOOL_BUNDLE_NOT_SPILLABLE : 0) |
                           (may_replace && !device ? GPUPOOL_BUNDLE_KEEP_DEVICE : 0) |
@@ -303,7 +303,7 @@ const struct command load_command = {
             {"source-key", "KEY", "identify the source by KEY rather than by its files"},
             {"group", "GROUP", "let this group open it"},
             {"mode", "MODE", "octal, as for a file; default 600, or 640 with --group"},
-            {"spillable", NULL, "let it move to host memory while unused if the GPU is short"},
+            {"spillable", NULL, "let it leave a full GPU while it is unused or asleep"},
             {"no-spillable", NULL, "do not, even if the bundle that it replaces may"},
             {"ready", NULL, "keep it in host memory until it is first opened"},
             {"ttl", "TIME", "remove it once unused for this long, such as 30min or never"},

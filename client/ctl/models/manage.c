@@ -4,8 +4,7 @@
 #include <stdlib.h>
 
 #include "client/ctl/commands.h"
-#include "client/ctl/models/listing.h"
-#include "client/ctl/output.h"
+#include "client/ctl/turns.h"
 
 /* As rm(1) does, this goes on after a failure. It prints each error but the last, which it returns. */
 static int for_each_name(struct invocation *ctl, int (*act)(gpupool *, const char *, struct error *), struct error *err)
@@ -29,7 +28,7 @@ static int spill(gpupool *pool, const char *name, struct error *err)
     int rc = library_result(gpupool_bundle_spill(pool, name), err);
 
     if (rc == 0)
-        print_line(stdout, "spilled %s to host memory; opening it loads it again", name);
+        print_line(stdout, "spilled %s to host memory; opening or waking it loads it again", name);
     return rc;
 }
 
@@ -96,8 +95,8 @@ const struct command spill_command = {
     .min_args = 1,
     .max_args = INT_MAX,
     .summary = "move a bundle from its GPU to host memory",
-    .details = "Moves bundles that nobody has open from their GPU to host memory. They are then\n"
-               "READY, and opening one loads it again.\n",
+    .details = "Moves bundles from their GPU to host memory, if nobody has them open or all who\n"
+               "do are asleep. They are then READY, and opening or waking one loads it again.\n",
     .run = run_spill,
 };
 

@@ -5,6 +5,7 @@
 
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/ctl/turns.h"
 
 enum list_index {
     JOBS,
@@ -49,7 +50,8 @@ static void print_bar(FILE *out, const Wire__DeviceStats *device, unsigned lengt
     fprintf(out, "%*s] ", (int)(length - drawn), "");
 }
 
-static void print_devices(FILE *out, const Wire__Stats *stats, struct frame_style style)
+/* Returns the number of lines. */
+static size_t print_devices(FILE *out, const Wire__Stats *stats, struct frame_style style)
 {
     enum {
         BESIDE_BAR = 42,
@@ -82,6 +84,13 @@ static void print_devices(FILE *out, const Wire__Stats *stats, struct frame_styl
         }
     }
     putc('\n', out);
+
+    size_t lines = stats->n_devices + 1;
+    for (size_t i = 0; i < stats->n_devices; i++) {
+        device_print_turns(out, stats->devices[i]);
+        lines += device_has_turns(stats->devices[i]);
+    }
+    return lines;
 }
 
 static int larger_bundle_first(const void *left, const void *right)
@@ -93,9 +102,12 @@ static int larger_bundle_first(const void *left, const void *right)
     return strcmp(a->name, b->name);
 }
 
+/* Where bundles take turns, it matters more who holds them than how old they are. */
 static struct table bundles_table(const gpupool_bundle_listing *listing, size_t n)
 {
-    struct table table = table_new("~BUNDLE,USER,DEVICE,STATE,>SIZE,>HOLDERS,>AGE");
+    bool with_turns = listing_has(listing, bundle_takes_turns);
+    struct table table = table_new(with_turns ? "~BUNDLE,USER,DEVICE,STATE,>SIZE,>SWITCHES,~HOLDERS"
+                                              : "~BUNDLE,USER,DEVICE,STATE,>SIZE,>HOLDERS,>AGE");
     gpupool_bundle_info *bundles = must(calloc(listing->count, sizeof(*bundles)));
 
     for (size_t i = 0; i < listing->count; i++)
@@ -107,8 +119,15 @@ static struct table bundles_table(const gpupool_bundle_listing *listing, size_t 
         table_cell(&table, "%s", bundles[i].device_name);
         table_bundle_state(&table, &bundles[i]);
         table_size(&table, bundles[i].reserved_bytes);
-        table_cell(&table, "%zu", bundles[i].n_holders);
-        table_cell(&table, "%s", age_text(bundles[i].age_ms).chars);
+        if (with_turns) {
+            char *holders = holders_text(&bundles[i]);
+            table_switches(&table, &bundles[i]);
+            table_cell(&table, "%s", holders);
+            free(holders);
+        } else {
+            table_cell(&table, "%zu", bundles[i].n_holders);
+            table_cell(&table, "%s", age_text(bundles[i].age_ms).chars);
+        }
     }
     free(bundles);
     return table;
@@ -163,8 +182,8 @@ void frame_print(FILE *out, const struct snapshot *snapshot, struct frame_style 
         fprintf(out, "%zu job%s, ", clients->n_jobs, plural(clients->n_jobs));
     fprintf(out, "%zu client%s, %zu bundle%s, %zu channel%s; up %s\n", n_clients, plural(n_clients), counts[BUNDLES],
             plural(counts[BUNDLES]), counts[CHANNELS], plural(counts[CHANNELS]), age_text(stats->uptime_ms).chars);
-    print_devices(out, stats, style);
-    deal_lines(counts, style.height ? excess(style.height, stats->n_devices + 2) : SIZE_MAX, lines);
+    size_t above = 1 + print_devices(out, stats, style);
+    deal_lines(counts, style.height ? excess(style.height, above) : SIZE_MAX, lines);
 
     for (size_t i = 0; i < LIST_COUNT; i++) {
         size_t shown = lines[i] < counts[i] ? lines[i] - 1 : counts[i];
