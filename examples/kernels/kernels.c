@@ -36,3 +36,16 @@ void find_glare(int device, const unsigned char *pixels, size_t size, uint32_t *
     const unsigned char *found = memchr(pixels, 255, size);
     *index = found ? (uint32_t)(found - pixels) : NOWHERE;
 }
+
+void weigh(int device, const uint32_t *weights, size_t count, uint32_t input, uint32_t *sum)
+{
+    if (device != GPUPOOL_HOST) {
+        set_on_gpu(device, sum, 0, sizeof(*sum));
+        launch(device, kernels_fatbin, "weigh", (void *[]){&weights, &count, &input, &sum});
+        return;
+    }
+    uint32_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += weights[i] * (input + (uint32_t)i);
+    *sum = total;
+}

@@ -23,3 +23,13 @@ extern "C" __global__ void find_glare(const unsigned char *pixels, size_t size, 
         }
     }
 }
+
+/* *sum must be 0 beforehand. */
+extern "C" __global__ void weigh(const unsigned *weights, size_t count, unsigned input, unsigned *sum)
+{
+    unsigned mine = 0;
+
+    for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x)
+        mine += weights[i] * (input + (unsigned)i);
+    atomicAdd(sum, mine);
+}

@@ -20,11 +20,11 @@ daemon_answers() {
     gpupoolctl stats >/dev/null 2>&1
 }
 
-# start_daemon [FLAG...]
+# start_daemon [FLAG...]: $daemon_config is the text of its config file.
 # shellcheck disable=SC2120
 start_daemon() {
-    : >"$work/empty.conf"
-    gpupoold --config "$work/empty.conf" --socket "$GPUPOOL_SOCKET" "$@" 2>"$work/daemon.log" &
+    echo "${daemon_config:-}" >"$work/gpupool.conf"
+    gpupoold --config "$work/gpupool.conf" --socket "$GPUPOOL_SOCKET" "$@" 2>"$work/daemon.log" &
     daemon=$!
     eventually daemon_answers
 }

@@ -31,10 +31,24 @@ static void fake_find_glare(void **parameters)
         *least = index;
 }
 
+static void fake_weigh(void **parameters)
+{
+    size_t count = PARAMETER(size_t, 1);
+    const uint32_t *weights = fakecuda_kernel_memory(PARAMETER(uint64_t, 0), count * sizeof(*weights), 0);
+    uint32_t *total = fakecuda_kernel_memory(PARAMETER(uint64_t, 3), sizeof(*total), 1), sum;
+
+    if (!weights || !total)
+        return;
+    weigh(GPUPOOL_HOST, weights, count, PARAMETER(uint32_t, 2), &sum);
+    *total += sum;
+}
+
 __attribute__((constructor)) static void register_kernels(void)
 {
-    static const size_t count_words_sizes[] = {8, 8, 1, 8, 0}, find_glare_sizes[] = {8, 8, 8, 0};
+    static const size_t count_words_sizes[] = {8, 8, 1, 8, 0}, find_glare_sizes[] = {8, 8, 8, 0},
+                        weigh_sizes[] = {8, 8, 4, 8, 0};
 
     fakecuda_register_kernel("count_words", fake_count_words, count_words_sizes);
     fakecuda_register_kernel("find_glare", fake_find_glare, find_glare_sizes);
+    fakecuda_register_kernel("weigh", fake_weigh, weigh_sizes);
 }
