@@ -126,18 +126,6 @@ static uint64_t soft_deadline(const struct victim *victim)
     return deadline == 0 ? latest : min_u64(latest, max_u64(deadline, victim->asked_at + SILENT_AFTER_NS));
 }
 
-static void pass_over_silent(struct bundle *bundle, uint64_t now)
-{
-    list_for_each(struct holder, reader, &bundle->holders, link) {
-        if (!reader_is_silent(reader, now))
-            continue;
-        wakes_revoke(reader);
-        if (reader->hold.node == bundle->node)
-            log_warning("bundle '%s' of uid %u stays on %s: %s does not answer; is it stopped?", bundle->title->name,
-                        bundle->title->owner, bundle->settings.device->name, session_name(reader->hold.session).chars);
-    }
-}
-
 /* Notes why not, for the next choice of victims. */
 static bool may_go_on(struct bundle *bundle, uint64_t now)
 {
@@ -146,7 +134,8 @@ static bool may_go_on(struct bundle *bundle, uint64_t now)
     struct use use = bundle_use(bundle, now);
 
     if (use.activity == ACTIVITY_SILENT)
-        pass_over_silent(bundle, now);
+        log_warning("bundle '%s' of uid %u stays on %s: %s does not answer; is it stopped?", bundle->title->name,
+                    bundle->title->owner, bundle->settings.device->name, session_name(use.whose->hold.session).chars);
     if (use.activity >= ACTIVITY_OPEN || bundle->node->absent)
         return false;
     if (victim->firm_since == 0) {
@@ -189,6 +178,7 @@ static int take_off_gpu(struct bundle *bundle, struct error *err)
         return rc;
     }
     on_gpu->device->evictions++;
+    wakes_note_eviction(bundle, bundle->victim.demand->arrived);
     node_unref(on_gpu);
     return 0;
 }

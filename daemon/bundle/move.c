@@ -228,7 +228,8 @@ int move_load(struct bundle *bundle, const struct load *load, struct error *err)
         .timeout_ms = load->deadline == NEVER ? -1 : (int64_t)left_ms,
         .waited_ms = excess(excess(load->deadline, load->arrived) / NS_PER_MS, left_ms),
         .after_frees = true,
-        .is_wake = load->is_wake,
+        .following = load->following,
+        .is_wake = load->is_wake && bundle->settings.spillable,
         .is_nested = load->is_nested,
         .is_part = load->is_part,
     };

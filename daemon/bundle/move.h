@@ -13,7 +13,8 @@ struct load {
     const struct session *asker;
     uint64_t arrived;
     uint64_t deadline;                /* for room; 0 if it does not wait */
-    bool is_wake, is_nested, is_part; /* as in struct claim_spec */
+    bool is_wake, is_nested, is_part; /* these and the next as in struct claim_spec */
+    uint64_t following;
 };
 
 /* For a LOADED bundle with neither a move nor a host copy. */

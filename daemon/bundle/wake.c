@@ -7,11 +7,19 @@
 #include "daemon/bundle/move.h"
 #include "daemon/bundle/residence.h"
 
+/* See wakes_note_eviction(). */
+#define STEP_ASIDE_NS (500 * NS_PER_MS)
+
+/* See await_client(). */
+#define TAKE_UP_NS NS_PER_S
+
 /* One bundle of a wake. */
 struct part {
     struct wake *wake;
     struct holder *reader; /* NULL once that has ended */
     bool is_wanted;        /* if not, the caller has it awake already */
+    bool is_repeat;        /* an earlier part has the same bundle */
+    uint64_t aside_until;  /* it is not to be loaded before then */
     struct list link;      /* in bundle->wakes */
 };
 
@@ -24,6 +32,7 @@ struct wake {
     int64_t timeout_ms;
     uint64_t arrived, deadline;
     bool is_granted;
+    uint64_t take_up_by;  /* 0 until its bundles are full */
     uint64_t request;     /* that waits for an answer, or 0 */
     struct error failure; /* if the status is not 0 */
     size_t n_wanted, n_parts;
@@ -99,26 +108,30 @@ void wakes_forget(struct holder *reader)
     }
 }
 
-static struct wake *find_untaken(const struct holder *reader)
-{
-    for_each_part_of(part, reader->bundle)
-        if (part->reader == reader && part->is_wanted && part->wake->is_granted && part->wake->request == 0)
-            return part->wake;
-    return NULL;
-}
-
-void wakes_revoke(struct holder *reader)
-{
-    for (struct wake *wake; (wake = find_untaken(reader));)
-        hold_end(&wake->hold, HOLD_RELEASED);
-}
-
 bool wakes_want(const struct bundle *bundle)
 {
     for_each_part_of(part, bundle)
-        if (part->is_wanted)
+        if (part->is_wanted && part->aside_until == 0)
             return true;
     return false;
+}
+
+/*
+ * A stalled wake has lost a bundle to a younger demand. It stands ahead of that in line, and would take the room for
+ * another of its bundles, and so on without end. So it steps aside for a moment.
+ */
+void wakes_note_eviction(struct bundle *bundle, uint64_t arrived)
+{
+    for_each_part_of(lost, bundle) {
+        if (!lost->is_wanted || lost->wake->arrived >= arrived)
+            continue;
+        for_each_wanted(part, lost->wake) {
+            if (!part->reader || part->reader->bundle->settings.device != bundle->settings.device)
+                continue;
+            part->aside_until = now_ns() + STEP_ASIDE_NS;
+            title_advance(part->reader->title);
+        }
+    }
 }
 
 uint64_t wakes_oldest(const struct holder *reader)
@@ -184,13 +197,36 @@ static bool is_awaited(struct wake *wake)
     return false;
 }
 
-/* Sets *has_node, unless the wake has to go on waiting for this bundle. */
-static int seek_node(struct wake *wake, struct bundle *bundle, uint64_t now, bool *has_node, struct error *err)
+/*
+ * A wake has one claim on a GPU at a time, which makes room for all that it lacks there, or for nothing. Returns false
+ * if that is another bundle's.
+ */
+static bool may_claim(struct wake *wake, const struct bundle *bundle, uint64_t *following)
 {
+    bool is_claiming = false;
+
+    for_each_wanted(part, wake) {
+        const struct bundle *other = part->reader->bundle;
+
+        if (part->is_repeat || other == bundle || other->settings.device != bundle->settings.device ||
+            bundle_gpu_node(other))
+            continue;
+        is_claiming |= other->move != NULL;
+        *following += other->move ? 0 : bundle_gpu_size(other);
+    }
+    return bundle->move || !is_claiming;
+}
+
+/* Sets *has_node, unless the wake has to go on waiting for this bundle. */
+static int seek_node(struct part *part, uint64_t now, bool *has_node, struct error *err)
+{
+    struct wake *wake = part->wake;
+    struct bundle *bundle = part->reader->bundle;
     const struct device *device = bundle->settings.device;
     bool is_late = now >= wake->deadline;
 
     *has_node = false;
+    part->aside_until = now < part->aside_until && !is_late ? part->aside_until : 0;
     if (bundle->lost || bundle->node->absent)
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "bundle '%s' did not survive the daemon's restart; close it and load it again",
@@ -205,8 +241,6 @@ static int seek_node(struct wake *wake, struct bundle *bundle, uint64_t now, boo
         return 0;
     if (!device_is_available(device))
         return is_late ? device_check(device, err) : 0;
-    if (!bundle->move && is_stalled(wake, now) && !is_late)
-        return 0;
 
     struct load load = {.asker = wake->hold.session,
                         .arrived = wake->arrived,
@@ -214,6 +248,8 @@ static int seek_node(struct wake *wake, struct bundle *bundle, uint64_t now, boo
                         .is_wake = true,
                         .is_nested = wake->n_parts > wake->n_wanted,
                         .is_part = wake->n_wanted > 1};
+    if (part->aside_until != 0 || !may_claim(wake, bundle, &load.following) || (!bundle->move && is_stalled(wake, now)))
+        return 0;
     int rc = move_load(bundle, &load, err);
     return rc == 0 && is_late && move_refuse_to_wait(bundle, &load.asker->peer, err) ? time_out(wake, err) : rc;
 }
@@ -224,6 +260,7 @@ static void grant(struct wake *wake)
 
     wake->is_granted = true;
     for_each_wanted(part, wake) {
+        part->aside_until = 0;
         ids[part - wake->parts] = node_id(bundle_gpu_node(part->reader->bundle));
         part->reader->n_granted++;
         reader_update_ask(part->reader);
@@ -235,17 +272,19 @@ static void grant(struct wake *wake)
 
 static int seek_nodes(struct wake *wake, uint64_t now, struct error *err)
 {
+    uint64_t next_look = now < wake->deadline ? wake->deadline : NEVER;
     bool has_all = true, has_node;
 
     for_each_wanted(part, wake) {
-        int rc = seek_node(wake, part->reader->bundle, now, &has_node, err);
+        int rc = seek_node(part, now, &has_node, err);
         if (rc != 0)
             return rc;
         has_all &= has_node;
+        next_look = part->aside_until != 0 ? min_u64(next_look, part->aside_until) : next_look;
     }
     if (has_all)
         grant(wake);
-    timer_set(wake->advance, !has_all && now < wake->deadline ? wake->deadline : NEVER);
+    timer_set(wake->advance, has_all ? NEVER : next_look);
     return 0;
 }
 
@@ -257,6 +296,24 @@ static bool is_filled(struct wake *wake)
     return true;
 }
 
+/*
+ * A client that was stopped while it waited would keep bundles that it has not even mapped. So its grant ends, and it
+ * asks again when it continues.
+ */
+static void await_client(struct wake *wake, uint64_t now)
+{
+    bool has_all = true;
+
+    for_each_wanted(part, wake)
+        has_all &= part->reader && part->reader->hold.node == part->reader->bundle->node;
+    if (wake->take_up_by == 0)
+        wake->take_up_by = now + TAKE_UP_NS;
+    if (now < wake->take_up_by)
+        timer_set(wake->advance, wake->take_up_by);
+    else if (!has_all)
+        hold_end(&wake->hold, HOLD_RELEASED);
+}
+
 static void advance(struct wake *wake)
 {
     struct error *failure = &wake->failure, err;
@@ -265,8 +322,12 @@ static void advance(struct wake *wake)
     if (failure->status == GPUPOOL_OK && !wake->is_granted && seek_nodes(wake, now, &err) != 0)
         *failure = err;
     bool has_failed = failure->status != GPUPOOL_OK;
-    if (wake->request == 0 || !(has_failed || (wake->is_granted && is_filled(wake))))
+    if (!has_failed && !(wake->is_granted && is_filled(wake)))
         return;
+    if (wake->request == 0) {
+        await_client(wake, now);
+        return;
+    }
     if (!has_failed) {
         wake->device->wakes++;
         wake->device->wake_ns += now - wake->arrived;
@@ -283,33 +344,33 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
 
 /* ---- Requests ---- */
 
-static bool is_repeat(const struct wake_spec *spec, size_t index)
+static void add_part(struct wake *wake, struct holder *reader, bool is_wanted)
 {
-    for (size_t i = 0; i < index; i++)
-        if (spec->readers[i]->bundle == spec->readers[index]->bundle)
-            return true;
-    return false;
+    struct part *part = &wake->parts[wake->n_parts++];
+    struct list *wakes = &reader->bundle->wakes;
+    bool is_repeat = !list_is_empty(wakes) && container_of(wakes->prev, struct part, link)->wake == wake;
+
+    *part = (struct part){.wake = wake, .reader = reader, .is_wanted = is_wanted, .is_repeat = is_repeat};
+    wake->n_wanted += is_wanted;
+    list_append(wakes, &part->link);
 }
 
 /* Bundles that fit one at a time, but not together, would otherwise be waited for without end. */
-static int check_fit(const struct wake_spec *spec, struct error *err)
+static int check_fit(struct wake *wake, struct error *err)
 {
-    uint64_t sizes[2 * GPUPOOL_MAX_WAKE];
-
-    for (size_t i = 0; i < spec->n_readers; i++)
-        sizes[i] = is_repeat(spec, i) ? 0 : bundle_gpu_size(spec->readers[i]->bundle);
-    for (size_t i = 0; i < spec->n_wanted; i++) {
-        const struct bundle *bundle = spec->readers[i]->bundle;
+    for_each_wanted(wanted, wake) {
+        const struct bundle *bundle = wanted->reader->bundle;
         const struct device *device = bundle->settings.device;
         uint64_t on_device = 0, of_owner = 0;
 
         if (bundle_gpu_node(bundle) || !device_is_available(device))
             continue;
-        for (size_t j = 0; j < spec->n_readers; j++) {
-            const struct bundle *other = spec->readers[j]->bundle;
+        for_each_part(part, wake) {
+            const struct bundle *other = part->reader->bundle;
+            uint64_t size = !part->is_repeat && other->settings.device == device ? bundle_gpu_size(other) : 0;
 
-            on_device += other->settings.device == device ? sizes[j] : 0;
-            of_owner += other->settings.device == device && other->tenant == bundle->tenant ? sizes[j] : 0;
+            on_device += size;
+            of_owner += other->tenant == bundle->tenant ? size : 0;
         }
         bool fits_cap = on_device <= device->limit;
         if (on_device > bundle_gpu_size(bundle) && (!fits_cap || of_owner > tenant_quota(bundle->tenant, device)))
@@ -326,9 +387,6 @@ static int check_fit(const struct wake_spec *spec, struct error *err)
 
 int wake_start(struct session *session, uint64_t id, const struct wake_spec *spec, struct error *err)
 {
-    int rc = check_fit(spec, err);
-    if (rc != 0)
-        return rc;
     struct wake *wake = calloc(1, sizeof(*wake) + spec->n_readers * sizeof(*wake->parts));
     if (!wake)
         return error_no_heap(err);
@@ -342,20 +400,18 @@ int wake_start(struct session *session, uint64_t id, const struct wake_spec *spe
     wake->arrived = registry->last_arrival = max_u64(now_ns(), registry->last_arrival + 1);
     wake->deadline = spec->timeout_ms == 0 ? 0 : deadline_after(spec->timeout_ms);
     hold_begin(&wake->hold, &wake_type, session, id);
+    for (size_t i = 0; i < spec->n_readers; i++)
+        add_part(wake, spec->readers[i], i < spec->n_wanted);
     wake->advance = evtimer_new(session->core->loop, on_advance, wake);
-    rc = wake->advance ? charge_take(&wake->charge, session->tenant, RESOURCE_OBJECTS, 1, err) : error_no_heap(err);
-    if (rc != 0) {
+
+    int rc = wake->advance ? check_fit(wake, err) : error_no_heap(err);
+    if (rc == 0)
+        rc = charge_take(&wake->charge, session->tenant, RESOURCE_OBJECTS, 1, err);
+    if (rc == 0)
+        advance(wake);
+    else
         hold_end(&wake->hold, HOLD_RELEASED);
-        return rc;
-    }
-    wake->n_wanted = spec->n_wanted;
-    wake->n_parts = spec->n_readers;
-    for (size_t i = 0; i < spec->n_readers; i++) {
-        wake->parts[i] = (struct part){.wake = wake, .reader = spec->readers[i], .is_wanted = i < spec->n_wanted};
-        list_append(&spec->readers[i]->bundle->wakes, &wake->parts[i].link);
-    }
-    advance(wake);
-    return 0;
+    return rc;
 }
 
 static int no_such_wake(struct error *err)
@@ -367,10 +423,17 @@ int wake_give_node(struct holder *reader, struct error *err)
 {
     struct node *node = bundle_gpu_node(reader->bundle);
 
-    if (reader->n_granted == 0 || !node || node->absent)
-        return no_such_wake(err);
-    reader_set_node(reader, node);
-    return 0;
+    if (reader->n_granted > 0 && node && !node->absent) {
+        reader_set_node(reader, node);
+        return 0;
+    }
+    for_each_part_of(part, reader->bundle) {
+        if (part->reader == reader && part->wake->is_granted && part->wake->failure.status != GPUPOOL_OK) {
+            *err = part->wake->failure;
+            return (int)err->status;
+        }
+    }
+    return no_such_wake(err);
 }
 
 int wake_await_filled(struct session *session, uint64_t id, uint64_t request, struct error *err)

@@ -31,6 +31,9 @@ void wakes_advance(struct bundle *bundle);
 /* The bundle could not be loaded. See waiters_fail_move(). */
 void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, const struct error *err);
 
+/* The bundle has been evicted for a demand that arrived then. */
+void wakes_note_eviction(struct bundle *bundle, uint64_t arrived);
+
 /* Whether any is waiting for the bundle. */
 bool wakes_want(const struct bundle *bundle);
 
@@ -39,9 +42,6 @@ bool wakes_keep(const struct bundle *bundle, uint64_t arrived, uint64_t now);
 
 /* When the reader's oldest wake arrived, or NEVER. */
 uint64_t wakes_oldest(const struct holder *reader);
-
-/* The reader does not answer: ends its wakes that were granted and not taken up. Its client will ask again. */
-void wakes_revoke(struct holder *reader);
 
 /* The reader is ending. */
 void wakes_forget(struct holder *reader);

@@ -141,6 +141,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
                               .budget = spec->budget,
                               .reader = spec->asker ? spec->asker->peer.uid : spec->tenant->uid,
                               .admin = spec->asker && spec->asker->peer.admin,
+                              .is_wake = spec->is_wake,
                               .size = spec->min_size};
 
     /* A job goes on while the daemon starts its driver again. */
@@ -201,6 +202,8 @@ void claim_join(struct claim *claim, const struct claim_spec *other)
 {
     uint64_t arrived = time_of_arrival(other), deadline = deadline_of(other);
 
+    if (arrived <= claim->arrived)
+        claim->spec.following = other->following;
     if (arrived < claim->arrived) {
         claim->arrived = arrived;
         list_remove(&claim->link);

@@ -35,10 +35,11 @@ struct claim_spec {
     bool after_frees;    /* replaced nodes and the frees under way go first, so that the pool's peak stays low */
     bool driver_refused; /* the driver has just refused the job this much */
 
-    /* For the load of a bundle. See turn.c. */
-    bool is_wake;   /* what its asker holds does not let it pass a waiter */
-    bool is_nested; /* its asker keeps another bundle awake meanwhile */
-    bool is_part;   /* of a wake of several bundles, which it will not evict */
+    /* For the load of a bundle. */
+    bool is_wake;       /* of a spillable one, whose room can be taken back; see may_pass() in turn.c */
+    bool is_nested;     /* its asker keeps another bundle awake meanwhile */
+    bool is_part;       /* of a wake of several bundles, which it will not evict */
+    uint64_t following; /* bytes that the same wake will claim next, for which it makes room too */
 
     /*
      * Called once, from the event loop and never from within claim_start(), unless the claim is cancelled first. It

@@ -151,7 +151,7 @@ static bool try_evict(struct claim *claim, const struct line *line, const struct
     claim->demand.arrived = claim->arrived;
     claim->demand.deadline = claim->deadline;
     claim->demand.can_wait = may_wait(claim, line);
-    return demand_press(&claim->demand, tenant, bytes);
+    return demand_press(&claim->demand, tenant, bytes + claim->spec.following);
 }
 
 /* Tries the next way to free `bytes`. Returns true while one is under way, and false once all have been tried. */
@@ -484,6 +484,7 @@ void claim_step(struct claim *claim, struct line *line)
     const struct claim_spec *spec = &claim->spec;
     bool was_refused_by_driver = claim->capacity != UINT64_MAX;
 
+    line->promised += claim->growth || claim->granted ? spec->following : 0;
     if (claim->ended)
         return;
     if (!claim->growth) {
@@ -493,7 +494,7 @@ void claim_step(struct claim *claim, struct line *line)
         if (stays_behind(claim, line))
             return;
     }
-    bool within_quota = claim->growth || seek_room(claim, line);
+    bool was_growing = claim->growth != NULL, within_quota = was_growing || seek_room(claim, line);
     if (claim->ended)
         return;
 
@@ -503,7 +504,10 @@ void claim_step(struct claim *claim, struct line *line)
     if (waits)
         turn_join(claim, line);
     /* If it is about to be served, not even the claims that may pass it take the room that it needs. */
-    if (within_quota && !claim->growth &&
-        (!waits || device_bytes_in_use(spec->device) + claim->need <= min_u64(spec->device->limit, claim->capacity)))
-        line->promised += claim->need;
+    if (claim->growth && !was_growing)
+        line->promised += spec->following;
+    else if (within_quota && !claim->growth &&
+             (!waits ||
+              device_bytes_in_use(spec->device) + claim->need <= min_u64(spec->device->limit, claim->capacity)))
+        line->promised += claim->need + spec->following;
 }

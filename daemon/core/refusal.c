@@ -180,7 +180,10 @@ int refuse_for_turn(const struct refusal *refusal, const struct refusal *waiter,
         error_append(err, "%s", session->job ? job_name(session->job).chars : session_name(session).chars);
     else
         error_append(err, "uid %u", waiter->tenant->uid);
-    error_append(err, "; to wait in line behind it, set or raise %s", refusal->budget ? "--wait" : "alloc_timeout_ms");
+    error_append(err, "; to wait in line behind it, set or raise %s",
+                 refusal->is_wake  ? "the timeout"
+                 : refusal->budget ? "--wait"
+                                   : "alloc_timeout_ms");
     return error_with_status(err, GPUPOOL_E_NO_MEMORY);
 }
 

@@ -9,6 +9,7 @@ struct refusal {
     const struct budget *budget; /* of the job that asks, or NULL */
     uid_t reader;                /* who will read it: the tenant, or somebody who loads the tenant's bundle */
     bool admin;                  /* other users' processes may be named */
+    bool is_wake;
     uint64_t size;
 };
 

@@ -170,18 +170,21 @@ static uint64_t thread_bit(const struct claim *claim)
 }
 
 /* Whether the claim may take room that the waiter needs. */
-static bool may_pass(const struct turn *turn, struct claim *claim, uint64_t now)
+static bool may_pass(const struct claim *waiter, struct claim *claim, uint64_t now)
 {
+    const struct turn *turn = &waiter->turn;
     const struct session *asker = asker_of(claim);
     bool can_wait = claim->is_patient && (claim->deadline == 0 || now < claim->deadline);
 
     /* A refusal can end a program, and the waiter would gain nothing by it yet. */
     if (!can_wait && !turn->is_due)
         return true;
-    /* A server always holds some memory, but the waiter can be waiting for its wake only if that is nested in another.
+    /*
+     * A waiter that no eviction can help yet loses nothing to a wake, as it can have that bundle evicted later. Any
+     * other is waiting for a wake only if that is nested in another, whatever else the server holds.
      */
     if (claim->spec.is_wake)
-        return claim->spec.is_nested;
+        return !waiter->demand.has_prospect || claim->spec.is_nested;
     if (!asker)
         return false;
     if (is_in_the_way(turn, claim, asker))
@@ -206,7 +209,7 @@ const struct claim *turns_admit(struct claim *claim, struct line *line)
 
         if (!turn->is_on || !concerns(waiter, claim))
             continue;
-        if (turn->spare < least && !may_pass(turn, claim, line->now))
+        if (turn->spare < least && !may_pass(waiter, claim, line->now))
             return waiter;
         allowance = min_u64(allowance, max_u64(turn->spare, least));
         passes |= turn->spare < least;
