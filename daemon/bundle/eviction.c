@@ -133,9 +133,7 @@ static bool may_go_on(struct bundle *bundle, uint64_t now)
     struct demand *demand = victim->demand;
     struct use use = bundle_use(bundle, now);
 
-    if (use.activity == ACTIVITY_SILENT)
-        log_warning("bundle '%s' of uid %u stays on %s: %s does not answer; is it stopped?", bundle->title->name,
-                    bundle->title->owner, bundle->settings.device->name, session_name(use.whose->hold.session).chars);
+    use_log_silence(use);
     if (use.activity >= ACTIVITY_OPEN || bundle->node->absent)
         return false;
     if (victim->firm_since == 0) {

@@ -44,7 +44,7 @@ struct holder {
     struct charge page_charge;
     enum residence_ask ask; /* these two as last written there */
     uint32_t ask_number;
-    uint64_t unheard_since;
+    uint64_t unheard_since, logged_silence;
     unsigned n_granted;  /* of its wakes */
     bool has_stray_node; /* it has a node mapped that is not the bundle's */
 };

@@ -59,6 +59,17 @@ struct use bundle_use(const struct bundle *bundle, uint64_t now)
     return use;
 }
 
+void use_log_silence(struct use use)
+{
+    struct holder *user = use.whose;
+
+    if (use.activity != ACTIVITY_SILENT || user->logged_silence == user->unheard_since)
+        return;
+    user->logged_silence = user->unheard_since;
+    log_warning("bundle '%s' of uid %u stays on %s: %s does not answer; is it stopped?", user->title->name,
+                user->title->owner, user->bundle->settings.device->name, session_name(user->hold.session).chars);
+}
+
 static enum residence_ask ask_for(const struct holder *reader)
 {
     const struct bundle *bundle = reader->bundle;

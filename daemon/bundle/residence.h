@@ -20,12 +20,15 @@ enum activity {
 };
 
 struct use {
-    enum activity activity;     /* of its hardest user; a held ticket counts as an open one */
-    const struct holder *whose; /* that user, or NULL */
+    enum activity activity; /* of its hardest user; a held ticket counts as an open one */
+    struct holder *whose;   /* that user, or NULL */
     uint64_t last_used;
 };
 
 struct use bundle_use(const struct bundle *bundle, uint64_t now);
+
+/* Once for each time that the user has fallen silent. */
+void use_log_silence(struct use use);
 
 enum activity reader_activity(const struct holder *reader, uint64_t now);
 bool reader_is_silent(const struct holder *reader, uint64_t now);

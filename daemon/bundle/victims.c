@@ -76,6 +76,7 @@ static bool consider(struct bundle *bundle, const struct demand *demand, uint64_
     bool was_kept = use.activity == ACTIVITY_ASLEEP && bundle->kept_at >= demand->tried_since && !is_victim;
     bool is_busy = use.activity == ACTIVITY_BUSY || lingers || was_kept;
 
+    use_log_silence(use);
     *out = (struct candidate){.bundle = bundle, .is_firm = is_firm};
     out->since = is_busy ? bundle->resident_since : use.last_used;
     if (is_busy)
