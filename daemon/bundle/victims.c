@@ -132,7 +132,7 @@ static bool choose(struct registry *registry, struct demand *demand, struct cand
         map_for_each(struct bundle, bundle, &registry->bundles, link)
             n += consider(bundle, demand, now, &candidates[n]);
     n = n > 0 ? pick(candidates, n, demand) : 0;
-    demand->has_prospect = n > 0;
+    demand->stuck_since = n > 0 ? 0 : demand->stuck_since != 0 ? demand->stuck_since : now;
     if (n > 0 && candidates[n - 1].rank >= BUSY_VICTIM && !evtimer_pending(demand->device->advance, NULL))
         timer_set(demand->device->advance, now + LOOK_NS);
     if (n > 0 && candidates[n - 1].rank == NOT_YET)

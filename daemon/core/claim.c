@@ -238,7 +238,8 @@ bool claim_is_stalled(const struct claim *claim, uint64_t now)
     const struct demand *demand = &claim->demand;
     uint64_t pause_ns = demand->device->core->config->switch_after_ms * NS_PER_MS;
 
-    return claim->waiting && (!demand->has_prospect || (demand->gave_up_at && now - demand->gave_up_at < pause_ns));
+    return claim->waiting &&
+           (claim_lacks_prospect(claim, now) || (demand->gave_up_at && now - demand->gave_up_at < pause_ns));
 }
 
 size_t claims_waiting(const struct device *device)

@@ -26,6 +26,10 @@ enum {
 #define LATE_FREE_NS (250 * NS_PER_MS)
 #define LATE_FREE_STEP_NS NS_PER_MS
 
+/* See claim_lacks_prospect(). */
+#define LONG_WAIT_NS (250 * NS_PER_MS)
+#define BRIEF_OBSTACLE_NS (100 * NS_PER_MS)
+
 static uint64_t device_room(const struct device *device)
 {
     return excess(device->limit, device->reserved + device->growing);
@@ -152,6 +156,18 @@ static bool try_evict(struct claim *claim, const struct line *line, const struct
     claim->demand.deadline = claim->deadline;
     claim->demand.can_wait = may_wait(claim, line);
     return demand_press(&claim->demand, tenant, bytes + claim->spec.following);
+}
+
+/*
+ * On a busy GPU some load, open or lease is often in the way for a moment. A claim that has waited long outlasts that
+ * before it lets others by, or a wake of several bundles could lose a part again each time that it comes back.
+ */
+bool claim_lacks_prospect(const struct claim *claim, uint64_t now)
+{
+    uint64_t since = claim->demand.stuck_since;
+
+    return claim->allowance == 0 ||
+           (since != 0 && (since < claim->arrived + LONG_WAIT_NS || now >= since + BRIEF_OBSTACLE_NS));
 }
 
 /* Tries the next way to free `bytes`. Returns true while one is under way, and false once all have been tried. */

@@ -66,6 +66,9 @@ struct line {
     bool settled;        /* the jobs' unused charges have been taken back */
 };
 
+/* For a waiter: whether it stays behind another, or no eviction can give it its room for now. */
+bool claim_lacks_prospect(const struct claim *claim, uint64_t now);
+
 /* Counts it for the device and the job. */
 void claim_count_refusal(const struct claim_spec *spec, const struct error *err);
 

@@ -19,7 +19,7 @@ void demand_withdraw(struct demand *demand)
 {
     const struct core_hooks *hooks = &demand->device->core->hooks;
 
-    demand->has_prospect = false;
+    demand->stuck_since = 0;
     if (demand->n_victims > 0)
         hooks->spare_victims(hooks->arg, demand);
 }

@@ -16,7 +16,7 @@ struct demand {
     /* As of the last press. */
     const struct tenant *tenant; /* only this one's memory will do; NULL for anyone's */
     uint64_t bytes;
-    bool has_prospect; /* there are enough bundles that it may have, sooner or later */
+    uint64_t stuck_since; /* when it began to find too few bundles that it may have, sooner or later; else 0 */
 
     /* The layer above keeps these. */
     size_t n_victims;

@@ -184,7 +184,7 @@ static bool may_pass(const struct claim *waiter, struct claim *claim, uint64_t n
      * other is waiting for a wake only if that is nested in another, whatever else the server holds.
      */
     if (claim->spec.is_wake)
-        return !waiter->demand.has_prospect || claim->spec.is_nested;
+        return claim_lacks_prospect(waiter, now) || claim->spec.is_nested;
     if (!asker)
         return false;
     if (is_in_the_way(turn, claim, asker))

@@ -186,6 +186,31 @@ TEST_ON(ON_VMM, a_wake_that_cannot_get_all_its_bundles_keeps_none)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM, a_wake_that_has_waited_long_keeps_its_half_through_a_brief_obstacle)
+{
+    struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_TWO);
+    gpupool *pool = test_connect(NULL), *other_pool = test_connect(NULL);
+    gpupool_bundle *a = model_new(pool, "a", MODEL_SIZE), *c = model_new(other_pool, "c", MODEL_SIZE);
+    gpupool_bundle *b = model_new(pool, "b", MODEL_SIZE), *busy = model_new(other_pool, "x", MODEL_SIZE);
+    struct waker waker;
+
+    assert_ok(gpupool_bundle_wake(busy, 0));
+    waker_start(&waker, a, b);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).waiting == 1);
+    sleep_ms(300);
+
+    uint64_t began = now_ns();
+    gpupool_bundle *obstacle = sample_open(other_pool, "x");
+    assert_ok(gpupool_bundle_sleep(busy));
+    assert_ok(gpupool_bundle_wake(c, PATIENCE_MS));
+    assert_true(now_ns() - began >= 100 * NS_PER_MS);
+
+    assert_ok(gpupool_bundle_sleep(c));
+    gpupool_bundle_close(obstacle);
+    assert_ok(waker_finish(&waker));
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, bundles_that_could_never_be_awake_together_are_refused_at_once)
 {
     daemon_with(ROOM_FOR_ONE);
