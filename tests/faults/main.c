@@ -66,7 +66,7 @@ static void run_sweeps_of(enum victim victim, enum fault_kind kind)
 {
     /* A job shares no memory, so one kind of sharing will do, and it makes the daemon call no driver. */
     bool has_job = test_variant == ON_VMM && !(victim == VICTIM_DAEMON && kind == FAULT_DRIVER);
-    unsigned count = victim == VICTIM_RESTART ? 1 : SCENARIOS + has_job;
+    unsigned count = victim == VICTIM_RESTART ? 1 : SCENARIOS - (test_variant != ON_VMM) + has_job;
 
     for (unsigned scenario = 0; scenario < count; scenario++)
         for (int onward = 0; onward < 2; onward++)

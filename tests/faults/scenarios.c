@@ -135,10 +135,10 @@ static bool many_tickets(struct contexts *contexts)
     return ok;
 }
 
-static bool publish(gpupool *pool, unsigned char value)
+static bool publish(gpupool *pool, unsigned char value, uint32_t flags)
 {
     gpupool_block_spec spec = {.tag = "weights", .dtype = GPUPOOL_DTYPE_U8, .ndim = 1, .shape = {SIZE}};
-    gpupool_bundle_options options = {.struct_size = sizeof(options), .flags = GPUPOOL_BUNDLE_REPLACE};
+    gpupool_bundle_options options = {.struct_size = sizeof(options), .flags = GPUPOOL_BUNDLE_REPLACE | flags};
     gpupool_bundle *draft = NULL;
     unsigned char bytes[SIZE];
 
@@ -173,13 +173,36 @@ static bool bundles(struct contexts *contexts)
     gpupool_bundle *old = NULL, *new = NULL;
     gpupool_bundle_listing *listing = NULL;
 
-    bool ok = publish(contexts->first, 6) && OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &old)) &&
-              publish(contexts->first, 7) && OK(gpupool_bundle_list(contexts->first, NULL, &listing)) &&
+    bool ok = publish(contexts->first, 6, 0) &&
+              OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &old)) &&
+              publish(contexts->first, 7, 0) && OK(gpupool_bundle_list(contexts->first, NULL, &listing)) &&
               spill(contexts->first) && OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &new)) &&
               OK(gpupool_bundle_remove(contexts->first, SCENARIO_BUNDLE)) && reads(old, 6) && reads(new, 7);
     gpupool_bundle_listing_free(listing);
     gpupool_bundle_close(old);
     gpupool_bundle_close(new);
+    return ok;
+}
+
+/* A holder that cannot pass its page, or cannot tell that its work has finished, keeps the memory. */
+static bool takes_a_turn(gpupool *pool, gpupool_bundle *bundle, unsigned char value)
+{
+    if (!OK(gpupool_bundle_sleep(bundle)))
+        return false;
+    gpupool_status status = gpupool_bundle_spill(pool, SCENARIO_BUNDLE);
+    return status != GPUPOOL_E_DENIED && OK(status) && OK(gpupool_bundle_wake(bundle, WAIT_MS)) && reads(bundle, value);
+}
+
+/* The second turn finds the host copy made and pinned. */
+static bool turns(struct contexts *contexts)
+{
+    gpupool_bundle *bundle = NULL;
+
+    bool ok = publish(contexts->first, 11, GPUPOOL_BUNDLE_SPILLABLE) &&
+              OK(gpupool_bundle_open(contexts->second, SCENARIO_BUNDLE, NULL, &bundle)) &&
+              takes_a_turn(contexts->first, bundle, 11) && takes_a_turn(contexts->first, bundle, 11) &&
+              OK(gpupool_bundle_remove(contexts->first, SCENARIO_BUNDLE));
+    gpupool_bundle_close(bundle);
     return ok;
 }
 
@@ -217,8 +240,13 @@ static bool channels(struct contexts *contexts)
     return ok;
 }
 
-const struct scenario scenarios[] = {{"allocation", allocation}, {"tickets", tickets}, {"holds", holds_with_a_pipe},
-                                     {"notes", many_tickets},    {"bundles", bundles}, {"channels", channels}};
+const struct scenario scenarios[] = {{"allocation", allocation},
+                                     {"tickets", tickets},
+                                     {"holds", holds_with_a_pipe},
+                                     {"notes", many_tickets},
+                                     {"bundles", bundles},
+                                     {"channels", channels},
+                                     {"turns", turns}};
 
 bool scenario_run(const struct scenario *scenario, struct contexts *contexts)
 {

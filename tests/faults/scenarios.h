@@ -19,7 +19,7 @@ struct scenario {
 };
 
 enum {
-    SCENARIOS = 6
+    SCENARIOS = 7 /* the last needs VMM */
 };
 
 extern const struct scenario scenarios[SCENARIOS];

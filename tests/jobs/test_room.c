@@ -1,6 +1,6 @@
 /* When others are in a job's way: the daemon makes room, and then the call waits its turn. */
 #include "tests/jobs/worker.h"
-#include "tests/support/bundles.h"
+#include "tests/support/models.h"
 #include "tests/support/raw.h"
 
 #define ROOM (256 * MIB)
@@ -46,6 +46,12 @@ static void check_making_room(enum obstacle obstacle)
     assert_int_equal(job_figures(&job, 0).refusals, 1);
     worker_free(worker);
     assert_named_sample(pool, "model", 7);
+
+    gpupool_bundle *sleeper = model_new(pool, "sleeper", MODEL_SIZE);
+    assert_gets(worker, ROOM);
+    assert_loaded(pool, "");
+    worker_free(worker);
+    model_use(sleeper);
     bundles_remove_all(pool);
 }
 

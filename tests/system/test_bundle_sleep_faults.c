@@ -1,5 +1,6 @@
 /* Taking turns while holders stop or die, moves fail, and the daemon restarts. */
 #include "tests/support/models.h"
+#include "tests/support/raw.h"
 
 static void assert_names(pid_t pid)
 {
@@ -181,4 +182,55 @@ TEST_ON(ON_VMM, without_a_store_only_what_is_mapped_outlasts_the_daemon)
     assert_status(gpupool_bundle_wake(away, 0), GPUPOOL_E_NOT_FOUND);
     assert_error_mentions("did not survive a restart");
     model_use(mapped);
+}
+
+static gpupool_status raw_status(struct raw *raw, Wire__BundleRequest body, const int *fd)
+{
+    body.base.descriptor = &wire__bundle_request__descriptor;
+    assert_true(raw_send(raw, RAW_REQUEST(BUNDLE, .bundle = &body), fd, fd != NULL));
+    Wire__Reply *reply = raw_receive(raw);
+    gpupool_status status = (gpupool_status)reply->status;
+
+    raw_free(reply);
+    return status;
+}
+
+#define RAW_BUNDLE(which, ...) ((Wire__BundleRequest){.body_case = WIRE__BUNDLE_REQUEST__BODY_##which, __VA_ARGS__})
+
+TEST_ON(ON_VMM, requests_out_of_order_are_refused_and_give_no_memory)
+{
+    struct daemon *daemon = daemon_with(NULL);
+    gpupool *pool = test_connect(NULL);
+    struct raw raw = raw_session(daemon->socket.chars);
+    Wire__BundleName name = WIRE__BUNDLE_NAME__INIT;
+    Wire__BundleOpen open = WIRE__BUNDLE_OPEN__INIT;
+    Wire__BundleWatch watch = WIRE__BUNDLE_WATCH__INIT;
+    Wire__BundleWake wake = WIRE__BUNDLE_WAKE__INIT;
+    uint64_t readers[GPUPOOL_MAX_WAKE + 1] = {0};
+
+    gpupool_bundle *model = model_new(pool, "a", MODEL_SIZE);
+    name.text = "a";
+    open.name = &name;
+    assert_ok(raw_status(&raw, RAW_BUNDLE(OPEN, .open = &open), NULL));
+    watch.reader = raw.last_id;
+
+    assert_status(raw_status(&raw, RAW_BUNDLE(WATCH, .watch = &watch), NULL), GPUPOOL_E_PROTOCOL);
+    assert_status(raw_status(&raw, RAW_BUNDLE(WATCH, .watch = &watch), &raw.events), GPUPOOL_E_PROTOCOL);
+    assert_status(raw_status(&raw, RAW_BUNDLE(MAP, .map = watch.reader), NULL), GPUPOOL_E_NOT_FOUND);
+    assert_status(raw_status(&raw, RAW_BUNDLE(FILLED, .filled = watch.reader), NULL), GPUPOOL_E_NOT_FOUND);
+    wake.readers = readers;
+    assert_status(raw_status(&raw, RAW_BUNDLE(WAKE, .wake = &wake), NULL), GPUPOOL_E_PROTOCOL);
+    wake.n_readers = ARRAY_SIZE(readers);
+    assert_status(raw_status(&raw, RAW_BUNDLE(WAKE, .wake = &wake), NULL), GPUPOOL_E_PROTOCOL);
+    wake.n_readers = 1;
+    assert_status(raw_status(&raw, RAW_BUNDLE(WAKE, .wake = &wake), NULL), GPUPOOL_E_NOT_FOUND);
+
+    readers[0] = watch.reader;
+    assert_ok(raw_status(&raw, RAW_BUNDLE(WAKE, .wake = &wake), NULL));
+    uint64_t granted = raw.last_id;
+    raw_release(&raw, watch.reader);
+    assert_status(raw_status(&raw, RAW_BUNDLE(FILLED, .filled = granted), NULL), GPUPOOL_E_INVALID);
+    raw_close(&raw);
+    model_use(model);
+    bundles_remove_all(pool);
 }
