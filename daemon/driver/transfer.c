@@ -192,6 +192,9 @@ static void finish(struct transfer *transfer)
         struct error later;
         int rc = gpu->ops->stream_sync(&transfer->stream, transfer->status ? &later : &transfer->err);
 
+        /* Unmapping under a copy that is still running would break the context. */
+        if (rc != 0)
+            gpu->ops->context_sync(&transfer->stream.context, &later);
         transfer->status = transfer->status ? transfer->status : rc;
         gpu->ops->stream_destroy(&transfer->stream);
     }
