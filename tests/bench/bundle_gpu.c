@@ -1,38 +1,9 @@
 /* Uploading a bundle to a GPU, reloading it after a spill, and attaching to it. */
-#include <string.h>
 #include <unistd.h>
 
 #include "tests/bench/model.h"
 
 #define READ_BUFFER_SIZE (4 * MIB)
-
-/* The floor of an upload: all the bytes in one copy, from memory that is pinned already. */
-static double pinned_copy_rate(const struct model *model, gpupool *pool, int device, size_t runs)
-{
-    int (*pinned_alloc)(void **, size_t, unsigned) = device_driver_symbol("cuMemHostAlloc");
-    int (*copy_to_device)(uintptr_t, const void *, size_t) = device_driver_symbol("cuMemcpyHtoD_v2");
-    int (*pinned_free)(void *) = device_driver_symbol("cuMemFreeHost");
-    size_t size = MODEL_BLOCKS * model->block_size;
-    double times[MODEL_RUNS];
-    void *from, *to;
-
-    BENCH_OK(gpupool_alloc(pool, device, size, &to));
-    if (pinned_alloc(&from, size, 0) != 0)
-        bench_fail("cannot pin %zu bytes", size);
-    memset(from, 1, size);
-    for (size_t run = 0; run < runs; run++) {
-        uint64_t start = now_ns();
-
-        if (copy_to_device((uintptr_t)to, from, size) != 0)
-            bench_fail("cuMemcpyHtoD failed");
-        device_sync(device);
-        times[run] = (double)(now_ns() - start);
-    }
-    pinned_free(from);
-    BENCH_OK(gpupool_free(pool, to));
-    BENCH_OK(gpupool_trim(pool));
-    return model_rate(model, times, runs);
-}
 
 /* Into one small buffer, which is less than any loader has to do. */
 static void read_file(void *arg)
@@ -80,7 +51,7 @@ static void bench_bundle_gpu(const struct bench_args *args)
 
     device_make_current(args->device);
     BENCH_OK(gpupool_connect(NULL, &pool));
-    double floor = pinned_copy_rate(model, pool, args->device, runs);
+    double floor = model_pinned_copy_rate(model, pool, args->device, runs);
     daemon_release(daemon);
     for (size_t run = 0; run < runs; run++) {
         if (run > 0)

@@ -114,3 +114,30 @@ double model_rate(const struct model *model, double *times, size_t n)
 {
     return (double)(MODEL_BLOCKS * model->block_size) / bench_percentile(times, n, 0.5);
 }
+
+double model_pinned_copy_rate(const struct model *model, gpupool *pool, int device, size_t runs)
+{
+    int (*pinned_alloc)(void **, size_t, unsigned) = device_driver_symbol("cuMemHostAlloc");
+    int (*copy_to_device)(uintptr_t, const void *, size_t) = device_driver_symbol("cuMemcpyHtoD_v2");
+    int (*pinned_free)(void *) = device_driver_symbol("cuMemFreeHost");
+    size_t size = MODEL_BLOCKS * model->block_size;
+    double times[MODEL_RUNS];
+    void *from, *to;
+
+    BENCH_OK(gpupool_alloc(pool, device, size, &to));
+    if (pinned_alloc(&from, size, 0) != 0)
+        bench_fail("cannot pin %zu bytes", size);
+    memset(from, 1, size);
+    for (size_t run = 0; run < runs; run++) {
+        uint64_t start = now_ns();
+
+        if (copy_to_device((uintptr_t)to, from, size) != 0)
+            bench_fail("cuMemcpyHtoD failed");
+        device_sync(device);
+        times[run] = (double)(now_ns() - start);
+    }
+    pinned_free(from);
+    BENCH_OK(gpupool_free(pool, to));
+    BENCH_OK(gpupool_trim(pool));
+    return model_rate(model, times, runs);
+}

@@ -41,3 +41,6 @@ double model_open_time(const struct model *model, gpupool *pool, bool find_all, 
 
 /* The median of `n` times in nanoseconds, as the rate in GB/s at which the model's bytes moved. */
 double model_rate(const struct model *model, double *times, size_t n);
+
+/* The floor of an upload, in GB/s: all the bytes in one copy, from memory that is pinned already. */
+double model_pinned_copy_rate(const struct model *model, gpupool *pool, int device, size_t runs);

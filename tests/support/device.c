@@ -143,6 +143,11 @@ bool device_is_fake(void)
     return find_symbol("fakecuda_calls") != NULL;
 }
 
+bool device_has_context_events(void)
+{
+    return find_symbol("cuCtxRecordEvent") != NULL;
+}
+
 static void check_gpu(int device)
 {
     if (device < 0 || device >= device_count())

@@ -19,8 +19,9 @@
 /* As a `device`: the calling thread's current context, where an ordinal means that GPU's primary context. */
 #define DEVICE_CURRENT (-2)
 
-int device_count(void);    /* visible GPUs; 0 without a driver */
-bool device_is_fake(void); /* does not run cuInit */
+int device_count(void);               /* visible GPUs; 0 without a driver */
+bool device_is_fake(void);            /* does not run cuInit */
+bool device_has_context_events(void); /* cuCtxRecordEvent, from driver 555 on; does not run cuInit */
 size_t device_free_memory(int device);
 void *device_driver_symbol(const char *versioned_name); /* for a call that is not wrapped here */
 
