@@ -68,11 +68,17 @@ static double time_pairs(gpupool_bundle *bundle, unsigned times)
 
 static double time_pairs_on_idle_driver(gpupool_bundle *bundle, unsigned times)
 {
-    __typeof__(&thin_driver_set_idle) set_idle = device_driver_symbol("thin_driver_set_idle");
+    __typeof__(&thin_driver_begin_idling) begin_idling = device_driver_symbol("thin_driver_begin_idling");
+    __typeof__(&thin_driver_end_idling) end_idling = device_driver_symbol("thin_driver_end_idling");
+    uint64_t before = fake_calls(FAKECUDA_SELF, NULL);
 
-    set_idle(true);
+    time_pairs(bundle, 1);
+    uint64_t calls_of_a_pair = fake_calls(FAKECUDA_SELF, NULL) - before;
+    begin_idling();
     double ns = time_pairs(bundle, times);
-    set_idle(false);
+    /* With fewer, either the fake was timed too, or a wrong answer has let the library leave work out. */
+    if (end_idling() != calls_of_a_pair * times)
+        die("the thin driver did not answer exactly the calls that a wake and a sleep make on the fake");
     return ns;
 }
 
@@ -141,22 +147,14 @@ static double run_trial(void *arg)
     return outcome.ns;
 }
 
-static void report_own_time(const char *work, double ns)
-{
-    bench_report((struct figure){work, ns, "ns", .goal = GOAL_AT_MOST, .target = TARGET_NS, .not_speed = true});
-}
-
 static void time_on_idle_driver(struct trial trial)
 {
     struct side side = {run_trial, &trial};
-    struct driver_calls before = driver_calls_of(trial.holder->pid);
 
     trial.order.work = WORK_PAIRS_ON_IDLE_DRIVER;
     bench_alternate(&side, 1);
-    struct driver_calls calls = driver_calls_since(trial.holder->pid, before);
-    if (calls.state + calls.work >= trial.order.times)
-        bench_fail("the thin driver lacks a call that a wake or a sleep makes, so the fake was timed too");
-    report_own_time("wake and sleep, on a driver that does nothing", side.median);
+    bench_report((struct figure){"wake and sleep, on a driver that does nothing", side.median, "ns",
+                                 .goal = GOAL_AT_MOST, .target = TARGET_NS, .not_speed = true});
 }
 
 static void time_beside_records(struct trial pairs)

@@ -202,7 +202,7 @@ static void report_times(struct rivals *rivals)
 
 static void bench_switch(const struct bench_args *args)
 {
-    uint64_t file_size = args->quick ? 16 * MIB : device_is_fake() ? 256 * MIB : 2 * GIB;
+    uint64_t file_size = args->quick ? 16 * MIB : device_is_fake() ? 96 * MIB : 2 * GIB;
     uint64_t unit = (uint64_t)MANY_BLOCKS * GPUPOOL_BLOCK_ALIGNMENT;
     struct model *model = model_new(file_size);
     struct rivals rivals = {.args = args, .model = model, .size = (file_size - SHIFT) / unit * unit};

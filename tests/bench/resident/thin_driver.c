@@ -4,8 +4,10 @@
  */
 #include <cuda.h>
 #include <dlfcn.h>
+#include <stdbool.h>
 
 #include "tests/bench/resident/thin_driver.h"
+#include "tests/fakecuda/fakecuda.h"
 
 #define DRIVER(symbol, ...)                                                                                            \
     __attribute__((visibility("default"))) CUresult thin_##symbol(__VA_ARGS__) __asm__(#symbol);                       \
@@ -15,20 +17,31 @@
 
 static _Thread_local struct {
     bool idle;
+    uint64_t idle_calls;
     CUcontext context;
     unsigned long long id;
-    unsigned flags;
-    int active;
+    unsigned flags[FAKECUDA_GPUS];
+    int active[FAKECUDA_GPUS];
+    CUstreamCaptureStatus capture;
 } thread;
 
-void thin_driver_set_idle(bool idle)
+#define UNLESS_IDLE(symbol, ...) (thread.idle ? (thread.idle_calls++, CUDA_SUCCESS) : FAKE(symbol)(__VA_ARGS__))
+
+void thin_driver_begin_idling(void)
 {
-    thread.idle = idle;
+    thread.idle = true;
+    thread.idle_calls = 0;
+}
+
+uint64_t thin_driver_end_idling(void)
+{
+    thread.idle = false;
+    return thread.idle_calls;
 }
 
 DRIVER(cuCtxGetCurrent, CUcontext *out)
 {
-    CUresult result = thread.idle ? CUDA_SUCCESS : FAKE(cuCtxGetCurrent)(&thread.context);
+    CUresult result = UNLESS_IDLE(cuCtxGetCurrent, &thread.context);
 
     *out = thread.context;
     return result;
@@ -36,7 +49,7 @@ DRIVER(cuCtxGetCurrent, CUcontext *out)
 
 DRIVER(cuCtxGetId, CUcontext context, unsigned long long *out)
 {
-    CUresult result = thread.idle ? CUDA_SUCCESS : FAKE(cuCtxGetId)(context, &thread.id);
+    CUresult result = UNLESS_IDLE(cuCtxGetId, context, &thread.id);
 
     *out = thread.id;
     return result;
@@ -44,15 +57,22 @@ DRIVER(cuCtxGetId, CUcontext context, unsigned long long *out)
 
 DRIVER(cuDevicePrimaryCtxGetState, CUdevice device, unsigned *flags, int *active)
 {
-    CUresult result =
-        thread.idle ? CUDA_SUCCESS : FAKE(cuDevicePrimaryCtxGetState)(device, &thread.flags, &thread.active);
+    CUresult result = UNLESS_IDLE(cuDevicePrimaryCtxGetState, device, &thread.flags[device], &thread.active[device]);
 
-    *flags = thread.flags;
-    *active = thread.active;
+    *flags = thread.flags[device];
+    *active = thread.active[device];
+    return result;
+}
+
+DRIVER(cuStreamIsCapturing, CUstream stream, CUstreamCaptureStatus *out)
+{
+    CUresult result = UNLESS_IDLE(cuStreamIsCapturing, stream, &thread.capture);
+
+    *out = thread.capture;
     return result;
 }
 
 DRIVER(cuCtxRecordEvent, CUcontext context, CUevent event)
 {
-    return thread.idle ? CUDA_SUCCESS : FAKE(cuCtxRecordEvent)(context, event);
+    return UNLESS_IDLE(cuCtxRecordEvent, context, event);
 }

@@ -1,6 +1,7 @@
+/* The controls of the thin driver. Both are for the calling thread. */
 #pragma once
 
-#include <stdbool.h>
+#include <stdint.h>
 
-/* For the calling thread. */
-__attribute__((visibility("default"))) void thin_driver_set_idle(bool idle);
+__attribute__((visibility("default"))) void thin_driver_begin_idling(void);
+__attribute__((visibility("default"))) uint64_t thin_driver_end_idling(void); /* the calls that it has answered */
