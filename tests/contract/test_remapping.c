@@ -31,6 +31,15 @@ static void map_successor(struct item *item)
     close(item->fd);
 }
 
+CLAUSE(other_memory_can_be_mapped_at_the_address_of_an_unmapped_reservation)
+{
+    CU_MUST(create_mapped(item));
+    CU_MUST(vmm_leave_addresses(item));
+    map_successor(item);
+    CU_MUST(memory_check(item));
+    CU_MUST(vmm_unmap(item));
+}
+
 CLAUSE(a_graph_and_a_kernel_read_the_memory_that_is_mapped_at_an_address_when_they_run)
 {
     void *stream = device_stream_create(0, DEVICE_STREAM_NON_BLOCKING);

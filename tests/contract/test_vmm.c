@@ -159,23 +159,6 @@ CLAUSE(a_mapping_made_in_a_created_context_works_there_and_outlives_it)
     CU_MUST(vmm_unmap(item));
 }
 
-CLAUSE(other_memory_can_be_mapped_at_the_address_of_an_unmapped_reservation)
-{
-    CU_MUST(vmm_create_full(item));
-    close(item->fd);
-    CU_MUST(vmm_unmap_only(item));
-    CU_MUST(vmm_release(item));
-
-    struct peer exporter = peer_start(NULL);
-    exporter.item.value = item->value + 1;
-    CU_MUST(peer_do(&exporter, vmm_create_full));
-    item_hand_over(item, &exporter.item);
-    CU_MUST(vmm_open_in_place(item));
-    close(item->fd);
-    CU_MUST(memory_check(item));
-    CU_MUST(vmm_unmap(item));
-}
-
 static CUresult create_for_rdma(struct item *item)
 {
     CUmemAllocationProp properties = vmm_properties();
