@@ -91,7 +91,7 @@ typedef struct gpupool_wake_options {
     uint64_t owner; /* any odd number; 0 for the calling thread */
     int timeout_ms;
     uint32_t flags;
-    /* Asked at least every 50 ms of a wait, and may not call the library. Anything but 0 gives GPUPOOL_E_INTERRUPTED. */
+    /* Asked every 50 ms of a wait, and may not call the library. Anything but 0 gives GPUPOOL_E_INTERRUPTED. */
     int (*should_cancel)(void *arg);
     void *arg;
 } gpupool_wake_options;

@@ -5,8 +5,8 @@
  * Names. A name is 1 to 255 bytes of UTF-8 without control characters, and does not start with '~'. It belongs to the
  * calling user. Another user's bundle is "~USER/NAME", where USER is a login name or a uid.
  *
- * Threads. Any number of threads may look up, read, fill, wake and sleep one bundle at once. Defining, setting metadata,
- * committing and closing need the handle to themselves.
+ * Threads. Any number of threads may look up, read, fill, wake and sleep one bundle at once. Defining, setting
+ * metadata, committing and closing need the handle to themselves.
  *
  * Fork. In a child, a handle answers GPUPOOL_E_FORKED. The bytes of a committed bundle in host memory stay readable.
  */
@@ -123,8 +123,8 @@ enum {
     /* Creating: if the name is in use, go by that bundle's device, and not by the `device` argument. */
     GPUPOOL_BUNDLE_KEEP_DEVICE = 1 << 8,
     /*
-     * Creating or opening: if it is spillable and its GPU has no room now, neither wait nor fail, but begin asleep. Such
-     * a draft has its blocks in host memory, and the commit gives them their addresses on the GPU.
+     * Creating or opening: if it is spillable and its GPU has no room now, neither wait nor fail, but begin asleep.
+     * Such a draft has its blocks in host memory, and the commit gives them their addresses on the GPU.
      */
     GPUPOOL_BUNDLE_MAY_SLEEP = 1 << 9,
 };
