@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/bundle/eviction.h"
+#include "daemon/bundle/move.h"
 #include "daemon/bundle/residence.h"
 #include "daemon/bundle/wake.h"
 
@@ -27,7 +28,7 @@ enum rank {
     ASLEEP,
     BUSY_VICTIM,
     BUSY,
-    NOT_YET, /* it is busy, and either it or the demand has not had its time */
+    NOT_YET, /* it is busy, and either it or the demand has not had its time; or it is on its way in or out */
 };
 
 struct candidate {
@@ -49,9 +50,10 @@ static bool has_failed_lately(const struct bundle *bundle, uint64_t now)
 
 static bool is_eligible(const struct bundle *bundle, const struct demand *demand, uint64_t now)
 {
-    return is_on(bundle, demand->device) && bundle->settings.spillable &&
-           (!demand->tenant || bundle->tenant == demand->tenant) &&
-           (!bundle->victim.demand || bundle->victim.demand == demand) && !has_failed_lately(bundle, now) &&
+    const struct node *target = move_target(bundle);
+
+    return (target ? target->device == demand->device : is_on(bundle, demand->device)) && bundle->settings.spillable &&
+           (!demand->tenant || bundle->tenant == demand->tenant) && !has_failed_lately(bundle, now) &&
            !wakes_keep(bundle, demand->arrived, now);
 }
 
@@ -68,6 +70,11 @@ static bool consider(struct bundle *bundle, const struct demand *demand, uint64_
 {
     if (!is_eligible(bundle, demand, now))
         return false;
+    /* Where models take turns some are always on their way, and a demand without a prospect lets their wakes by. */
+    if (move_target(bundle) || (bundle->victim.demand && bundle->victim.demand != demand)) {
+        *out = (struct candidate){.bundle = bundle, .rank = NOT_YET, .since = now};
+        return demand->can_wait;
+    }
 
     struct use use = bundle_use(bundle, now);
     bool is_victim = bundle->victim.demand != NULL, is_firm = may_be_firm(bundle, demand, now);
@@ -101,13 +108,15 @@ static size_t pick(struct candidate *candidates, size_t n, const struct demand *
 
     qsort(candidates, n, sizeof(*candidates), compare);
     while (n_picked < n && bytes < demand->bytes)
-        bytes += candidates[n_picked++].bundle->node->size;
+        bytes += bundle_gpu_node(candidates[n_picked++].bundle)->size;
     if (bytes < demand->bytes)
         return demand->takes_less ? n_picked : 0;
     for (size_t i = n_picked; i-- > 0;) {
-        if (bytes - candidates[i].bundle->node->size < demand->bytes)
+        uint64_t size = bundle_gpu_node(candidates[i].bundle)->size;
+
+        if (bytes - size < demand->bytes)
             continue;
-        bytes -= candidates[i].bundle->node->size;
+        bytes -= size;
         memmove(&candidates[i], &candidates[i + 1], (--n_picked - i) * sizeof(*candidates));
     }
     return n_picked;

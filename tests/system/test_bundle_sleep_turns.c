@@ -92,23 +92,33 @@ static void *serve(void *arg)
     return NULL;
 }
 
+static void start_servers(struct server *servers, size_t n, atomic_bool *stop)
+{
+    for (size_t i = 0; i < n; i++) {
+        servers[i].stop = stop;
+        MUST(pthread_create(&servers[i].thread, NULL, serve, &servers[i]) == 0);
+    }
+}
+
+static void stop_servers(struct server *servers, size_t n)
+{
+    *servers->stop = true;
+    for (size_t i = 0; i < n; i++)
+        pthread_join(servers[i].thread, NULL);
+}
+
 /* None of them ever pauses, and each must be served again and again. */
 static void run_servers(struct server *servers, size_t n)
 {
     atomic_bool stop = false;
 
-    for (size_t i = 0; i < n; i++) {
-        servers[i].stop = &stop;
-        MUST(pthread_create(&servers[i].thread, NULL, serve, &servers[i]) == 0);
-    }
+    start_servers(servers, n, &stop);
     for (size_t round = 0; round < 5 * n; round++) {
         unsigned before = servers[round % n].n_served;
 
         WAIT_UNTIL(servers[round % n].n_served > before + 1);
     }
-    stop = true;
-    for (size_t i = 0; i < n; i++)
-        pthread_join(servers[i].thread, NULL);
+    stop_servers(servers, n);
 }
 
 TEST_ON(ON_VMM, busy_servers_with_overlapping_threads_all_get_turns)
@@ -120,6 +130,30 @@ TEST_ON(ON_VMM, busy_servers_with_overlapping_threads_all_get_turns)
     struct server servers[] = {{.models = {a}}, {.models = {a}}, {.models = {b}}, {.models = {b}}, {.models = {c}}};
 
     run_servers(servers, ARRAY_SIZE(servers));
+    bundles_remove_all(pool);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, a_large_model_gets_a_turn_though_some_small_one_is_always_being_loaded)
+{
+    struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_TWO);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *large = model_new(pool, "l", 2 * MODEL_SIZE);
+    struct server servers[] = {{.models = {model_new(pool, "a", MODEL_SIZE)}},
+                               {.models = {model_new(pool, "b", MODEL_SIZE)}},
+                               {.models = {model_new(pool, "c", MODEL_SIZE)}},
+                               {.models = {model_new(pool, "d", MODEL_SIZE)}}};
+    atomic_bool stop = false;
+
+    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = "cuMemcpyHtoDAsync", .delay_ms = 40});
+    start_servers(servers, ARRAY_SIZE(servers), &stop);
+    WAIT_UNTIL(daemon_stats(daemon, test_device).switches >= ARRAY_SIZE(servers));
+    uint64_t switches = daemon_stats(daemon, test_device).switches;
+    assert_ok(gpupool_bundle_wake(large, PATIENCE_MS));
+    /* Those that were waiting go first. The rest is for those that pass before this thread has asked. */
+    assert_in_range(daemon_stats(daemon, test_device).switches - switches, 1, 50);
+    assert_model(large);
+    assert_ok(gpupool_bundle_sleep(large));
+    stop_servers(servers, ARRAY_SIZE(servers));
     bundles_remove_all(pool);
 }
 
