@@ -95,6 +95,23 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_waker_that_is_killed_during_the_load_leaves_the_r
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM | NEEDS_FAKE, a_sleeper_whose_kernel_has_faulted_still_gives_way)
+{
+    daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *b = model_new(pool, "b", MODEL_SIZE);
+
+    model_new(pool, "a", MODEL_SIZE);
+    struct child *server = server_start("a");
+    server_do(server, SERVER_WAKE);
+    server_do(server, SERVER_SLEEP);
+    fake_inject(
+        (struct fakecuda_fault){.pid = server->pid, .call = "cuEventQuery", .nth = 1, .error = 700, .sticky = 1});
+    model_use(b);
+    child_kill(server);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM | NEEDS_FAKE, a_switch_that_fails_leaves_both_bundles_whole)
 {
     struct daemon *daemon = daemon_with(ROOM_FOR_ONE);

@@ -88,18 +88,24 @@ int barrier_record(struct barrier_fence *fence, struct error *err)
     return for_each_context(record_in, fence, err);
 }
 
+/* An error that comes again is one that has ended the context's work for good, such as a kernel's fault. */
+static bool has_passed(const struct gpu_event *event)
+{
+    struct error ignored;
+    bool done;
+
+    for (int attempt = 0; event->handle && attempt < 2; attempt++)
+        if (event->context.gpu->ops->event_query(event, &done, &ignored) == 0)
+            return done;
+    return true;
+}
+
 bool barrier_has_passed(const struct barrier_fence *fence)
 {
-    bool done = true;
-    struct error ignored;
-
-    for (int i = 0; done && i < fence->n_events; i++) {
-        const struct gpu_event *event = &fence->events[i];
-
-        if (event->handle && event->context.gpu->ops->event_query(event, &done, &ignored) != 0)
+    for (int i = 0; i < fence->n_events; i++)
+        if (!has_passed(&fence->events[i]))
             return false;
-    }
-    return done;
+    return true;
 }
 
 void barrier_fence_free(struct barrier_fence *fence)

@@ -28,6 +28,6 @@ struct barrier_fence {
  */
 int barrier_record(struct barrier_fence *fence, struct error *err);
 
-/* False also if the driver fails. */
+/* True also if the work was lost with its context. */
 bool barrier_has_passed(const struct barrier_fence *fence);
 void barrier_fence_free(struct barrier_fence *fence);
