@@ -137,8 +137,9 @@ static bool may_go_on(struct bundle *bundle, uint64_t now)
     if (use.activity >= ACTIVITY_OPEN || bundle->node->absent)
         return false;
     if (victim->firm_since == 0) {
-        bool is_kept = use.activity == ACTIVITY_BUSY || use.last_used > victim->asked_at ||
-                       (use.activity == ACTIVITY_ASLEEP && now > soft_deadline(victim));
+        bool is_kept =
+            use.activity == ACTIVITY_BUSY ||
+            (use.activity == ACTIVITY_ASLEEP && (use.last_used > victim->asked_at || now > soft_deadline(victim)));
 
         bundle->kept_at = is_kept ? now : bundle->kept_at;
         return !is_kept;

@@ -40,6 +40,14 @@ enum activity reader_activity(const struct holder *reader, uint64_t now)
     return state == RESIDENCE_BUSY ? ACTIVITY_BUSY : ACTIVITY_OPEN;
 }
 
+/* A time that is well ahead is not of the daemon's clock, and would make the bundle look used at every moment. */
+static uint64_t last_use(const struct holder *reader, uint64_t now)
+{
+    uint64_t time = reader->page ? atomic_load(&reader->page->last_used) : 0;
+
+    return time > now + NS_PER_S ? 0 : min_u64(time, now);
+}
+
 struct use bundle_use(const struct bundle *bundle, uint64_t now)
 {
     struct use use = {.activity = bundle->held.n_stays > 0 ? ACTIVITY_OPEN : ACTIVITY_UNUSED,
@@ -52,8 +60,7 @@ struct use bundle_use(const struct bundle *bundle, uint64_t now)
             use.activity = activity;
             use.whose = reader;
         }
-        if (reader->page)
-            use.last_used = max_u64(use.last_used, min_u64(now, atomic_load(&reader->page->last_used)));
+        use.last_used = max_u64(use.last_used, last_use(reader, now));
     }
     use.last_used = use.activity > ACTIVITY_ASLEEP ? now : use.last_used;
     return use;
@@ -148,7 +155,7 @@ void reader_unwatch(struct holder *reader)
         return;
     struct bundle *bundle = reader->bundle;
 
-    bundle->last_used = max_u64(bundle->last_used, min_u64(now_ns(), atomic_load(&reader->page->last_used)));
+    bundle->last_used = max_u64(bundle->last_used, last_use(reader, now_ns()));
     munmap(reader->page, sizeof(*reader->page));
     reader->page = NULL;
     charge_refund(&reader->page_charge);

@@ -1,4 +1,5 @@
 /* Taking turns while holders stop or die, moves fail, and the daemon restarts. */
+#include "proto/residence.h"
 #include "tests/support/models.h"
 #include "tests/support/raw.h"
 
@@ -109,6 +110,33 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_sleeper_whose_kernel_has_faulted_still_gives_way)
         (struct fakecuda_fault){.pid = server->pid, .call = "cuEventQuery", .nth = 1, .error = 700, .sticky = 1});
     model_use(b);
     child_kill(server);
+    bundles_remove_all(pool);
+}
+
+/* Of the one handle of this process that has slept. */
+static struct residence_page *find_page(void)
+{
+    FILE *maps = fopen("/proc/self/maps", "re");
+    void *page = NULL;
+    char line[512];
+
+    while (!page && fgets(line, sizeof(line), maps))
+        if (strstr(line, "gpupool-residence"))
+            MUST(sscanf(line, "%p", &page) == 1);
+    fclose(maps);
+    assert_non_null(page);
+    return page;
+}
+
+/* As in a container with a time namespace. */
+TEST_ON(ON_VMM, a_sleeper_whose_clock_is_ahead_gives_way_too)
+{
+    daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+
+    model_new(pool, "a", MODEL_SIZE);
+    find_page()->last_used += 3600 * NS_PER_S;
+    test_alloc(pool, MODEL_SIZE, 1);
     bundles_remove_all(pool);
 }
 
