@@ -102,6 +102,13 @@ void reader_update_ask(struct holder *reader)
         send_ask(reader, ask_for(reader));
 }
 
+bool reader_ping(struct holder *reader, uint64_t now)
+{
+    if (reader->page && has_heard(reader))
+        send_ask(reader, reader->ask);
+    return reader->page && !reader_is_silent(reader, now);
+}
+
 void reader_set_node(struct holder *reader, struct node *node)
 {
     struct node *old = reader->hold.node;

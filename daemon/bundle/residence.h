@@ -34,6 +34,9 @@ enum activity reader_activity(const struct holder *reader, uint64_t now);
 bool reader_is_silent(const struct holder *reader, uint64_t now);
 bool reader_is_asleep(const struct holder *reader);
 
+/* Gives it something to answer. Returns false if it has no page, or has not answered an earlier time. */
+bool reader_ping(struct holder *reader, uint64_t now);
+
 /* Borrows the page's descriptor. `mapped` is the id of the GPU node that the reader says it has, or 0. */
 int reader_watch(struct holder *reader, int page, uint64_t mapped, struct error *err);
 void reader_unwatch(struct holder *reader);

@@ -10,9 +10,6 @@
 /* See wakes_note_eviction(). */
 #define STEP_ASIDE_NS (500 * NS_PER_MS)
 
-/* See await_client(). */
-#define TAKE_UP_NS NS_PER_S
-
 /* One bundle of a wake. */
 struct part {
     struct wake *wake;
@@ -32,7 +29,7 @@ struct wake {
     int64_t timeout_ms;
     uint64_t arrived, deadline;
     bool is_granted;
-    uint64_t take_up_by;  /* 0 until its bundles are full */
+    uint64_t next_ping;   /* 0 until its bundles are full; see await_client() */
     uint64_t request;     /* that waits for an answer, or 0 */
     struct error failure; /* if the status is not 0 */
     size_t n_wanted, n_parts;
@@ -298,20 +295,23 @@ static bool is_filled(struct wake *wake)
 
 /*
  * A client that was stopped while it waited would keep bundles that it has not even mapped. So its grant ends, and it
- * asks again when it continues.
+ * asks again when it continues. One that is only slow to map still answers.
  */
 static void await_client(struct wake *wake, uint64_t now)
 {
-    bool has_all = true;
+    bool is_due = wake->next_ping != 0 && now >= wake->next_ping;
 
-    for_each_wanted(part, wake)
-        has_all &= part->reader && part->reader->hold.node == part->reader->bundle->node;
-    if (wake->take_up_by == 0)
-        wake->take_up_by = now + TAKE_UP_NS;
-    if (now < wake->take_up_by)
-        timer_set(wake->advance, wake->take_up_by);
-    else if (!has_all)
-        hold_end(&wake->hold, HOLD_RELEASED);
+    if (wake->next_ping == 0 || is_due)
+        wake->next_ping = now + SILENT_AFTER_NS;
+    for_each_wanted(part, wake) {
+        struct holder *reader = part->reader;
+
+        if (is_due && (!reader || (reader->hold.node != reader->bundle->node && !reader_ping(reader, now)))) {
+            hold_end(&wake->hold, HOLD_RELEASED);
+            return;
+        }
+    }
+    timer_set(wake->advance, wake->next_ping);
 }
 
 static void advance(struct wake *wake)

@@ -140,6 +140,21 @@ TEST_ON(ON_VMM, a_sleeper_whose_clock_is_ahead_gives_way_too)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM | NEEDS_FAKE, a_waker_that_is_slow_to_map_keeps_its_turn)
+{
+    daemon_with(ROOM_FOR_TWO);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *models[] = {model_new(pool, "a", MODEL_SIZE), model_new(pool, "b", MODEL_SIZE)};
+
+    assert_ok(gpupool_bundle_spill(pool, "a"));
+    assert_ok(gpupool_bundle_spill(pool, "b"));
+    uint64_t mappings = fake_calls(FAKECUDA_SELF, "cuMemSetAccess");
+    fake_inject((struct fakecuda_fault){.call = "cuMemSetAccess", .nth = 1, .delay_ms = 1300});
+    assert_ok(gpupool_bundle_wake_all(models, 2, 0));
+    assert_int_equal(fake_calls(FAKECUDA_SELF, "cuMemSetAccess"), mappings + 2);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM | NEEDS_FAKE, a_switch_that_fails_leaves_both_bundles_whole)
 {
     struct daemon *daemon = daemon_with(ROOM_FOR_ONE);
