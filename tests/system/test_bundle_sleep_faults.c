@@ -155,6 +155,21 @@ TEST_ON(ON_VMM | NEEDS_FAKE, a_waker_that_is_slow_to_map_keeps_its_turn)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM, a_first_sleep_that_fails_leaves_the_handle_awake)
+{
+    daemon_with("[users]\nmax_descriptors = 16\n");
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *model;
+    gpupool_status status = GPUPOOL_OK;
+
+    sample_publish(pool, "a", MODEL_SIZE, 'a', SPILLABLE);
+    for (int i = 0; i < 16 && status == GPUPOOL_OK; i++)
+        status = gpupool_bundle_sleep(model = sample_open(pool, "a"));
+    assert_status(status, GPUPOOL_E_QUOTA);
+    assert_model(model);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM | NEEDS_FAKE, a_switch_that_fails_leaves_both_bundles_whole)
 {
     struct daemon *daemon = daemon_with(ROOM_FOR_ONE);

@@ -82,17 +82,14 @@ static int send_page(struct residence *residence, struct error *err)
 
 int residence_watch(struct residence *residence, struct error *err)
 {
-    int rc = 0;
+    if (residence->page)
+        return 0;
+    residence->page = page_new("gpupool-residence", sizeof(*residence->page), &residence->page_fd, err);
+    if (!residence->page)
+        return (int)err->status;
+    residence_publish(residence);
 
-    pthread_mutex_lock(&residence->pool->residences->lock);
-    if (!residence->page) {
-        residence->page = page_new("gpupool-residence", sizeof(*residence->page), &residence->page_fd, err);
-        if (residence->page)
-            atomic_store(&residence->page->last_used, now_ns());
-        residence_publish(residence);
-        rc = residence->page ? send_page(residence, err) : (int)err->status;
-    }
-    pthread_mutex_unlock(&residence->pool->residences->lock);
+    int rc = send_page(residence, err);
     if (rc != 0)
         session_wake(residence->pool);
     return rc == GPUPOOL_E_NO_DAEMON || rc == GPUPOOL_E_TIMEOUT ? 0 : rc;

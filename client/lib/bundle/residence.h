@@ -60,13 +60,14 @@ void residences_reconnected(gpupool *pool);
 void residence_begin(struct residence *residence, gpupool *pool, uint64_t hold, struct mapping *mapping);
 void residence_end(struct residence *residence); /* accepts one that has not begun */
 
-/* Makes sure that the daemon has the page, or will get it once it is back. */
-int residence_watch(struct residence *residence, struct error *err);
-
 /* By the thread that has set is_busy. Also tells the daemon if nothing was mapped. */
 void residence_unmap(struct residence *residence);
 
 /* ---- With the lock held. ---- */
+
+/* Makes sure that the daemon has the page, or will get it once it is back. The first call gives up the lock meanwhile.
+ */
+int residence_watch(struct residence *residence, struct error *err);
 
 /* Call it after changing what keeps the bytes mapped. */
 void residence_publish(struct residence *residence);

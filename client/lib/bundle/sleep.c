@@ -30,17 +30,15 @@ int bundle_handle_check_sleep(const gpupool_bundle *bundle, bool accepts_ipc, co
 }
 
 /* With the lock held, which it gives up meanwhile. */
-static int mark_queued_work(gpupool_bundle *bundle, struct error *err)
+static int mark_queued_work(struct residence *residence, struct error *err)
 {
-    struct residence *residence = &bundle->residence;
-
     residence->n_fencing++;
     residence_take(residence, &residence->fence_in_use);
     int rc = barrier_record(&residence->fence, err);
     residence_give_up(residence, &residence->fence_in_use);
     residence->n_fencing--;
     residence->is_open |= rc != 0;
-    return rc != 0 ? error_append(err, "; bundle '%s' stays awake until its next sleep", bundle->info->name) : 0;
+    return rc;
 }
 
 gpupool_status gpupool_bundle_sleep_for(gpupool_bundle *bundle, uint64_t owner)
@@ -55,17 +53,18 @@ gpupool_status gpupool_bundle_sleep_for(gpupool_bundle *bundle, uint64_t owner)
 
     struct residence *residence = &bundle->residence;
     pthread_mutex_lock(&bundle->pool->residences->lock);
+    rc = residence_is_awake(residence) ? residence_watch(residence, err) : 0;
     if (residence_is_awake(residence)) {
-        residence->is_open = false;
+        residence->is_open = rc != 0;
         owner_end_wake(residence, owner_or_thread(owner));
-        rc = residence->n_wakes == 0 ? mark_queued_work(bundle, err) : 0;
+        if (!residence_is_awake(residence))
+            rc = mark_queued_work(residence, err);
         if (residence->page)
             atomic_store(&residence->page->last_used, now_ns());
         residence_publish(&bundle->residence);
     }
-    bool is_first = !residence->page;
     pthread_mutex_unlock(&bundle->pool->residences->lock);
-    return rc == 0 && is_first ? residence_watch(&bundle->residence, err) : rc;
+    return rc != 0 ? error_append(err, "; bundle '%s' stays awake until its next sleep", bundle->info->name) : 0;
 }
 
 gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle)

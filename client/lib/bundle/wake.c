@@ -203,8 +203,10 @@ static int run(struct wake *wake, struct error *err)
     if (wake->options.flags & GPUPOOL_WAKE_AT_ONCE)
         return error_set(err, GPUPOOL_E_ASLEEP, "waking bundle '%s' needs the daemon", wake->bundles[0]->info->name);
     wake->deadline = deadline_after(wake->options.timeout_ms);
+    pthread_mutex_lock(&wake->pool->residences->lock);
     for (size_t i = 0; rc == 0 && i < wake->n; i++)
         rc = residence_watch(&wake->bundles[i]->residence, err);
+    pthread_mutex_unlock(&wake->pool->residences->lock);
     if (rc != 0)
         return rc;
     for (int attempt = 1; (rc = wake_through_daemon(wake, err)) != 0; attempt++) {
