@@ -1,17 +1,25 @@
 #include "tests/chaos/board.h"
 
 #include <fcntl.h>
+#include <getopt.h>
 #include <sys/mman.h>
 
 struct board *board;
 
+void *shared_map(const char *name, size_t size)
+{
+    int fd = open(scratch_path(name).chars, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+
+    MUST(fd >= 0 && ftruncate(fd, (off_t)size) == 0);
+    void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    MUST(memory != MAP_FAILED);
+    close(fd);
+    return memory;
+}
+
 void board_map(void)
 {
-    int fd = open(scratch_path("board").chars, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-
-    MUST(fd >= 0 && ftruncate(fd, sizeof(*board)) == 0);
-    MUST((board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED);
-    close(fd);
+    board = shared_map("board", sizeof(*board));
 }
 
 /* With room for as many bytes again. */
@@ -47,4 +55,22 @@ void stamp_check(int device, const void *from, size_t size, uint64_t stamp, cons
     }
     board->tallies[TALLY_BYTES] += size;
     free(expected);
+}
+
+bool numbers_parse(int argc, char **argv, const struct number_option *numbers, size_t n)
+{
+    struct option options[8] = {0};
+
+    MUST(n < ARRAY_SIZE(options));
+    for (size_t i = 0; i < n; i++)
+        options[i] = (struct option){numbers[i].name, required_argument};
+    for (int index = 0, option; (option = getopt_long(argc, argv, "", options, &index)) != -1;) {
+        char *end = NULL;
+        if (option != 0)
+            return false;
+        *numbers[index].value = (unsigned)strtoul(optarg, &end, 10);
+        if (end == optarg || *end)
+            return false;
+    }
+    return optind == argc;
 }

@@ -60,7 +60,16 @@ struct board {
 
 extern struct board *board;
 
-void board_map(void); /* the first call makes it */
+/* The first call makes the memory, all zero. */
+void *shared_map(const char *name, size_t size);
+void board_map(void);
+
+/* --NAME NUMBER. Parsing fails on any other argument. */
+struct number_option {
+    const char *name;
+    unsigned *value;
+};
+bool numbers_parse(int argc, char **argv, const struct number_option *numbers, size_t n);
 
 /* What a worker is told. */
 struct orders {

@@ -3,9 +3,7 @@
  * job may ever have more than its limit, nor all of them more than the cap, and none may be refused what it has
  * reserved.
  */
-#include <fcntl.h>
 #include <inttypes.h>
-#include <sys/mman.h>
 
 #include "tests/chaos/board.h"
 #include "tests/support/job.h"
@@ -35,15 +33,6 @@ struct assignment {
     unsigned job, member;
     uint64_t seed;
 };
-
-static void map_figures(void)
-{
-    int fd = open(scratch_path("figures").chars, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-
-    MUST(fd >= 0 && ftruncate(fd, sizeof(*figures)) == 0);
-    MUST((figures = mmap(NULL, sizeof(*figures), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED);
-    close(fd);
-}
 
 static bool reserves(unsigned job)
 {
@@ -105,7 +94,7 @@ ROLE(member)
     uint64_t addresses[LIVE] = {0}, sizes[LIVE] = {0};
 
     RECEIVE(parent, assignment);
-    map_figures();
+    figures = shared_map("figures", sizeof(*figures));
     signal(SIGUSR1, uncount_and_die);
     device_make_current(0);
     int (*release)(uint64_t) = (int (*)(uint64_t))device_driver_symbol("cuMemFree_v2");
@@ -192,7 +181,7 @@ static void run(void)
     struct daemon *daemon = daemon_start(&(struct daemon_options){.managed = true, .max_size = "256MiB"});
     unsigned kills = 0, job_kills = 0, daemon_kills = 0;
 
-    map_figures();
+    figures = shared_map("figures", sizeof(*figures));
     for (unsigned job = 0; job < JOBS; job++)
         start_job(job);
     while (kills < wanted_kills || figures->guaranteed == 0) {

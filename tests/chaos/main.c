@@ -1,4 +1,3 @@
-#include <getopt.h>
 #include <inttypes.h>
 #include <sys/resource.h>
 
@@ -195,23 +194,11 @@ static void run(void)
 
 static bool parse_arguments(int argc, char **argv)
 {
-    static const struct option options[] = {{"clients", required_argument},
-                                            {"kills", required_argument},
-                                            {"daemon-kills", required_argument},
-                                            {"seed", required_argument},
-                                            {0}};
-    unsigned *const values[] = {&n_clients, &wanted_kills, &wanted_daemon_kills, &seed};
+    static const struct number_option options[] = {
+        {"clients", &n_clients}, {"kills", &wanted_kills}, {"daemon-kills", &wanted_daemon_kills}, {"seed", &seed}};
 
-    for (int index = 0, option; (option = getopt_long(argc, argv, "", options, &index)) != -1;) {
-        char *end = NULL;
-        if (option != 0)
-            return false;
-        *values[index] = (unsigned)strtoul(optarg, &end, 10);
-        if (end == optarg || *end)
-            return false;
-    }
-    return optind == argc && n_clients > 0 && n_clients <= MAX_WORKERS && wanted_kills >= RESIDENT_SAMPLES &&
-           wanted_kills >= wanted_daemon_kills;
+    return numbers_parse(argc, argv, options, ARRAY_SIZE(options)) && n_clients > 0 && n_clients <= MAX_WORKERS &&
+           wanted_kills >= RESIDENT_SAMPLES && wanted_kills >= wanted_daemon_kills;
 }
 
 int main(int argc, char **argv)
