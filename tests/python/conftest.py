@@ -1,9 +1,10 @@
+import contextlib
 import ctypes
 import os
 
 import gpupool
 import pytest
-from support import BUILD, Driver
+from support import BUILD, TURN_SIZE, Driver
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,3 +54,20 @@ def device(request):
     if request.param != "host":
         request.getfixturevalue("fake")
     return request.param
+
+
+@pytest.fixture
+def small_gpu(fake, tmp_path):
+    """Starts a daemon whose GPUs each hold two bundles of TURN_SIZE, and gives a context."""
+    with contextlib.ExitStack() as stack:
+
+        def start(switch_after="1s"):
+            config = tmp_path / "gpupool.conf"
+            config.write_text(
+                f"[daemon]\nswitch_after = {switch_after}\n[device host]\nmax_size = 1GiB\n"
+                f"[device gpus]\nmax_size = {2 * TURN_SIZE}\n"
+            )
+            start.daemon = stack.enter_context(gpupool.local_daemon(config=config))
+            return stack.enter_context(gpupool.connect())
+
+        yield start

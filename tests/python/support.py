@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import types
 from pathlib import Path
 
 import gpupool
@@ -17,6 +19,7 @@ BUILD = Path(os.environ.get("GPUPOOL_BUILD_DIR", ROOT / "build")).resolve()
 PROGRAMS = Path(gpupool.__file__).parent.resolve() / "bin"
 PATIENCE_S = 60
 MIB = 1 << 20
+TURN_SIZE = 4 * MIB
 
 
 def wait_until(condition):
@@ -129,6 +132,27 @@ class Driver:
         data = ctypes.string_at(pinned, size)
         self.call("cuMemFreeHost", pinned)
         return data
+
+
+def stand_in(framework, stream, is_capturing):
+    """Neither framework runs on the fake. These have only the names that gpupool asks, and this thread has `stream`."""
+    space, owner = types.SimpleNamespace, threading.current_thread()
+
+    def captures_here():
+        return threading.current_thread() is owner and is_capturing()
+
+    if framework == "cupy":
+        current = space(ptr=stream, is_capturing=captures_here)
+        return space(cuda=space(get_current_stream=lambda: current, get_device_id=lambda: 0))
+    on_this_thread, current = framework == "torch", space(device=space(index=0), cuda_stream=stream)
+    return space(
+        cuda=space(
+            is_initialized=lambda: True,
+            is_current_stream_capturing=lambda: on_this_thread and captures_here(),
+            current_stream=lambda: current,
+            graph=space(default_capture_stream=None if on_this_thread else current),
+        )
+    )
 
 
 def assert_late_work_hits_no_later_allocation(fake, allocate, free):

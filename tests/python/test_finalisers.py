@@ -5,7 +5,6 @@ import gc
 import queue
 import sys
 import threading
-import types
 
 import gpupool
 import pytest
@@ -18,6 +17,7 @@ from support import (
     look_inside,
     own_clients,
     run_python,
+    stand_in,
     start_python,
     stats,
     wait_until,
@@ -186,22 +186,6 @@ def test_a_cell_dropped_while_its_consumers_stream_is_captured_goes_back_afterwa
         with pytest.raises(TimeoutError):
             producer.acquire(timeout=0)
     assert producer.acquire(timeout=0).read() == b"x"
-
-
-def stand_in(framework, stream, is_capturing):
-    """Neither framework runs on the fake. These have only the names that gpupool asks."""
-    space = types.SimpleNamespace
-    if framework == "cupy":
-        return space(cuda=space(get_current_stream=lambda: space(ptr=stream, is_capturing=is_capturing)))
-    on_this_thread = framework == "torch"
-    shared = None if on_this_thread else space(device=space(index=0), cuda_stream=stream)
-    return space(
-        cuda=space(
-            is_initialized=lambda: True,
-            is_current_stream_capturing=lambda: on_this_thread and is_capturing(),
-            graph=space(default_capture_stream=shared),
-        )
-    )
 
 
 @pytest.mark.parametrize("framework", ["torch", "torch, on another thread", "cupy"])

@@ -214,7 +214,11 @@ static PyObject *core_bundle_commit(PyObject *module, PyObject *args)
         return NULL;
     PyThreadState *thread = blocking_begin(bundle->pool);
     int rc = gpupool_bundle_commit(bundle->object, stream);
-    return blocking_end(thread, &rc) ? raise_status(rc) : none_unless(rc);
+    if (blocking_end(thread, &rc))
+        return raise_status(rc);
+    if (rc == 0)
+        locate_bundle(bundle); /* one that begins asleep was filled in host memory */
+    return none_unless(rc);
 }
 
 /* ---- Reading ---- */
@@ -269,12 +273,28 @@ static PyObject *core_bundle_metadata(PyObject *module, PyObject *object)
     return list;
 }
 
+static PyObject *holders_to_list(const gpupool_bundle_info *info)
+{
+    PyObject *list = PyList_New((Py_ssize_t)info->n_holders);
+
+    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
+        const gpupool_bundle_holder *holder = &info->holders[i];
+        PyObject *item = Py_BuildValue("IO&iK", holder->pid, text_from, holder->label, (int)holder->state,
+                                       (unsigned long long)holder->waiting_ms);
+        if (!item || PyList_SetItem(list, i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 static PyObject *info_to_tuple(const gpupool_bundle_info *info)
 {
-    return Py_BuildValue("O&IKO&KO&iiKIi", text_from, info->name, info->owner, (unsigned long long)info->version,
+    return Py_BuildValue("O&IKO&KO&iiKIiNKKKN", text_from, info->name, info->owner, (unsigned long long)info->version,
                          text_from, info->device_name, (unsigned long long)info->size, text_from, info->source_key,
                          (int)info->state, (int)info->standing, (unsigned long long)info->id, info->author,
-                         info->device);
+                         info->device, PyBool_FromLong(info->flags & GPUPOOL_BUNDLE_SPILLABLE),
+                         (unsigned long long)info->host_copy_bytes, (unsigned long long)info->switches,
+                         (unsigned long long)info->switch_ns, holders_to_list(info));
 }
 
 static PyObject *core_bundle_describe(PyObject *module, PyObject *object)

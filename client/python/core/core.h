@@ -24,6 +24,7 @@ enum handle_kind {
     HANDLE_ALLOCATION,
     HANDLE_BUNDLE,
     HANDLE_MAPPING, /* a private one, of the host bundle that is its parent */
+    HANDLE_COPY,    /* keeps the bytes of the bundle that is its parent in place */
     HANDLE_PRODUCER,
     HANDLE_CONSUMER,
     HANDLE_CELL,
@@ -51,6 +52,8 @@ struct handle {
     int device;           /* of its memory; a consumer's is that of its latest cell */
     size_t bytes;         /* of that memory */
     Py_hash_t channel;    /* the hash of the name, for a producer, a consumer or a cell; else NO_CHANNEL */
+
+    atomic_bool has_slept; /* a bundle's: its sleeps need no request to the daemon any more */
 
     /* For deferred.c. */
     struct list deferred_link, context_link;
@@ -152,8 +155,12 @@ PyObject *text_from(const char *text);
 /* For memory on a GPU, waits for all of this process's GPU work. Host memory needs no wait. */
 int device_finish(gpupool *pool, int device);
 
+/* Not with the GIL. A stream that the driver does not know is not being captured. */
+bool stream_is_capturing(int device, gpupool_stream stream);
+
 /* ---- The module's parts ---- */
 
 extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
-    mapping_functions[], channel_functions[], export_functions[], hook_functions[], deferred_functions[];
+    mapping_functions[], channel_functions[], export_functions[], hook_functions[], deferred_functions[],
+    residence_functions[];
 extern PyType_Spec exporter_spec;

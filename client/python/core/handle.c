@@ -170,8 +170,14 @@ static PyObject *get_uses_gpu(PyObject *self, void *unused)
     return PyBool_FromLong(((struct handle *)self)->uses_gpu);
 }
 
-static PyGetSetDef properties[] = {
-    {"forked", get_forked}, {"uses_gpu", get_uses_gpu}, {"pointer", get_pointer}, {"parent", get_parent}, {0}};
+static PyObject *get_has_slept(PyObject *self, void *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(((struct handle *)self)->has_slept);
+}
+
+static PyGetSetDef properties[] = {{"forked", get_forked},   {"uses_gpu", get_uses_gpu}, {"has_slept", get_has_slept},
+                                   {"pointer", get_pointer}, {"parent", get_parent},     {0}};
 
 static PyMemberDef members[] = {{"__weaklistoffset__", T_PYSSIZET, offsetof(struct handle, weak_references), READONLY},
                                 {"device", T_INT, offsetof(struct handle, device), READONLY},

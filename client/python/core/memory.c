@@ -229,18 +229,26 @@ static PyObject *core_follow_default_stream(PyObject *module, PyObject *args)
     return none_unless(failed);
 }
 
-/* A stream that the driver does not know is not being captured. Beside host memory, a stream is the current GPU's. */
+/* Beside host memory, a stream is the current GPU's. */
+bool stream_is_capturing(int device, gpupool_stream stream)
+{
+    int capturing = 0;
+
+    if (device != GPUPOOL_HOST || gpupool_current_device(&device) == GPUPOOL_OK)
+        gpupool_stream_is_capturing(device, stream, &capturing);
+    return capturing;
+}
+
 static PyObject *core_is_capturing(PyObject *module, PyObject *args)
 {
-    int device, capturing = 0;
     gpupool_stream stream;
+    int device;
 
     (void)module;
     if (!PyArg_ParseTuple(args, "iO&", &device, as_pointer, &stream))
         return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    if (device != GPUPOOL_HOST || gpupool_current_device(&device) == GPUPOOL_OK)
-        gpupool_stream_is_capturing(device, stream, &capturing);
+    bool capturing = stream_is_capturing(device, stream);
     PyEval_RestoreThread(thread);
     return PyBool_FromLong(capturing);
 }

@@ -12,7 +12,7 @@ from gpupool import _library  # noqa: F401 - it must be the first to load the ex
 from gpupool import _capture  # noqa: F401 - it registers itself with the extension
 from gpupool._array import Array
 from gpupool._buffer import Buffer
-from gpupool._bundle import Block, Bundle, BundleInfo, source_key
+from gpupool._bundle import Block, Bundle, BundleHolder, BundleInfo, resident, source_key
 from gpupool._channel import Cell, Consumer, Producer
 from gpupool._context import Context, DeviceInfo, MemoryInfo, connect
 from gpupool._core import last_error
@@ -20,6 +20,7 @@ from gpupool._core import version as __version__
 from gpupool._daemon import LocalDaemon, local_daemon
 from gpupool._draft import BundleOptions, Draft
 from gpupool._errors import (
+    AsleepError,
     ClosedError,
     DeniedError,
     DriverError,
@@ -38,12 +39,15 @@ from gpupool._errors import (
     SystemCallError,
     TimedOutError,
 )
+from gpupool._residence import Resident
 
 __all__ = [
     "Array",
+    "AsleepError",
     "Block",
     "Buffer",
     "Bundle",
+    "BundleHolder",
     "BundleInfo",
     "BundleOptions",
     "Cell",
@@ -69,12 +73,14 @@ __all__ = [
     "Producer",
     "ProtocolError",
     "QuotaError",
+    "Resident",
     "SystemCallError",
     "TimedOutError",
     "__version__",
     "connect",
     "last_error",
     "local_daemon",
+    "resident",
     "source_key",
 ]
 

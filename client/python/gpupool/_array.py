@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpupool import _core, _dtypes, _handles, _sources
+from gpupool import _core, _dtypes, _handles, _mappings, _sources
 from gpupool._arguments import HOST, Shape, ShapeLike, device_name, shape_of
-from gpupool._errors import ForkedError, InvalidError
+from gpupool._errors import AsleepError, ForkedError, InvalidError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -91,7 +91,9 @@ class Array(_handles.Holder, _core.Exporter):
     def read(self) -> bytearray:
         """A copy of the bytes in private host memory, from any device."""
         copy = _sources.describe(bytearray(self.nbytes))
-        _core.copy(self._owner(), self._device, False, copy.host_address() or 0, self._address, self.nbytes)
+        owner = self._owner()
+        with _mappings.InPlace(_sources.gpu_bundles_of(self)):
+            _core.copy(owner, self._device, False, copy.host_address() or 0, self._address, self.nbytes)
         data: bytearray = copy.value
         return data
 
@@ -110,11 +112,12 @@ class Array(_handles.Holder, _core.Exporter):
         if not fits:
             raise InvalidError(f"{source.dtype.name}{list(source.shape)} cannot be copied into {self!r}")
 
-        if self._device != HOST and source.copy_on_gpu(self):
-            _core.finish_device(owner, self._device)
-            return
         if source.host_address() is None:
-            source = source.on_host()
+            with _mappings.InPlace(_sources.gpu_bundles_of(source.value)):
+                if self._device != HOST and source.copy_on_gpu(self):
+                    _core.finish_device(owner, self._device)
+                    return
+                source = source.on_host()
         _core.copy(owner, self._device, True, self._address, source.host_address() or 0, self.nbytes)
 
     def numpy(self) -> "NDArray[Any]":
@@ -173,7 +176,11 @@ class Array(_handles.Holder, _core.Exporter):
     def __cuda_array_interface__(self) -> dict[str, object]:
         if self._device == HOST or not self._dtype.typestr:
             raise AttributeError(f"{self!r} has no __cuda_array_interface__; use DLPack")
-        self._kept = self._owner()
+        owner = self._owner()
+        if any(map(_core.bundle_is_asleep, _sources.gpu_bundles_of(self))):
+            # Unlike DLPack it names no device, so its users ask the driver about the address.
+            raise AsleepError(f"the bundle of {self!r} is asleep; use DLPack, or a resident() block")
+        self._kept = owner
         return {
             "version": 3,
             "shape": self._shape,

@@ -5,12 +5,20 @@ from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from gpupool import _connections, _core, _dtypes, _handles, _mappings
+from gpupool import _connections, _core, _dtypes, _handles, _mappings, _residence
 from gpupool._arguments import HOST, milliseconds
 from gpupool._array import Array
 from gpupool._errors import NoDaemonError, NotFoundError, TimedOutError
 
 _STATES = {0: "empty", 1: "ready", 2: "loaded"}
+_HOLDER_STATES = {0: "awake", 1: "asleep", 2: "waiting", 3: "silent"}
+
+
+class BundleHolder(NamedTuple):
+    pid: int  # as the daemon sees it; 0 if this user may not know
+    label: str
+    state: str  # "awake", "asleep", "waiting" for its turn, or "silent" if it does not answer the daemon
+    waited: float  # the seconds that its oldest wake has waited
 
 
 class BundleInfo(NamedTuple):
@@ -22,10 +30,20 @@ class BundleInfo(NamedTuple):
     source_key: str
     state: str  # "empty" for a draft, "ready" in host memory only, or "loaded"
     current: bool  # false for a replaced or removed version that somebody still holds
+    spillable: bool
+    host_copy_bytes: int  # of the copy that a loaded bundle keeps in host memory
+    switches: int  # how often the daemon has brought it onto its GPU from host memory
+    switch_time: float  # the seconds spent in copying it onto the GPU and off it
+    holders: tuple[BundleHolder, ...]
 
 
 def info_from(fields: "_core.BundleInfo") -> BundleInfo:
-    return BundleInfo(*fields[:6], _STATES.get(fields[6], "unknown"), fields[7] == 0)
+    holders = tuple(
+        BundleHolder(pid, label, _HOLDER_STATES.get(state, "unknown"), waited_ms / 1e3)
+        for pid, label, state, waited_ms in fields[15]
+    )
+    state = _STATES.get(fields[6], "unknown")
+    return BundleInfo(*fields[:6], state, fields[7] == 0, *fields[11:14], fields[14] / 1e9, holders)
 
 
 class Block(Array):
@@ -151,8 +169,34 @@ class Bundle(Blocks):
         self._has_newer = True
         return True
 
+    def resident(self, *, timeout: float | None = None) -> _residence.Resident:
+        """A `with` or `async with` block during which it is on its GPU. See gpupool.resident()."""
+        return _residence.Resident(lambda: (self._bundle_handle,), timeout)
+
+    def sleep(self) -> None:
+        """From now on it is awake only in resident() blocks. This moves nothing, and ends no block that is running."""
+        _residence.put_to_sleep([self._bundle_handle])
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it must not be used now, be its bytes still on the GPU or not. Never true on the host."""
+        return self._device != HOST and _core.bundle_is_asleep(self._handle)
+
     def __repr__(self) -> str:
         return f"<gpupool.Bundle {self.name!r} version {self.version}: {len(self)} blocks, {self.nbytes} bytes>"
+
+
+def resident(*bundles: Bundle, timeout: float | None = None) -> _residence.Resident:
+    """A `with` or `async with` block during which these bundles, of one context, are on their GPUs.
+
+    Entering wakes all of them or none, at the addresses that they had, and waits up to `timeout` for room. After the
+    last block they are asleep: the daemon may take their memory, and a kernel that touches it ends this process's use
+    of CUDA. On the host it does nothing.
+    """
+    if not bundles or not all(isinstance(each, Bundle) for each in bundles):
+        given = ", ".join(type(each).__name__ for each in bundles) or "nothing"
+        raise TypeError(f"give one or more Bundles, not {given}; gpupool.torch.resident() takes models")
+    return _residence.Resident(lambda: [each._bundle_handle for each in bundles], timeout)
 
 
 def source_key(*paths: str | os.PathLike[str]) -> str:

@@ -1,41 +1,51 @@
-"""Whether a CUDA graph is being captured, so that a wait for all GPU work can be put off.
+"""Whether a CUDA graph is being captured, so that what would spoil the capture can be put off.
 
 The driver answers only for a given stream. So this asks about every stream that we know of, and starts no framework.
 """
 
 import sys
+from typing import TypeAlias
 
 from gpupool import _core, _handles
 
+# Its device, its handle, and what keeps it alive.
+Stream: TypeAlias = tuple[int, int, object]
+
 
 def is_under_way() -> bool:
-    return _in_torch() or _in_cupy() or any(_core.is_capturing(each.device, stream) for each, stream in _consumers())
+    return any(_core.is_capturing(device, handle) for device, handle, _ in streams())
 
 
-def _consumers() -> list[tuple[_core.Handle, int]]:
-    return [(handle, stream) for handle, stream in _handles.consumer_streams.items() if handle.uses_gpu]
+def streams() -> list[Stream]:
+    """Those that may be being captured. Another thread can ask about them later, when they are no longer current."""
+    found = _of_torch() if "torch" in sys.modules else []
+    if "cupy" in sys.modules:
+        found += _of_cupy()
+    if _handles.consumer_streams:
+        found += [(each.device, stream, each) for each, stream in _handles.consumer_streams.items() if each.uses_gpu]
+    return found
 
 
-def _in_torch() -> bool:
+def _of_torch() -> list[Stream]:
     """The current stream is this thread's. torch.cuda.graph() has one stream that shows other threads' captures too."""
     try:
         cuda = sys.modules["torch"].cuda
         if not cuda.is_initialized():
-            return False
-        if cuda.is_current_stream_capturing():
-            return True
-        shared = cuda.graph.default_capture_stream
-        return shared is not None and _core.is_capturing(shared.device.index, shared.cuda_stream)
-    except (KeyError, AttributeError, RuntimeError):  # not imported, half imported, or its driver call failed
-        return False
+            return []
+        current = cuda.current_stream() if cuda.is_current_stream_capturing() else None
+        both = current, cuda.graph.default_capture_stream
+        return [(each.device.index, each.cuda_stream, each) for each in both if each is not None]
+    except (KeyError, AttributeError, RuntimeError):  # half imported, or its driver call failed
+        return []
 
 
-def _in_cupy() -> bool:
+def _of_cupy() -> list[Stream]:
     try:
-        stream = sys.modules["cupy"].cuda.get_current_stream()
-        return bool(stream.ptr and stream.is_capturing())
+        cuda = sys.modules["cupy"].cuda
+        stream = cuda.get_current_stream()
+        return [(cuda.get_device_id(), stream.ptr, stream)] if stream.ptr and stream.is_capturing() else []
     except (KeyError, AttributeError, RuntimeError):
-        return False
+        return []
 
 
 _core.set_capture_probe(is_under_way)

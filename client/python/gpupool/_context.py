@@ -10,7 +10,7 @@ from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, s
 from gpupool._buffer import Buffer
 from gpupool._bundle import Bundle, BundleInfo
 from gpupool._channel import Consumer, Producer
-from gpupool._draft import BundleOptions, Contents, Draft, read_options
+from gpupool._draft import MAY_SLEEP, BundleOptions, Contents, Draft, read_options
 
 _DEFAULT_SOCKET = "/run/gpupool/gpupool.sock"
 _SHARING = {"auto": 0, "ipc": 1, "vmm": 2}
@@ -139,7 +139,7 @@ class Context(_handles.Holder):
     def publish(self, name: str, arrays: object, *, replace: bool = False, **options: Unpack[BundleOptions]) -> Bundle:
         """Copies a mapping of arrays, such as a state_dict, or a PyTorch module with all its buffers, into a bundle."""
         contents = Contents(arrays)
-        with self._draft(name, contents.specs, replace, options) as draft:
+        with self._draft(name, contents.specs, replace, options, may_sleep=True) as draft:
             draft._fill(contents)
             return draft.commit()
 
@@ -156,15 +156,23 @@ class Context(_handles.Holder):
             (text("a tag", tag), _dtypes.parse(dtype).code, shape_of(shape), None)
             for tag, (shape, dtype) in blocks.items()
         )
-        return self._adopt(self._draft(name, specs, replace, options))
+        # A draft that begins asleep moves at its commit, from under the views that the caller has made of it.
+        return self._adopt(self._draft(name, specs, replace, options, may_sleep=False))
 
-    def _draft(self, name: str, specs: "tuple[_core.Spec, ...]", replace: bool, options: BundleOptions) -> Draft:
-        device, rest = read_options(options, replace=replace)
+    def _draft(
+        self, name: str, specs: "tuple[_core.Spec, ...]", replace: bool, options: BundleOptions, *, may_sleep: bool
+    ) -> Draft:
+        device, rest = read_options(options, replace=replace, may_sleep=may_sleep)
         return Draft(_core.bundle_create(self._handle, _name(name), device, rest, specs), options)
 
-    def open_bundle(self, name: str, *, timeout: float | None = 0, source_key: str | None = None) -> Bundle:
-        """Opens the newest version, waiting up to `timeout` for one: with `source_key`, for one that has that key."""
-        options = (0, 0, None, text_or_none("source_key", source_key), 0)
+    def open_bundle(
+        self, name: str, *, timeout: float | None = 0, source_key: str | None = None, spillable: bool = False
+    ) -> Bundle:
+        """Opens the newest version, waiting up to `timeout` for one: with `source_key`, for one that has that key.
+
+        With `spillable`, a spillable bundle for which its GPU has no room now is opened asleep.
+        """
+        options = (MAY_SLEEP * bool(spillable), 0, None, text_or_none("source_key", source_key), 0)
         handle = _core.bundle_open(self._handle, _name(name), options, milliseconds(timeout))
         return Bundle(handle, created=False)
 
@@ -203,7 +211,7 @@ class Context(_handles.Holder):
         _core.bundle_remove(self._handle, _name(name))
 
     def spill_bundle(self, name: str) -> None:
-        """Moves a bundle that nobody has open from its GPU to host memory, until it is next opened."""
+        """Moves a bundle that nobody has awake from its GPU to host memory, until it is next opened or woken."""
         _core.bundle_spill(self._handle, _name(name))
 
     # ---- Channels ----

@@ -12,8 +12,11 @@ Spec: TypeAlias = tuple[str, int, Shape, str | None]
 Fill: TypeAlias = tuple[int, int, int, int]
 # tag, alias of, address, size, device, dtype, shape
 Block: TypeAlias = tuple[str, str | None, int, int, int, int, Shape]
-# name, owner, version, device, size, source key, state, standing, id, author
-BundleInfo: TypeAlias = tuple[str, int, int, str, int, str, int, int, int, int, int]
+# pid, label, state, time waited
+Holder: TypeAlias = tuple[int, str, int, int]
+# name, owner, version, device's name, size, source key, state, standing, id, author, device, spillable,
+# size of the host copy, switches, their nanoseconds, holders
+BundleInfo: TypeAlias = tuple[str, int, int, str, int, str, int, int, int, int, int, bool, int, int, int, list[Holder]]
 # group, mode, delivery, pinned, min_consumers, keep_consumers, latest, max_held, min_producers
 ChannelOptions: TypeAlias = tuple[str | None, int, int, bool, int, int, bool, int, int]
 # handle, address, size, device, producer id, sequence, missed, deliveries, meta
@@ -28,6 +31,9 @@ class Handle:
     @property
     def uses_gpu(self) -> bool:
         """Whether it, or one of its children, ever has."""
+    @property
+    def has_slept(self) -> bool:
+        """Whether a bundle's sleeps need no request to the daemon any more."""
     @property
     def channel(self) -> int: ...
     @property
@@ -86,6 +92,19 @@ def bundle_metadata(bundle: Handle, /) -> list[tuple[str, str]]: ...
 def bundle_describe(bundle: Handle, /) -> BundleInfo: ...
 def bundle_is_current(bundle: Handle, /) -> bool: ...
 def bundle_wait_for_other(context: Handle, name: str, id: int, timeout: int, /) -> None: ...
+
+# Both add the bundles to `awake` if they wake them, and say whether they have. Setting `cancel`'s byte ends the wait.
+def bundle_wake_at_once(bundles: tuple[Handle, ...], awake: list[Handle], owner: int, /) -> bool: ...
+def bundle_wake(
+    bundles: tuple[Handle, ...], awake: list[Handle], owner: int, timeout: int, cancel: bytearray, /
+) -> bool: ...
+
+# Ends the wake of the first, and removes it even if it raises. During a capture it only gives False.
+def bundle_sleep(awake: list[Handle], owner: int, streams: list[tuple[int, int, object]], /) -> bool: ...
+def bundle_is_asleep(bundle: Handle, /) -> bool: ...
+
+# The bytes stay in place for as long as the result lives.
+def bundle_begin_copy(bundle: Handle, /) -> Handle: ...
 def bundle_memory(bundle: Handle, /) -> tuple[int, int, int]: ...
 def map_privately(bundle: Handle, /) -> Handle: ...
 def allow_writes(bundle: Handle, /) -> None: ...

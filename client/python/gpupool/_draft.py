@@ -11,6 +11,7 @@ from gpupool._bundle import Block, Blocks, Bundle
 from gpupool._errors import InvalidError
 
 _REPLACE, _SPILLABLE, _COMMIT_READY, _NOT_SPILLABLE, _KEEP_DEVICE = 1, 2, 4, 128, 256
+NO_LOAD, MAY_SLEEP = 8, 512
 
 
 class BundleOptions(TypedDict, total=False):
@@ -25,11 +26,13 @@ class BundleOptions(TypedDict, total=False):
     ttl: float | None  # it is removed once nobody has had it open for this many seconds; default: never
     mode: int  # as for a file; default 0o600
     group: str | int | None
-    spillable: bool  # while nobody has it open, the daemon may move it to host memory when its GPU is short
+    # While nobody has it open and awake, the daemon may move it to host memory when its GPU is short. If there is no
+    # room for it now, any call but draft() gives it asleep.
+    spillable: bool
     ready: bool  # keep it in host memory until it is first opened
 
 
-def read_options(options: BundleOptions, *, replace: bool) -> "tuple[int, _core.BundleOptions]":
+def read_options(options: BundleOptions, *, replace: bool, may_sleep: bool = True) -> "tuple[int, _core.BundleOptions]":
     """Gives the device, and the rest."""
     if unknown := options.keys() - BundleOptions.__optional_keys__:
         raise TypeError(f"a bundle has no option {min(unknown)!r}; it has {', '.join(BundleOptions.__annotations__)}")
@@ -42,6 +45,7 @@ def read_options(options: BundleOptions, *, replace: bool) -> "tuple[int, _core.
         | _NOT_SPILLABLE * (not options.get("spillable", True))
         | _KEEP_DEVICE * (bool(replace) and "device" not in options)
         | _COMMIT_READY * bool(options.get("ready"))
+        | MAY_SLEEP * bool(may_sleep and options.get("spillable") and not options.get("ready"))
     )
     return _arguments.device_ordinal(options.get("device", "host")), (
         flags,
@@ -60,7 +64,8 @@ class Contents:
         if _sources.is_instance(arrays, "torch.nn", "Module") or _is_state_dict(arrays):
             from gpupool.torch import _state
 
-            arrays, self.metadata = _state.contents_of(arrays)
+            with _mappings.InPlace(_sources.gpu_bundles_of(arrays)):
+                arrays, self.metadata = _state.contents_of(arrays)
         if not isinstance(arrays, Mapping):
             raise TypeError(f"a bundle is made from a mapping of arrays or a module, not {type(arrays).__name__}")
 

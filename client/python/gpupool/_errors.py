@@ -69,6 +69,10 @@ class SystemCallError(Error):
     """A system call failed."""
 
 
+class AsleepError(Error):
+    """The bundle is asleep. Use it inside a resident() block."""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidError,
     2: NoDaemonError,
@@ -86,6 +90,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     14: DriverError,
     15: ProtocolError,
     16: SystemCallError,
+    17: AsleepError,
 }
 
 

@@ -71,6 +71,9 @@ class Registry(Generic[_Value]):
     def __getitem__(self, handle: _core.Handle) -> _Value:
         return self._values[weakref.ref(handle)]
 
+    def __len__(self) -> int:
+        return len(self._values)
+
     def items(self) -> list[tuple[_core.Handle, _Value]]:
         return [(handle, value) for reference, value in self._values.copy().items() if (handle := reference())]
 

@@ -1,9 +1,11 @@
 """Where this process has bundles mapped.
 
-A GPU's bundle has one read-only mapping. A host bundle has any number of private ones, which share its pages until
-they are written to. Each model gets its own, so that a write to one model changes no other.
+Each handle of a GPU's bundle has one read-only mapping, which keeps its addresses while it is asleep. A host bundle has
+any number of private ones, which share its pages until they are written to. Each model gets its own, so that a write to
+one model changes no other.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpupool import _core, _handles
@@ -28,13 +30,21 @@ class Mapping(NamedTuple):
 
 # The rest of each Mapping, by its owner.
 _live: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
+#: Those of them that are on a GPU.
+on_gpus: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
+
+
+def _note(owner: _core.Handle, rest: tuple[int, int, int, int]) -> None:
+    _live.add(owner, rest)
+    if rest[0] != HOST:
+        on_gpus.add(owner, rest)
 
 
 def map_bundle(bundle: _core.Handle) -> Mapping:
     original, size, device = _core.bundle_memory(bundle)
     owner = _core.map_privately(bundle) if device == HOST else bundle
     rest = (device, owner.pointer if device == HOST else original, size, original)
-    _live.add(owner, rest)
+    _note(owner, rest)
     return Mapping(owner, *rest)
 
 
@@ -42,11 +52,33 @@ def adopt_draft(bundle: _core.Handle) -> None:
     """For a draft that has just been committed, and may have views. They are like any others from now on."""
     base, size, device = _core.bundle_memory(bundle)
     _core.allow_writes(bundle)
-    _live.add(bundle, (device, base, size, base))
+    _note(bundle, (device, base, size, base))
 
 
 def locate(device: int, address: int) -> Mapping | None:
-    for owner, (its_device, base, size, original) in _live.items():
+    for owner, (its_device, base, size, original) in (_live if device == HOST else on_gpus).items():
         if its_device == device and base <= address < base + size:
             return Mapping(owner, device, base, size, original)
     return None
+
+
+def gpu_bundle_at(device: int, address: int) -> list[_core.Handle]:
+    """The bundle that has this address of a GPU, or none."""
+    mapping = None if device == HOST else locate(device, address)
+    return [mapping.bundle] if mapping else []
+
+
+class InPlace:
+    """Keeps the bytes of these bundles in place for a copy, even if another thread ends their last block meanwhile.
+
+    Making it raises AsleepError if one is asleep. The copy must be complete before it is left or dropped.
+    """
+
+    def __init__(self, bundles: Iterable[_core.Handle]) -> None:
+        self._copies = [*map(_core.bundle_begin_copy, bundles)]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        self._copies.clear()

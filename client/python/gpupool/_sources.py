@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from gpupool import _core, _dtypes
+from gpupool import _core, _dtypes, _mappings
 from gpupool._arguments import MAX_DIMS, Shape, shape_of
 from gpupool._errors import InvalidError
 
@@ -95,7 +95,13 @@ class _TorchSource(Source):
         torch = sys.modules["torch"]
         _check_tensor(value, torch)
         with torch._C.DisableTorchFunctionSubclass():
-            value = self.value = torch.Tensor.detach(value).resolve_conj().resolve_neg()
+            value = torch.Tensor.detach(value)
+            if value.is_conj() or value.is_neg():
+                with _mappings.InPlace(bundles := gpu_bundles_of(value)):
+                    value = value.resolve_conj().resolve_neg()
+                    if bundles:
+                        torch.cuda.current_stream(value.device).synchronize()
+        self.value = value
         self.shape = shape_of(value.shape)
         if str(value.dtype).endswith(_dtypes.TORCH_FLOAT4):
             self.dtype, self.shape = _dtypes.FLOAT4, (*self.shape[:-1], 2 * (self.shape or (1,))[-1])
@@ -180,6 +186,21 @@ def sparse_parts(tensor: Any) -> tuple[Any, ...]:
 def is_instance(value: object, module: str, name: str) -> bool:
     """A framework that nobody has imported has made no value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def gpu_bundles_of(value: Any) -> list[_core.Handle]:
+    """The bundles on a GPU that an array or a PyTorch module is a view of. It touches none of their memory."""
+    if not _mappings.on_gpus:
+        return []
+    if isinstance(value, _core.Exporter):
+        return _mappings.gpu_bundle_at(value._device, value.address)  # type: ignore[attr-defined]
+    if is_instance(value, "cupy", "ndarray"):
+        return _mappings.gpu_bundle_at(value.device.id, value.data.ptr)
+    if is_instance(value, "torch", "Tensor") or is_instance(value, "torch.nn", "Module"):
+        from gpupool.torch import _bundles
+
+        return _bundles.on_gpus(value)
+    return []
 
 
 def describe(value: Any) -> Source:

@@ -51,6 +51,8 @@ def from_pretrained(
 
     `device` is the host by default, or the one that `device_map` names. `pool`, `private` and `timeout` are as for
     gpupool.torch.shared(), `ttl` and `spillable` as for any bundle, and all else goes to Transformers.
+
+    With `spillable`, the model is asleep if the GPU has no room for it now. Use it inside gpupool.torch.resident().
     """
     if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"the first argument is a class such as AutoModelForCausalLM, not {model_class!r}")
@@ -63,10 +65,13 @@ def from_pretrained(
     name, key = _name(model_class, source, model_args, ordinal, kwargs), _key(source, kwargs)
     # Quantisers put a model on a GPU unless they are told otherwise. A model that loads without a map is moved later.
     takes_a_map = issubclass(model_class, transformers.PreTrainedModel) or model_class.__name__.startswith("AutoModel")
-    if takes_a_map and is_accelerate_available() and (torch.cuda.is_available() or device_map is not None):
-        kwargs["device_map"] = {"": str(_memory.torch_device(ordinal))}
+    needs_a_map = takes_a_map and is_accelerate_available() and (torch.cuda.is_available() or device_map is not None)
 
     def load() -> object:
+        # A spillable model must need no room on the GPU. But quantisers and hub kernels go by the device of the load.
+        is_moved_later = spillable and ordinal != HOST
+        if needs_a_map and (not is_moved_later or kwargs.get("use_kernels") or _is_quantised(source, kwargs)):
+            kwargs["device_map"] = {"": str(_memory.torch_device(ordinal))}
         return model_class.from_pretrained(pretrained_model_name_or_path, *model_args, **kwargs)
 
     options: BundleOptions = {"device": ordinal, "source_key": key}
@@ -78,6 +83,31 @@ def from_pretrained(
     model, metadata = _shared.shared_with_metadata(name, load, pool, private, False, timeout, options)
     _respell(model, json.loads(metadata[_SOURCE]), source)
     return model
+
+
+def _is_quantised(source: str, kwargs: dict[str, Any]) -> bool:
+    if any(kwargs.get(key) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")):
+        return True
+    config = kwargs.get("config") or source
+    if not isinstance(config, str | os.PathLike):
+        return "quantization_config" in config.to_json_string()
+    config = os.fspath(config)
+    if found := config if os.path.isfile(config) and config != source else _find(config, "config.json", kwargs):
+        return b'"quantization_config"' in Path(found).read_bytes()
+    base = _base_of(_find(source, _ADAPTER, kwargs))
+    return bool(base and base != source and _is_quantised(base, kwargs))
+
+
+def _find(source: str, file: str, kwargs: dict[str, Any], **more: Any) -> Any:
+    """The path of one of a model's files, or None."""
+    if os.path.isfile(source):
+        return None
+    where = {key: kwargs[key] for key in (*_FETCHING, "revision", "subfolder") if kwargs.get(key) is not None}
+    return cached_file(source, file, **(where | {"_raise_exceptions_for_missing_entries": False} | more))
+
+
+def _base_of(adapter: str | None) -> Any:
+    return adapter and json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
 
 
 def _respell(loaded: object, theirs: str, source: str) -> None:
@@ -160,13 +190,12 @@ def _files_of(source: str, kwargs: dict[str, Any]) -> list[str]:
     """The state of a folder or the commit of a repository, and for an adapter that of its base model too."""
     if os.path.isfile(source):
         return [source_key(source)]
-    where = {key: kwargs[key] for key in (*_FETCHING, "revision", "subfolder") if kwargs.get(key) is not None}
 
     def find(file: str, **more: Any) -> Any:
-        return cached_file(source, file, **(where | {"_raise_exceptions_for_missing_entries": False} | more))
+        return _find(source, file, kwargs, **more)
 
     if os.path.isdir(source):
-        state, adapter = _state_of(Path(source, where.get("subfolder", ""))), find(_ADAPTER)
+        state, adapter = _state_of(Path(source, kwargs.get("subfolder") or "")), find(_ADAPTER)
     else:
         # The last try raises Transformers' own error.
         gguf = kwargs.get("gguf_file")
@@ -174,7 +203,7 @@ def _files_of(source: str, kwargs: dict[str, Any]) -> list[str]:
         parts = Path(str(found)).parts
         state = parts[len(parts) - parts[::-1].index("snapshots")]
         adapter = find(_ADAPTER, revision=state)
-    base = adapter and json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path")
+    base = _base_of(adapter)
     has_own_base = os.path.isfile(os.path.join(source, "config.json"))
     return [state] + (_files_of(base, kwargs) if base and base != source and not has_own_base else [])
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpupool import _buffer, _bundle, _core, _dtypes, _handles
+from gpupool import _buffer, _bundle, _core, _dtypes, _handles, _mappings
 from gpupool._arguments import HOST
 from gpupool._array import Array
 from gpupool._connections import connection_for, usable_context_of
@@ -37,7 +37,7 @@ class Reference(NamedTuple):
 
 
 class Message:
-    """Neither refer() nor copy() raises an error of gpupool's. They give None, and the caller tries the next way."""
+    """Where refer() or copy() fails it gives None, and the caller tries the next way. A sleeping bundle has no way."""
 
     def __init__(self) -> None:
         self._wholes: dict[tuple[int, int], _Call | None] = {}  # by device and base
@@ -48,11 +48,14 @@ class Message:
         self._leaves_the_user = False
         #: For each array that was open when the item was put on a Queue, a view that keeps its memory.
         self.views: dict[Array, Array] = {}
+        #: The bundles on a GPU whose bytes stay in place until it has been pickled.
+        self.in_place: dict[_core.Handle, _mappings.InPlace] = {}
         #: The addresses of the PyTorch storages that it has in full.
         self.storages: set[int] = set()
 
     def refer(self, place: Place, address: int, size: int) -> Reference | None:
         """A reference to these very bytes."""
+        self.keep_in_place(place)
         if address < place.base or address + size > place.base + place.size or self._leaves_the_user:
             return None
         if place.mapping and place.mapping.is_written(address, size):
@@ -83,6 +86,10 @@ class Message:
             pass
         return None
 
+    def keep_in_place(self, place: Place) -> None:
+        if place.mapping and place.device != HOST and place.mapping.bundle not in self.in_place:
+            self.in_place[place.mapping.bundle] = _mappings.InPlace([place.mapping.bundle])
+
     def finish_work(self, place: Place) -> None:
         """Nobody knows which stream has written to an array, so this waits for all."""
         if place.device != HOST and place.device not in self._finished:
@@ -109,7 +116,7 @@ class Message:
         assert place.mapping is not None
         fields = _core.bundle_describe(place.mapping.bundle)
         info, bundle_id, settings = _bundle.info_from(fields), fields[8], place.session.settings
-        if info.state != "loaded":
+        if place.device == HOST and info.state != "loaded":
             return None  # this is the host's copy of a GPU's bundle, and the receiver would get the GPU's
         hold = self._hold(usable_context_of(place.context), settings, None, bundle_id)
         return _Call(receiving.open_bundle, settings, f"~{info.owner}/{info.name}", bundle_id, hold)

@@ -7,11 +7,11 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from gpupool import _buffer, _dtypes, _handles
+from gpupool import _buffer, _core, _dtypes, _handles, _mappings, _sources
 from gpupool._arguments import Shape
 from gpupool._array import Array
 from gpupool._bundle import Block
-from gpupool._errors import Error
+from gpupool._errors import AsleepError, Error
 from gpupool._queues import places, receiving, route
 from gpupool._queues.message import Message
 
@@ -20,10 +20,12 @@ _SEARCH_LIMIT = 10_000
 
 
 class Kept:
-    """An item that waits in a Queue, with a view of each of its arrays. It arrives as the item alone."""
+    """An item that waits in a Queue, with what keeps its arrays open and awake. It arrives as the item alone."""
 
-    def __init__(self, item: object, views: dict[Array, Array]) -> None:
-        self.item, self.views = item, views
+    def __init__(self, item: object) -> None:
+        self.item = item
+        self.views: dict[Array, Array] = {}
+        self.in_place: dict[_core.Handle, _mappings.InPlace] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return operator.getitem, ((self.item,), 0)
@@ -31,6 +33,7 @@ class Kept:
 
 def reduce_kept(message: Message, kept: Kept) -> Any:
     message.views, kept.views = kept.views, {}
+    message.in_place, kept.in_place = kept.in_place, {}
     return NotImplemented
 
 
@@ -38,9 +41,14 @@ def reduce_array(message: Message, array: Array) -> Any:
     try:
         return _reduce(message, array, message.views[array] if array in message.views else array.view())
     except Error as error:  # it has been closed, or its memory cannot be read
-        if not route.is_feeder():
-            raise
-        return _raise, (type(error), f"the sender of this item could not pickle {array!r}: {error}")
+        return fail(error, repr(array))
+
+
+def fail(error: Error, what: str) -> Any:
+    """Raises it, or has the receiver raise it if the sender would not see it."""
+    if not route.is_feeder():
+        raise error
+    return _raise, (type(error), f"the sender of this item could not pickle {what}: {error}")
 
 
 def _reduce(message: Message, array: Array, view: Array) -> Any:
@@ -73,7 +81,7 @@ def _raise(kind: type[Error], text: str) -> None:
 
 
 def keep_while_queued() -> None:
-    """A Queue pickles in the background, by when the end of a `with` block may have closed the array."""
+    """A Queue pickles in the background, by when a `with` block may have closed the array or put it to sleep."""
     from multiprocessing.queues import JoinableQueue, Queue
 
     for kind in Queue, JoinableQueue:
@@ -83,32 +91,44 @@ def keep_while_queued() -> None:
 def _keeping(plain_put: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(plain_put)
     def put(self: object, obj: object, *arguments: Any, **options: Any) -> None:
-        views = _views_of_arrays_in(obj)
+        kept = Kept(obj)
         try:
-            plain_put(self, Kept(obj, views) if views else obj, *arguments, **options)
+            _keep_arrays(kept)
+            plain_put(self, kept if kept.views or kept.in_place else obj, *arguments, **options)
         except BaseException:
-            views.clear()  # a traceback would keep them
+            kept.views.clear()  # a traceback would keep them
+            kept.in_place.clear()
             raise
 
     return put
 
 
-def _views_of_arrays_in(item: object) -> dict[Array, Array]:
-    """Raises for a closed array that is sure to be pickled. A dataclass may leave a field out."""
-    views: dict[Array, Array] = {}
-    pending, left = [(item, True)], _SEARCH_LIMIT
+def _keep_arrays(kept: Kept) -> None:
+    """Raises for a closed or sleeping array that is sure to be pickled. A dataclass may leave a field out."""
+    pending, left = [(kept.item, True)], _SEARCH_LIMIT
     for each, is_sure in pending:
         kind = type(each)
+        if _mappings.on_gpus:
+            _keep_in_place(kept, each, is_sure)
         if issubclass(kind, Array):
             array = cast(Array, each)
             if is_sure or not array.closed:
-                views[array] = array.view()
+                kept.views[array] = array.view()
         elif left > 0 and (contents := _contents(each, kind)) is not None:
             looked_at = list(itertools.islice(contents, left))
             left -= len(looked_at)
             # Numbers, text and NumPy's arrays are of no concern to the garbage collector, which sorts them out fast.
             pending += zip(filter(gc.is_tracked, looked_at), itertools.repeat(is_sure and kind in (tuple, list, dict)))
-    return views
+
+
+def _keep_in_place(kept: Kept, value: object, is_sure: bool) -> None:
+    for bundle in _sources.gpu_bundles_of(value):
+        try:
+            if bundle not in kept.in_place:
+                kept.in_place[bundle] = _mappings.InPlace([bundle])
+        except AsleepError:
+            if is_sure:
+                raise
 
 
 def _contents(container: Any, kind: type) -> Iterable[object] | None:

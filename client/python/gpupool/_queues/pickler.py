@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._array import Array
+from gpupool._errors import AsleepError
 from gpupool._queues import own_arrays, tensors, views
 from gpupool._queues.message import Message
 
@@ -39,13 +40,19 @@ def watch_frameworks() -> None:
                 pickler._gpupool_message.cancel()
             raise
         finally:
+            if pickler._gpupool_message is not None:
+                pickler._gpupool_message.in_place.clear()  # a traceback may keep the message
             pickler._gpupool_message = None
 
     def reducer_override(pickler: Any, value: object) -> Any:
         if reduce := _reducer_for(type(value)):
             if pickler._gpupool_message is None:
                 pickler._gpupool_message = Message()
-            if (reduced := reduce(pickler._gpupool_message, value)) is not NotImplemented:
+            try:
+                reduced = reduce(pickler._gpupool_message, value)
+            except AsleepError as error:
+                return own_arrays.fail(error, f"a {type(value).__name__}")
+            if reduced is not NotImplemented:
                 return reduced
         return earlier(pickler, value) if earlier else NotImplemented
 

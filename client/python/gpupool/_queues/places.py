@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 def locate(device: int, address: int) -> Place | None:
     if mapping := _mappings.locate(device, address):
-        return Place(_handles.context_of(mapping.bundle), device, mapping.base, mapping.size, mapping)
+        return Place(_handles.context_of(mapping.bundle), mapping.device, mapping.base, mapping.size, mapping)
     for context, _ in _handles.sessions.items():
         if found := _core.find(context, address):
             return Place(context, found[2], found[0], found[1])

@@ -20,6 +20,7 @@ _LOST = (
     "pipe was closed before it was unpickled."
 )
 
+# Each handle has addresses of its own, so one handle serves all the items of a bundle. They sleep and wake together.
 _bundles: weakref.WeakValueDictionary[tuple[str, int], _core.Handle] = weakref.WeakValueDictionary()
 _mapped: weakref.WeakSet[_core.Handle] = weakref.WeakSet()
 

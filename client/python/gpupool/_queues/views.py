@@ -83,6 +83,7 @@ def _rebuild_numpy(raw: Array, shape: Any, dtype: Any, offset: int, strides: Any
 def reduce_cupy(message: Message, array: Any) -> Any:
     if not array.nbytes or not (place := places.locate(array.device.id, array.data.ptr)):
         return NotImplemented
+    message.keep_in_place(place)
     below, size = _extent(array)
     if not _may_overlap_itself(array) and (same := message.refer(place, array.data.ptr - below, size)):
         return _rebuild_cupy, (same, array.shape, array.dtype, below, array.strides)

@@ -13,7 +13,7 @@ from gpupool._bundle import Bundle
 from gpupool._context import Context
 from gpupool._draft import BundleOptions
 from gpupool._errors import InvalidError
-from gpupool.torch import _memory, _modes, _slots, _transformers
+from gpupool.torch import _guard, _memory, _modes, _reading, _slots, _transformers
 from gpupool.torch._match import Match, number_kind
 from gpupool.torch._slots import Patterns, Slot
 from gpupool.torch._state import USE_SHARED, Tensors
@@ -30,7 +30,11 @@ def attach(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"attach() takes a module, not a {type(model).__name__}. {USE_SHARED}")
-    left = _Attachment(model, Tensors(bundle, prefix), private, strict).run()
+    tensors = Tensors(bundle, prefix)
+    with _reading.readable(bundle):
+        left = _Attachment(model, tensors, private, strict).run()
+    if bundle.is_asleep:
+        _guard.protect(model)
     _core.end_deferred()  # the tensors that the model had may have been the last views of an older version
     return left
 

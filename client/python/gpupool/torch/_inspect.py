@@ -4,8 +4,7 @@ import torch
 
 from gpupool import _mappings
 from gpupool._bundle import Bundle
-from gpupool._errors import NotFoundError
-from gpupool.torch import _memory, _slots
+from gpupool.torch import _bundles, _memory, _slots
 from gpupool.torch._slots import Patterns
 
 
@@ -60,9 +59,8 @@ def is_shared(model: object, *, private: Patterns = ()) -> bool:
 
 
 def bundle_of(model: object) -> Bundle:
-    """The bundle that holds the model's weights, for its `is_current`, `wait_newer()` and `created`."""
+    """The bundle that holds the model's weights, for its `is_current`, `wait_newer()`, `is_asleep` and `created`."""
     for slot in _slots.slots(model):
-        for extent in map(_memory.extent_of, _memory.parts(slot.tensor)):
-            if extent and (mapping := _mappings.locate(extent.device, extent.address)):
-                return Bundle._of(mapping.bundle)
-    raise NotFoundError(f"no tensor of this {type(model).__name__} is in a bundle")
+        for bundle in _bundles.of_tensor(slot.tensor):
+            return Bundle._of(bundle)
+    raise _bundles.not_found(model)

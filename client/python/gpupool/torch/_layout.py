@@ -19,6 +19,7 @@ from gpupool.torch._memory import Extent
 _LARGEST_GAP = 4096
 _LARGEST_ELEMENT = 16
 _MAX_TAG_BYTES = 240
+_ADDRESS_BITS = 64
 
 
 @dataclass
@@ -46,17 +47,21 @@ class Layout:
         by_storage: dict[int, list[Extent]] = {}
         for extent in extents:
             by_storage.setdefault(extent.storage._cdata, []).append(extent)
-        for identity, views in by_storage.items():
+        addresses: list[int] = []
+        for number, (identity, views) in enumerate(by_storage.items()):
             pieces = _pieces_of(views)
+            # On the GPU, a storage that is only staged for it would be aligned, and would overlap no other.
+            is_staged = device != HOST and views[0].device == HOST
+            start = (number + 1) << _ADDRESS_BITS if is_staged else views[0].storage.data_ptr()
+            addresses += [start + piece.origin for piece in pieces]
             self._origins[identity] = ([piece.origin for piece in pieces], len(self.pieces))
             self.pieces += pieces
-        self._place(64 if device == HOST else 256)
+        self._place(addresses, 64 if device == HOST else 256)
 
-    def _place(self, alignment: int) -> None:
+    def _place(self, addresses: list[int], alignment: int) -> None:
         """Bytes keep their alignment, as libraries choose kernels by it, and other kernels may round differently."""
         base = end = 0
-        for piece in sorted(self.pieces, key=lambda each: each.data.data_ptr()):
-            address = piece.data.data_ptr()
+        for address, piece in sorted(zip(addresses, self.pieces, strict=True), key=lambda each: each[0]):
             if address >= end:
                 base = address - address % alignment
                 self.blocks.append(Block(f"#{len(self.blocks)}", _dtypes.BYTE, ()))

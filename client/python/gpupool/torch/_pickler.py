@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Container
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -36,10 +37,11 @@ class Reference(NamedTuple):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
-    def __init__(self, file: IO[bytes], device: int) -> None:
+    def __init__(self, file: IO[bytes], device: int, staged: Container[int]) -> None:
         super().__init__(file, protocol=5, buffer_callback=self._stays_in_the_pickle)
         self._device = device
         self._torch_device = _memory.torch_device(device)
+        self._staged = staged
         self.extents: list[Extent] = []
         self.arrays: list[int] = []  # the extent of each buffer that was left out, in order
         self.stamps: dict[str, str] = {}
@@ -88,8 +90,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
 
     # ---- Tensors ----
 
-    def _is_shareable(self, device: torch.device) -> bool:
+    def _device_of(self, storage: torch.UntypedStorage) -> torch.device:
+        return self._torch_device if storage._cdata in self._staged else storage.device
+
+    def _is_shareable(self, storage: torch.UntypedStorage) -> bool:
         """What a model on a GPU keeps on the host stays in the pickle."""
+        device = self._device_of(storage)
         if device != self._torch_device and device.type != "cpu":
             raise InvalidError(
                 f"it is on {device}, but the bundle is to be on {self._torch_device}. A bundle is on one device: "
@@ -122,7 +128,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
         if extent.end > extent.storage.nbytes():
             raise InvalidError("its storage has been freed or shrunk")
         memory: tuple[object, object] = extent.storage, 0
-        if self._is_shareable(tensor.device):
+        if self._is_shareable(extent.storage):
             index = self._add(extent)
             memory = Reference("storage", index), Reference("origin", index)
         layout = tensor.dtype, extent.start, tuple(tensor.shape), tensor.stride()
@@ -137,8 +143,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, unused-ignore]
 
     def _reduce_storage(self, storage: torch.UntypedStorage) -> Any:
         if not storage.nbytes():
-            return _rebuild.empty_storage, (storage.device,)
-        if self._is_shareable(storage.device):
+            return _rebuild.empty_storage, (self._device_of(storage),)
+        if self._is_shareable(storage):
             return _rebuild.same, (Reference("storage", self._add(Extent(storage, 0, storage.nbytes()))),)
         return _rebuild.host_storage, (_memory.bytes_of(storage),)
 

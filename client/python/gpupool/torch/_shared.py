@@ -14,13 +14,13 @@ from typing import Any, TypeVar, Unpack
 
 import torch
 
-from gpupool import _arguments, _handles
+from gpupool import _arguments, _handles, _mappings
 from gpupool._arguments import HOST
 from gpupool._bundle import Bundle
 from gpupool._context import Context, check_loader, connect
 from gpupool._draft import BundleOptions, Draft
 from gpupool._errors import DeniedError, Error, ExistsError, InvalidError, NoDaemonError, NoDeviceError
-from gpupool.torch import _memory, _slots, _snapshot
+from gpupool.torch import _bundles, _memory, _slots, _snapshot, _staging
 from gpupool.torch._state import SNAPSHOT
 
 _Value = TypeVar("_Value")
@@ -45,6 +45,9 @@ def shared(
     Of all who call with this name, one runs its loader, and the others wait for up to `timeout`. It runs again when
     `source_key` changes, or the code of the object's classes. With a GPU as `device`, an object that the loader has
     left on the host is moved there with its to(). Tensors whose names match a `private` pattern are copies.
+
+    With `spillable`, that copy stays in host memory instead, and if the GPU has no room now, the result is asleep.
+    Use it inside resident().
 
     All but the tensors travels as a pickle, which can run any code. So another user's bundle, "~USER/NAME", needs
     `trust`: a user's name or uid, several of them, or True for anyone.
@@ -75,7 +78,7 @@ def shared_with_metadata(
         found = pool._open_or_draft(name, left, options, other_than=stale)
         if isinstance(found, Draft):
             _in_use.add(found._handle, pool)
-            return _publish(pool, found, loader, device, private)
+            return _publish(pool, found, loader, device, private, bool(options.get("spillable")))
         with found:
             _in_use.add(found._bundle_handle, pool)
             _check_may_unpickle(found, name, trust)
@@ -139,18 +142,10 @@ def _uids(trust: Trust) -> set[int]:
 
 
 def _publish(
-    pool: Context, draft: Draft, loader: Callable[[], object], device: int, private: list[str]
+    pool: Context, draft: Draft, loader: Callable[[], object], device: int, private: list[str], spillable: bool
 ) -> tuple[Any, Mapping[str, str]]:
     with draft:
-        snapshot = _snapshot.Snapshot(_on_device(loader(), device), device)
-        if device != HOST:
-            torch.cuda.synchronize(device)  # the loader may have used any stream
-            _free_unused_memory(device)
-            if torch.cuda.mem_get_info(device)[0] < snapshot.nbytes + _GPU_MARGIN_BYTES:
-                snapshot.move_to_host()
-                _free_unused_memory(device)
-        snapshot.fill(draft)
-        del snapshot
+        _fill(draft, loader, device, spillable)
         _free_unused_memory(device)
         bundle = draft.commit()
     with bundle:
@@ -163,11 +158,29 @@ def _publish(
             raise
 
 
-def _on_device(value: Any, device: int) -> object:
+def _fill(draft: Draft, loader: Callable[[], object], device: int, spillable: bool) -> None:
+    value = loader()
+    with _mappings.InPlace(_bundles.on_gpus(value)):  # the loader may have built on another shared model
+        snapshot = _snapshot_on(device, value, spillable)
+        del value
+        if device != HOST:
+            torch.cuda.synchronize(device)  # the loader may have used any stream
+            _free_unused_memory(device)
+            if torch.cuda.mem_get_info(device)[0] < snapshot.nbytes + _GPU_MARGIN_BYTES:
+                snapshot.move_to_host()
+                _free_unused_memory(device)
+        snapshot.fill(draft)
+        if device != HOST:
+            torch.cuda.synchronize(device)
+
+
+def _snapshot_on(device: int, value: object, spillable: bool) -> _snapshot.Snapshot:
     """A loader that has used a GPU has put each part where it should be."""
-    if device == HOST or any(slot.tensor.is_cuda for slot in _slots.slots(value)):
-        return value
-    return _moved(value, _memory.torch_device(device), {})
+    staging = _staging.Staging(_memory.torch_device(device))
+    if device != HOST and not any(slot.tensor.is_cuda for slot in _slots.slots(value)):
+        with staging if spillable and _staging.is_possible(value) else contextlib.nullcontext():
+            value = _moved(value, _memory.torch_device(device), {})
+    return _snapshot.Snapshot(value, device, staging.storages)
 
 
 def _moved(value: Any, device: torch.device, done: dict[object, object]) -> object:

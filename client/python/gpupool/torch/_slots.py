@@ -92,7 +92,7 @@ class Walk:
             self._enter_contents(module, its_path, in_module=True)
 
     def _enter_contents(self, holder: object, path: str, in_module: bool) -> None:
-        for place, (key, value) in enumerate(_contents(holder)):
+        for place, (key, value) in enumerate(contents(holder)):
             if type(value) in _SCALARS:
                 continue
             name = join(path, key if isinstance(key, str | int) else place)
@@ -127,7 +127,7 @@ def _registered(module: torch.nn.Module, path: str, is_foreign: bool) -> Iterato
             yield Slot(join(path, key), module, key, tensor, "table" if is_table else "buffer", is_foreign)
 
 
-def _contents(holder: object) -> Iterable[tuple[object, object]]:
+def contents(holder: object) -> Iterable[tuple[object, object]]:
     if isinstance(holder, dict):
         return list(dict.items(holder))
     if isinstance(holder, list | tuple | deque):

@@ -9,7 +9,7 @@ import io
 import json
 import multiprocessing  # noqa: F401 - it lets the name __mp_main__, which a spawned loader's classes have, be imported
 import pickle
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,7 @@ from gpupool._array import Array
 from gpupool._bundle import Bundle
 from gpupool._draft import Draft
 from gpupool._errors import Error, InvalidError, LimitError
-from gpupool.torch import _memory, _slots, _stamps, _transformers
+from gpupool.torch import _guard, _memory, _reading, _slots, _stamps, _transformers
 from gpupool.torch._layout import Layout
 from gpupool.torch._state import SNAPSHOT, SNAPSHOT_PICKLE
 
@@ -39,9 +39,9 @@ class UnpicklingError(InvalidError):
 
 
 class Snapshot:
-    """Holds the object's memory, and not the object."""
+    """Holds the object's memory, and not the object. `staged` has the host's storages that count as the GPU's."""
 
-    def __init__(self, value: object, device: int) -> None:
+    def __init__(self, value: object, device: int, staged: Container[int] = ()) -> None:
         if value is None:
             raise InvalidError("the loader returned None")
         walk = _slots.Walk(value)
@@ -49,7 +49,7 @@ class Snapshot:
         if on_meta := [slot.name for slot in slots if slot.tensor.is_meta and slot.kind != "attribute"]:
             raise InvalidError(f"{_slots.some(on_meta)} cannot be shared: a tensor on the meta device has no data")
         stream = io.BytesIO()
-        pickler = _pickle(value, walk, stream, device)
+        pickler = _pickle(value, walk, stream, device, staged)
         if stream.tell() > _MAX_PICKLE_BYTES:
             raise LimitError(
                 f"besides its tensors on {_memory.torch_device(device)}, the object has {stream.tell() >> 20} MiB of "
@@ -103,10 +103,10 @@ class Snapshot:
         _core.bundle_fill(draft._handle, tuple(fills))
 
 
-def _pickle(value: object, walk: _slots.Walk, stream: io.BytesIO, device: int) -> "Pickler":
+def _pickle(value: object, walk: _slots.Walk, stream: io.BytesIO, device: int, staged: Container[int]) -> "Pickler":
     from gpupool.torch._pickler import Pickler  # only the worker that loads needs it, and cloudpickle
 
-    pickler = Pickler(stream, device)
+    pickler = Pickler(stream, device, staged)
     try:
         pickler.dump(value)
     except MemoryError:
@@ -218,6 +218,14 @@ class _Unpickler(pickle.Unpickler):
 
 def restore(bundle: Bundle, private: _slots.Patterns) -> Any:
     """Unpickles, so the bundle's author must be trusted."""
+    with _reading.readable(bundle):
+        value = _unpickle(bundle, private)
+    if bundle.is_asleep:
+        _guard.protect(value)
+    return value
+
+
+def _unpickle(bundle: Bundle, private: _slots.Patterns) -> Any:
     unpickler = _Unpickler(bundle, private)
     try:
         value = unpickler.load()

@@ -14,7 +14,7 @@ import torch
 from gpupool import _sources
 from gpupool._bundle import Bundle
 from gpupool._errors import InvalidError
-from gpupool.torch import _memory, _modes, _slots, _transformers
+from gpupool.torch import _memory, _modes, _reading, _slots, _transformers
 from gpupool.torch._slots import Patterns, Slot
 
 # Metadata keys. docs/models.md has their formats.
@@ -206,6 +206,8 @@ def state_dict(bundle: Bundle, *, prefix: str = "", private: Patterns = ()) -> d
     """
     tensors = Tensors(bundle, prefix)
     names = list(filter(tensors.is_state, tensors.names))
-    for name in _slots.matching(names, private):
-        tensors.make_private(name)
+    if copied := _slots.matching(names, private):
+        with _reading.readable(bundle):
+            for name in copied:
+                tensors.make_private(name)
     return {name: tensors[name] for name in names}
