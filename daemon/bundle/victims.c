@@ -28,7 +28,8 @@ enum rank {
     ASLEEP,
     BUSY_VICTIM,
     BUSY,
-    NOT_YET, /* it is busy, and either it or the demand has not had its time; or it is on its way in or out */
+    NESTING, /* it stays awake until a wake that is stalled has ended */
+    NOT_YET, /* it is busy, and either it or the demand has not had its time; or it is in a switch */
 };
 
 struct candidate {
@@ -82,11 +83,15 @@ static bool consider(struct bundle *bundle, const struct demand *demand, uint64_
                    now - use.last_used < min_u64(bundle->load_ns / LINGERS_PER_LOAD, LONGEST_LINGER_NS);
     bool was_kept = use.activity == ACTIVITY_ASLEEP && bundle->kept_at >= demand->tried_since && !is_victim;
     bool is_busy = use.activity == ACTIVITY_BUSY || lingers || was_kept;
+    /* The nested wake may need the room of the demand's other victims, which would all wait for this one. */
+    enum nesting nesting = is_busy ? wakes_nesting(bundle, now) : NESTING_NONE;
 
     use_log_silence(use);
     *out = (struct candidate){.bundle = bundle, .is_firm = is_firm};
     out->since = is_busy ? bundle->resident_since : use.last_used;
-    if (is_busy)
+    if (nesting != NESTING_NONE)
+        out->rank = is_firm && nesting == NESTING_STALLED ? NESTING : NOT_YET;
+    else if (is_busy)
         out->rank = !is_firm ? NOT_YET : is_victim ? BUSY_VICTIM : BUSY;
     else
         out->rank = is_victim ? ASLEEP_VICTIM : ASLEEP;

@@ -163,6 +163,20 @@ bool wakes_keep(const struct bundle *bundle, uint64_t arrived, uint64_t now)
     return false;
 }
 
+enum nesting wakes_nesting(const struct bundle *bundle, uint64_t now)
+{
+    enum nesting nesting = NESTING_NONE;
+
+    for_each_part_of(part, bundle) {
+        if (part->is_wanted || part->wake->is_granted)
+            continue;
+        if (!is_stalled(part->wake, now))
+            return NESTING_GOES_ON;
+        nesting = NESTING_STALLED;
+    }
+    return nesting;
+}
+
 /* ---- Waiting ---- */
 
 static int time_out(const struct wake *wake, struct error *err)

@@ -40,6 +40,14 @@ bool wakes_want(const struct bundle *bundle);
 /* Whether one of them has a better right to the bundle's room than a demand that arrived then. */
 bool wakes_keep(const struct bundle *bundle, uint64_t arrived, uint64_t now);
 
+/* Whether somebody keeps the bundle awake until another has been loaded. In the order of how soon that may be. */
+enum nesting {
+    NESTING_NONE,
+    NESTING_STALLED,
+    NESTING_GOES_ON,
+};
+enum nesting wakes_nesting(const struct bundle *bundle, uint64_t now);
+
 /* When the reader's oldest wake arrived, or NEVER. */
 uint64_t wakes_oldest(const struct holder *reader);
 

@@ -276,6 +276,28 @@ TEST_ON(ON_VMM, a_wake_within_another_model_s_passes_whoever_waits_for_both)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM, a_wake_within_another_model_s_gets_room_that_was_being_made_for_a_waiter)
+{
+    struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_TWO);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *large = model_new(test_connect(NULL), "l", 2 * MODEL_SIZE);
+    gpupool_bundle *inner = model_new(pool, "b", MODEL_SIZE), *outer = model_new(pool, "a", MODEL_SIZE);
+    struct waker waker;
+
+    model_new(pool, "c", MODEL_SIZE);
+    assert_loaded(pool, "ac");
+    assert_ok(gpupool_bundle_wake(outer, 0));
+    waker_start(&waker, large, NULL);
+    WAIT_UNTIL(new_wakes_queue(outer));
+    unsigned n_given_up = daemon_logged(daemon, "has not done with it");
+    assert_ok(gpupool_bundle_wake(inner, PATIENCE_MS));
+    assert_int_equal(daemon_logged(daemon, "has not done with it"), n_given_up);
+    assert_ok(gpupool_bundle_sleep(inner));
+    assert_ok(gpupool_bundle_sleep(outer));
+    assert_ok(waker_finish(&waker));
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, a_block_that_waits_for_another_thread_s_wake_is_held_up_only_for_a_while)
 {
     struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_ONE);
