@@ -118,12 +118,13 @@ void evictions_count(struct registry *registry, struct demand *demand)
 
 /* ---- Reviewing ---- */
 
-/* How long the work that sleeping readers have queued is waited for. */
+/*
+ * How long the work that sleeping readers have queued is waited for. Meanwhile no other demand is served or times out,
+ * so one that can ask again soon looks for other victims.
+ */
 static uint64_t soft_deadline(const struct victim *victim)
 {
-    uint64_t latest = victim->asked_at + RECALL_BUSY_WAIT_MS * NS_PER_MS, deadline = victim->demand->deadline;
-
-    return deadline == 0 ? latest : min_u64(latest, max_u64(deadline, victim->asked_at + SILENT_AFTER_NS));
+    return victim->asked_at + (victim->demand->is_patient ? SILENT_AFTER_NS : RECALL_BUSY_WAIT_MS * NS_PER_MS);
 }
 
 /* Notes why not, for the next choice of victims. */
@@ -141,14 +142,15 @@ static bool may_go_on(struct bundle *bundle, uint64_t now)
             use.activity == ACTIVITY_BUSY ||
             (use.activity == ACTIVITY_ASLEEP && (use.last_used > victim->asked_at || now > soft_deadline(victim)));
 
-        bundle->kept_at = is_kept ? now : bundle->kept_at;
+        if (is_kept)
+            bundle->last_used = bundle->kept_at = now;
         return !is_kept;
     }
     if (use.activity == ACTIVITY_UNUSED || now < victim->firm_since + demand->firm_ns)
         return true;
     log_info("bundle '%s' of uid %u stays on %s for now: %s has not done with it", bundle->title->name,
              bundle->title->owner, bundle->settings.device->name, session_name(use.whose->hold.session).chars);
-    bundle->resident_since = bundle->kept_at = demand->gave_up_at = now;
+    bundle->last_used = bundle->resident_since = bundle->kept_at = demand->gave_up_at = now;
     bundle->wanted_since = 0;
     demand->firm_ns *= 2;
     return false;

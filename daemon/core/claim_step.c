@@ -153,7 +153,7 @@ static bool may_wait(const struct claim *claim, const struct line *line)
 static bool try_evict(struct claim *claim, const struct line *line, const struct tenant *tenant, uint64_t bytes)
 {
     claim->demand.arrived = claim->arrived;
-    claim->demand.deadline = claim->deadline;
+    claim->demand.is_patient = claim->is_patient;
     claim->demand.can_wait = may_wait(claim, line);
     return demand_press(&claim->demand, tenant, bytes + claim->spec.following);
 }

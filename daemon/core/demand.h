@@ -8,10 +8,11 @@
 
 struct demand {
     struct device *device;
-    uint64_t arrived, deadline; /* as a claim's */
-    bool can_wait;              /* for bundles that are in use */
-    bool takes_less;            /* a part of the bytes is better than none */
-    uint64_t tried_since;       /* a bundle whose holders have kept it since then counts as in use */
+    uint64_t arrived;     /* as a claim's */
+    bool is_patient;      /* it will be pressed again if it gets nothing */
+    bool can_wait;        /* for bundles that are in use */
+    bool takes_less;      /* a part of the bytes is better than none */
+    uint64_t tried_since; /* a bundle whose holders have kept it since then counts as in use */
 
     /* As of the last press. */
     const struct tenant *tenant; /* only this one's memory will do; NULL for anyone's */

@@ -145,7 +145,7 @@ int upkeep_new(struct device *device, struct error *err)
         .armed_for = NEVER,
         .release = {.step = release_context, .done = on_context_released},
         .probe.done = on_probed,
-        .demand = {.device = device, .takes_less = true},
+        .demand = {.device = device, .is_patient = true, .takes_less = true},
     };
     return upkeep->timer ? 0 : error_no_heap(err);
 }

@@ -120,6 +120,33 @@ TEST_ON(ON_VMM, work_that_was_queued_before_the_sleep_finishes_first)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM, a_sleeper_whose_work_goes_on_counts_as_used)
+{
+    daemon_with("[device gpus]\nmax_size = 12M\n");
+    gpupool *pool = test_connect(NULL), *patient = test_connect(&(gpupool_options){.alloc_timeout_ms = PATIENCE_MS});
+    gpupool_bundle *a = model_new(pool, "a", MODEL_SIZE), *b = model_new(pool, "b", MODEL_SIZE);
+    gpupool_bundle *c = model_new(pool, "c", MODEL_SIZE);
+    void *stream = device_stream_create(test_device, DEVICE_STREAM_NON_BLOCKING), *memory;
+    struct child *servers[] = {server_start("b"), server_start("c")};
+
+    gpupool_bundle_close(b);
+    gpupool_bundle_close(c);
+    assert_ok(gpupool_bundle_wake(a, 0));
+    struct device_gate *gate = device_gate_close(test_device, stream);
+    assert_ok(gpupool_bundle_sleep(a));
+    for (size_t i = 0; i < ARRAY_SIZE(servers); i++) {
+        server_do(servers[i], SERVER_WAKE);
+        server_do(servers[i], SERVER_SLEEP);
+    }
+    assert_ok(gpupool_alloc(patient, test_device, MODEL_SIZE, &memory));
+    assert_loaded(pool, "ac");
+    device_gate_open(gate);
+    assert_ok(gpupool_alloc(pool, test_device, MODEL_SIZE, &memory));
+    assert_loaded(pool, "a");
+    device_stream_destroy(test_device, stream);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, a_graph_replays_after_a_switch_and_a_switch_spoils_no_capture)
 {
     daemon_with("[device gpus]\nmax_size = 6M\n");
