@@ -215,6 +215,10 @@ void claim_join(struct claim *claim, const struct claim_spec *other)
         claim->spec.waited_ms = other->waited_ms;
         claim->is_patient = true;
     }
+    /* All its askers get the same refusal. */
+    claim->refusal.admin &= other->asker->peer.admin;
+    if (claim->refusal.reader != other->asker->peer.uid)
+        claim->refusal.reader = (uid_t)-1;
     claim->spec.is_wake &= other->is_wake;
     claim->spec.is_nested |= other->is_nested;
     claim->spec.is_part |= other->is_part;

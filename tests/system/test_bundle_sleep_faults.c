@@ -35,6 +35,37 @@ TEST_ON(ON_VMM, a_stopped_sleeper_is_passed_over_and_named)
     bundles_remove_all(pool);
 }
 
+ROLE(stranger)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *model;
+
+    child_signal(parent);
+    sleep_ms(100);
+    assert_status(gpupool_bundle_open(pool, "~root/public", NULL, &model), GPUPOOL_E_NO_MEMORY);
+    assert_error_mentions("a bundle of uid 0 is mapped by a process of uid 0");
+}
+
+TEST_ON(ON_VMM | NEEDS_ROOT, a_load_that_two_users_wait_for_tells_neither_the_other_s_names)
+{
+    daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+
+    sample_publish(pool, "public", MODEL_SIZE, 'p', BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_SPILLABLE, .mode = 0644));
+    gpupool_bundle *model = model_open(pool, "public");
+    model_new(pool, "secret", MODEL_SIZE);
+    struct child *server = server_start("secret");
+    process_pause(server->pid);
+
+    /* The load lasts until the server counts as silent. */
+    struct child *stranger = child_start("stranger", &(struct process_options){.uid = UID_BOB});
+    child_await(stranger);
+    assert_status(gpupool_bundle_wake(model, 0), GPUPOOL_E_TIMEOUT);
+    child_finish(stranger);
+    child_kill(server);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, a_holder_that_is_stopped_while_awake_holds_up_nobody_else)
 {
     struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_ONE);
