@@ -229,6 +229,7 @@ int move_load(struct bundle *bundle, const struct load *load, struct error *err)
         .waited_ms = excess(excess(load->deadline, load->arrived) / NS_PER_MS, left_ms),
         .after_frees = true,
         .following = load->following,
+        .following_of_tenant = load->following_of_tenant,
         .is_wake = load->is_wake && bundle->settings.spillable,
         .is_nested = load->is_nested,
         .is_part = load->is_part,

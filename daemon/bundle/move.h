@@ -13,8 +13,8 @@ struct load {
     const struct session *asker;
     uint64_t arrived;
     uint64_t deadline;                /* for room; 0 if it does not wait */
-    bool is_wake, is_nested, is_part; /* these and the next as in struct claim_spec */
-    uint64_t following;
+    bool is_wake, is_nested, is_part; /* these and the rest as in struct claim_spec */
+    uint64_t following, following_of_tenant;
 };
 
 /* For a LOADED bundle with neither a move nor a host copy. */

@@ -212,7 +212,7 @@ static bool is_awaited(struct wake *wake)
  * A wake has one claim on a GPU at a time, which makes room for all that it lacks there, or for nothing. Returns false
  * if that is another bundle's.
  */
-static bool may_claim(struct wake *wake, const struct bundle *bundle, uint64_t *following)
+static bool may_claim(struct wake *wake, const struct bundle *bundle, struct load *load)
 {
     bool is_claiming = false;
 
@@ -223,7 +223,9 @@ static bool may_claim(struct wake *wake, const struct bundle *bundle, uint64_t *
             bundle_gpu_node(other))
             continue;
         is_claiming |= other->move != NULL;
-        *following += other->move ? 0 : bundle_gpu_size(other);
+        uint64_t size = other->move ? 0 : bundle_gpu_size(other);
+        load->following += size;
+        load->following_of_tenant += other->tenant == bundle->tenant ? size : 0;
     }
     return bundle->move || !is_claiming;
 }
@@ -259,7 +261,7 @@ static int seek_node(struct part *part, uint64_t now, bool *has_node, struct err
                         .is_wake = true,
                         .is_nested = wake->n_parts > wake->n_wanted,
                         .is_part = wake->n_wanted > 1};
-    if (part->aside_until != 0 || !may_claim(wake, bundle, &load.following) || (!bundle->move && is_stalled(wake, now)))
+    if (part->aside_until != 0 || !may_claim(wake, bundle, &load) || (!bundle->move && is_stalled(wake, now)))
         return 0;
     int rc = move_load(bundle, &load, err);
     return rc == 0 && is_late && move_refuse_to_wait(bundle, &load.asker->peer, err) ? time_out(wake, err) : rc;

@@ -202,8 +202,10 @@ void claim_join(struct claim *claim, const struct claim_spec *other)
 {
     uint64_t arrived = time_of_arrival(other), deadline = deadline_of(other);
 
-    if (arrived <= claim->arrived)
+    if (arrived <= claim->arrived) {
         claim->spec.following = other->following;
+        claim->spec.following_of_tenant = other->following_of_tenant;
+    }
     if (arrived < claim->arrived) {
         claim->arrived = arrived;
         list_remove(&claim->link);

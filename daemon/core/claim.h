@@ -36,10 +36,11 @@ struct claim_spec {
     bool driver_refused; /* the driver has just refused the job this much */
 
     /* For the load of a bundle. */
-    bool is_wake;       /* of a spillable one, whose room can be taken back; see may_pass() in turn.c */
-    bool is_nested;     /* its asker keeps another bundle awake meanwhile */
-    bool is_part;       /* of a wake of several bundles, which it will not evict */
-    uint64_t following; /* bytes that the same wake will claim next, for which it makes room too */
+    bool is_wake;                 /* of a spillable one, whose room can be taken back; see may_pass() in turn.c */
+    bool is_nested;               /* its asker keeps another bundle awake meanwhile */
+    bool is_part;                 /* of a wake of several bundles, which it will not evict */
+    uint64_t following;           /* bytes that the same wake will claim next, for which it makes room too */
+    uint64_t following_of_tenant; /* those that this tenant pays for */
 
     /*
      * Called once, from the event loop and never from within claim_start(), unless the claim is cancelled first. It

@@ -155,7 +155,8 @@ static bool try_evict(struct claim *claim, const struct line *line, const struct
     claim->demand.arrived = claim->arrived;
     claim->demand.is_patient = claim->is_patient;
     claim->demand.can_wait = may_wait(claim, line);
-    return demand_press(&claim->demand, tenant, bytes + claim->spec.following);
+    return demand_press(&claim->demand, tenant,
+                        bytes + (tenant ? claim->spec.following_of_tenant : claim->spec.following));
 }
 
 /*

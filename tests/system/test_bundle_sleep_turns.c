@@ -245,6 +245,27 @@ TEST_ON(ON_VMM, a_wake_that_has_waited_long_keeps_its_half_through_a_brief_obsta
     bundles_remove_all(pool);
 }
 
+ROLE(other_owner)
+{
+    sample_publish(test_connect(NULL), "b", MODEL_SIZE, 'b',
+                   BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_SPILLABLE, .mode = 0644));
+}
+
+TEST_ON(ON_VMM | NEEDS_ROOT, a_wake_of_two_users_bundles_needs_each_quota_only_for_its_own)
+{
+    daemon_with("[users on gpus]\nmax_size = 4M\n");
+    gpupool *pool = test_connect(NULL);
+
+    child_finish(child_start("other_owner", &(struct process_options){.uid = UID_BOB}));
+    gpupool_bundle *models[] = {model_new(pool, "a", MODEL_SIZE), model_open(pool, "~61002/b")};
+    model_new(pool, "c", MODEL_SIZE);
+    assert_ok(gpupool_bundle_spill(pool, "~61002/b"));
+    assert_ok(gpupool_bundle_wake_all(models, 2, 0));
+    assert_model(models[0]);
+    assert_model(models[1]);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, bundles_that_could_never_be_awake_together_are_refused_at_once)
 {
     daemon_with(ROOM_FOR_ONE);
