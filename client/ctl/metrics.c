@@ -63,7 +63,9 @@ static uint64_t value_of(const json_t *sample)
 
 static void increase(json_t *sample, uint64_t amount)
 {
-    json_integer_set(sample, (json_int_t)(value_of(sample) + amount));
+    uint64_t sum = value_of(sample) + amount;
+
+    json_integer_set(sample, (json_int_t)sum);
 }
 
 static void add(json_t *metrics, const char *name, const char *help, const char *const *labels, uint64_t value)
