@@ -189,6 +189,7 @@ static void finish(struct registry *registry, struct demand *demand, uint64_t no
     struct error err;
 
     demand->met_at = now;
+    demand->most_held = excess(device_bytes_held(demand->device), demand->bytes);
     for_each_victim(bundle, registry) {
         if (bundle->victim.demand != demand || take_off_gpu(bundle, &err) == 0)
             continue;

@@ -356,11 +356,13 @@ static void wait_or_refuse(struct claim *claim, struct line *line, const struct 
 
 /*
  * systemd has a descriptor of each bundle too, and closes it a moment after the daemon has. So when the driver still
- * refuses a claim that has had its victims, it asks again for a while before it takes more. Returns true meanwhile.
+ * refuses a claim that has had its victims, it asks again for a while before it takes more, unless another claim has
+ * got that room. Returns true meanwhile.
  */
 static bool awaits_late_free(struct claim *claim, struct line *line, uint64_t room)
 {
-    if (claim->demand.met_at == 0 || line->now > claim->demand.met_at + LATE_FREE_NS)
+    if (claim->demand.met_at == 0 || line->now > claim->demand.met_at + LATE_FREE_NS ||
+        device_bytes_held(claim->spec.device) > claim->demand.most_held + claim->spec.following)
         return false;
     if (line->now < claim->next_try) {
         timer_set(claim->spec.device->advance, claim->next_try);

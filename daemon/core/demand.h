@@ -25,6 +25,7 @@ struct demand {
     uint64_t firm_ns;    /* how long it may hold up the wakes of a victim; 0 before it first does */
     uint64_t gave_up_at; /* when that time last ran out */
     uint64_t met_at;     /* when its victims were last let go; 0 if never */
+    uint64_t most_held;  /* they have made enough room only while device_bytes_held() is no more than this */
 };
 
 /*

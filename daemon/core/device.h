@@ -91,6 +91,12 @@ static inline uint64_t device_bytes_in_use(const struct device *device)
     return device->reserved + device->growing - device->bytes[NODE_IDLE] - device->bytes[NODE_FREEING];
 }
 
+/* The same without the nodes that are being made, which the driver may yet refuse. */
+static inline uint64_t device_bytes_held(const struct device *device)
+{
+    return device_bytes_in_use(device) - device->growing;
+}
+
 /* Adds it to the core. A GPU begins unavailable. */
 int device_new(struct core *core, const struct uuid *uuid, struct device **out, struct error *err);
 void device_free(struct device *device);
