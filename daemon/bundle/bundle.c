@@ -96,7 +96,7 @@ void bundle_free(struct bundle *bundle)
     struct node *host_copy = bundle->host_copy;
     host_copy_set(bundle, NULL);
     node_unref(host_copy);
-    pin_unref(bundle->pin);
+    pinning_unref(bundle->pinning);
     free(bundle->spill_failure);
     node_unref(bundle->node);
     timer_free(bundle->expiry);

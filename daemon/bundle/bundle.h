@@ -48,10 +48,10 @@ struct bundle {
     gpupool_bundle_standing standing;
     bool lost; /* in a restart, or with a driver process; only its readers' mappings are left */
     uint64_t size, n_blocks;
-    struct node *node;      /* NULL in a draft that has no memory yet */
-    struct node *host_copy; /* of a LOADED one, or NULL */
-    struct pin *pin;        /* of whichever of the two is on the host, or NULL */
-    int catalog;            /* -1 before its commit has begun, and if a restart has lost it */
+    struct node *node;       /* NULL in a draft that has no memory yet */
+    struct node *host_copy;  /* of a LOADED one, or NULL */
+    struct pinning *pinning; /* of whichever of the two is on the host, or NULL */
+    int catalog;             /* -1 before its commit has begun, and if a restart has lost it */
     uint64_t catalog_size;
     struct list holders;
     struct list wakes; /* their parts, the oldest first */

@@ -364,16 +364,14 @@ static int try_intent(struct holder *holder, struct error *err)
 
 void waiter_advance(struct holder *waiter)
 {
-    uint64_t began = now_ns();
     struct error err;
     int rc = try_intent(waiter, &err);
 
     if (rc == KEEP_WAITING) {
         const struct waiting *waiting = waiter->waiting;
-        uint64_t deadline = waiting->for_move != 0 ? waiting->room_deadline : waiting->deadline;
+        uint64_t deadline = waiting->for_move != 0 ? waiting->room_deadline : waiting->deadline, now = now_ns();
 
-        /* If that has passed during this look, the next must still come. */
-        timer_set(waiting->timer, deadline > began ? deadline : NEVER);
+        timer_set(waiting->timer, deadline > now ? deadline : now + LATE_LOOK_NS);
         return;
     }
     if (rc == 0 && waiter->bundle) {

@@ -5,53 +5,54 @@
 #include "daemon/bundle/residence.h"
 #include "daemon/core/recovery.h"
 
-struct pin {
+struct pinning {
     unsigned references;
     struct node *node;
     struct device *gpu;
     struct task task;
 };
 
-struct pin *pin_get(struct bundle *bundle)
+struct pinning *pinning_get(struct bundle *bundle)
 {
-    if (bundle->settings.spillable && !bundle->pin && (bundle->pin = malloc(sizeof(*bundle->pin))))
-        *bundle->pin = (struct pin){.references = 1, .node = node_ref(bundle->node), .gpu = bundle->settings.device};
-    if (bundle->pin)
-        bundle->pin->references++;
-    return bundle->pin;
+    if (bundle->settings.spillable && !bundle->pinning && (bundle->pinning = malloc(sizeof(*bundle->pinning))))
+        *bundle->pinning =
+            (struct pinning){.references = 1, .node = node_ref(bundle->node), .gpu = bundle->settings.device};
+    if (bundle->pinning)
+        bundle->pinning->references++;
+    return bundle->pinning;
 }
 
 static bool unpin_step(struct task *task)
 {
-    struct pin *pin = container_of(task, struct pin, task);
+    struct pinning *pinning = container_of(task, struct pinning, task);
 
-    return driver_unpin_step(pin->gpu->driver, node_id(pin->node));
+    return driver_unpin_step(pinning->gpu->driver, node_id(pinning->node));
 }
 
 static void on_unpinned(struct task *task)
 {
-    struct pin *pin = container_of(task, struct pin, task);
-    struct device *host = pin->node->device;
+    struct pinning *pinning = container_of(task, struct pinning, task);
+    struct device *host = pinning->node->device;
 
-    recovery_notice_loss(pin->gpu);
-    host->spilling -= pin->node->size;
-    node_unref(pin->node);
+    recovery_notice_loss(pinning->gpu);
+    host->spilling -= pinning->node->size;
+    node_unref(pinning->node);
     claims_advance(host);
-    free(pin);
+    free(pinning);
 }
 
-void pin_unref(struct pin *pin)
+void pinning_unref(struct pinning *pinning)
 {
-    if (!pin || --pin->references > 0)
+    if (!pinning || --pinning->references > 0)
         return;
-    if (pin->gpu->core->stopping) {
-        node_unref(pin->node);
-        free(pin);
+    if (pinning->gpu->core->stopping) {
+        node_unref(pinning->node);
+        free(pinning);
         return;
     }
-    pin->node->device->spilling += pin->node->size;
-    pin->task = (struct task){.step = unpin_step, .done = on_unpinned, .lengthy = true};
-    worker_submit(pin->gpu->worker, &pin->task);
+    pinning->node->device->spilling += pinning->node->size;
+    pinning->task = (struct task){.step = unpin_step, .done = on_unpinned, .lengthy = true};
+    worker_submit(pinning->gpu->worker, &pinning->task);
 }
 
 void host_copy_set(struct bundle *bundle, struct node *node)
@@ -71,8 +72,8 @@ void host_copy_drop(struct bundle *bundle)
         return;
     host_copy_set(bundle, NULL);
     bundle_resave(bundle);
-    pin_unref(bundle->pin);
-    bundle->pin = NULL;
+    pinning_unref(bundle->pinning);
+    bundle->pinning = NULL;
     node_unref(copy);
 }
 
@@ -81,7 +82,7 @@ static bool may_drop(const struct bundle *bundle, const struct demand *demand)
 {
     const struct node *copy = bundle->host_copy;
 
-    return copy && copy->references == 1U + (bundle->pin != NULL) && !bundle->victim.demand &&
+    return copy && copy->references == 1U + (bundle->pinning != NULL) && !bundle->victim.demand &&
            (!demand->tenant || bundle->tenant == demand->tenant);
 }
 

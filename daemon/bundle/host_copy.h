@@ -8,11 +8,12 @@
 #include "daemon/bundle/bundle.h"
 
 /* A reference to a host node that the driver process may have pinned. The node is unpinned before that ends. */
-struct pin;
+struct pinning;
 
-/* For a load of a READY bundle: a reference to its pin, which is made if need be. NULL if it is not to be pinned. */
-struct pin *pin_get(struct bundle *bundle);
-void pin_unref(struct pin *pin); /* accepts NULL */
+/* For a load of a READY bundle: a reference to its pinning, which is made if need be. NULL if it is not to be pinned.
+ */
+struct pinning *pinning_get(struct bundle *bundle);
+void pinning_unref(struct pinning *pinning); /* accepts NULL */
 
 /* Sets bundle->host_copy, which may be NULL, and counts it. Moves no reference. */
 void host_copy_set(struct bundle *bundle, struct node *node);

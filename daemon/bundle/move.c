@@ -16,7 +16,7 @@ struct move {
     struct claim *claim;
     uint64_t arrived, room_deadline; /* of the claim */
     struct node *from, *to;
-    struct pin *pin;
+    struct pinning *pinning;
     uint64_t copy_began;
 
     struct task task;
@@ -26,7 +26,7 @@ struct move {
 
 static void move_free(struct move *move)
 {
-    pin_unref(move->pin);
+    pinning_unref(move->pinning);
     node_unref(move->from);
     node_unref(move->to);
     /* After a load too: it may have waiters no longer, and so be the next to be evicted. */
@@ -64,7 +64,7 @@ static void move_end(struct move *move, const struct error *failure)
             if (move->spill)
                 eviction_note_failure(bundle, failure);
             else
-                wakes_fail_load(bundle, tried_until, &err);
+                wakes_fail_load(bundle, tried_until, !move->to && is_lack_of_room(&err), &err);
         }
         tell_askers(bundle);
         evictions_review_soon(bundle_registry(bundle));
@@ -155,7 +155,7 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
         return;
     }
     move->to = node;
-    move->pin = move->spill ? NULL : pin_get(move->bundle);
+    move->pinning = move->spill ? NULL : pinning_get(move->bundle);
     move->copy_began = now_ns();
 
     const struct node *on_gpu = move->spill ? move->from : move->to;
@@ -167,17 +167,11 @@ static void on_claimed(void *arg, struct node *node, const struct error *err)
         .node = on_gpu->in_driver,
         .host_fd = on_host->backing.handle.fd,
         .size = move->bundle->size,
-        .pin_as = move->pin ? node_id(on_host) : 0,
+        .pin_as = move->pinning ? node_id(on_host) : 0,
     };
     move->task = (struct task){.step = move_step, .done = move_done, .lengthy = true};
     worker_submit(move->gpu->worker, &move->task);
     tell_askers(move->bundle);
-}
-
-static void on_waiting(void *arg, const char *why)
-{
-    (void)why;
-    tell_askers(((struct move *)arg)->bundle);
 }
 
 static int move_start(struct bundle *bundle, struct claim_spec spec, struct error *err)
@@ -197,7 +191,6 @@ static int move_start(struct bundle *bundle, struct claim_spec spec, struct erro
     spec.use = NODE_BUNDLE;
     spec.min_size = max_u64(bundle->size, 1);
     spec.done = on_claimed;
-    spec.waits = on_waiting;
     spec.arg = move;
     if (claim_start(&spec, &move->claim, err) != 0) {
         int rc = explain(bundle, move->spill, err, err);

@@ -22,11 +22,15 @@ int move_spill(struct bundle *bundle, struct error *err);
 
 /*
  * Begins the load of a READY bundle, or joins it. The load waits for room as long as the most patient of its askers.
- * Its title and its wakes advance when it begins to wait, when it gets its node, and when it ends.
+ * Its title and its wakes advance when it gets its node, and when it ends.
  */
 int move_load(struct bundle *bundle, const struct load *load, struct error *err);
 
-/* For an asker whose deadline has passed: if the load is waiting for room, sets the refusal. */
+/*
+ * For an asker whose deadline has passed: if the load has to wait for room, sets the refusal. If it is still making
+ * room, the asker looks again after this time.
+ */
+#define LATE_LOOK_NS (5 * NS_PER_MS)
 bool move_refuse_to_wait(const struct bundle *bundle, const struct peer *asker, struct error *err);
 
 /* See claim_is_stalled(). */

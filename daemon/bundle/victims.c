@@ -22,6 +22,9 @@ enum {
     LINGERS_PER_LOAD = 16
 };
 
+/* A holder that has been silent for this long is taken to be stopped, and not merely slow. */
+#define STOPPED_AFTER_NS (10 * NS_PER_S)
+
 /* In the order in which they are taken. A demand keeps to the victims that it has, where others are no easier. */
 enum rank {
     ASLEEP_VICTIM,
@@ -30,6 +33,7 @@ enum rank {
     BUSY,
     NESTING, /* it stays awake until a wake that is stalled has ended */
     NOT_YET, /* it is busy, and either it or the demand has not had its time; or it is in a switch */
+    STOPPED, /* it is never taken, and only tells why the others are too few */
 };
 
 struct candidate {
@@ -67,7 +71,7 @@ static bool may_be_firm(const struct bundle *bundle, const struct demand *demand
            (now - bundle->resident_since >= time || bundle->wanted_since > demand->arrived);
 }
 
-static bool consider(struct bundle *bundle, const struct demand *demand, uint64_t now, struct candidate *out)
+static bool consider(struct bundle *bundle, struct demand *demand, uint64_t now, struct candidate *out)
 {
     if (!is_eligible(bundle, demand, now))
         return false;
@@ -89,6 +93,11 @@ static bool consider(struct bundle *bundle, const struct demand *demand, uint64_
     use_log_silence(use);
     *out = (struct candidate){.bundle = bundle, .is_firm = is_firm};
     out->since = is_busy ? bundle->resident_since : use.last_used;
+    demand->is_lingering |= lingers;
+    if (use.activity == ACTIVITY_SILENT) {
+        out->rank = STOPPED;
+        return demand->can_wait && now - use.whose->unheard_since > STOPPED_AFTER_NS;
+    }
     if (nesting != NESTING_NONE)
         out->rank = is_firm && nesting == NESTING_STALLED ? NESTING : NOT_YET;
     else if (is_busy)
@@ -142,10 +151,13 @@ static bool choose(struct registry *registry, struct demand *demand, struct cand
     size_t n = 0;
     struct error ignored;
 
+    demand->is_lingering = false;
     if (candidates && device_is_available(demand->device))
         map_for_each(struct bundle, bundle, &registry->bundles, link)
             n += consider(bundle, demand, now, &candidates[n]);
     n = n > 0 ? pick(candidates, n, demand) : 0;
+    demand->needs_stopped = n > 0 && candidates[n - 1].rank == STOPPED;
+    n = demand->needs_stopped ? 0 : n;
     demand->stuck_since = n > 0 ? 0 : demand->stuck_since != 0 ? demand->stuck_since : now;
     if (n > 0 && candidates[n - 1].rank >= BUSY_VICTIM && !evtimer_pending(demand->device->advance, NULL))
         timer_set(demand->device->advance, now + LOOK_NS);

@@ -181,19 +181,19 @@ enum nesting wakes_nesting(const struct bundle *bundle, uint64_t now)
 
 static int time_out(const struct wake *wake, struct error *err)
 {
-    if (!strstr(err->text, "(waited"))
+    if (wake->timeout_ms > 0 && !strstr(err->text, "(waited"))
         error_append(err, " (waited %" PRId64 " ms)", wake->timeout_ms);
     return error_with_status(err, GPUPOOL_E_TIMEOUT);
 }
 
-void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, const struct error *err)
+void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, bool found_no_room, const struct error *err)
 {
     for_each_part_of(part, bundle) {
         struct error failure = *err;
 
         if (!part->is_wanted || part->wake->deadline > max_u64(room_deadline, now_ns()))
             continue;
-        if (room_deadline != NEVER && is_lack_of_room(err))
+        if (found_no_room)
             time_out(part->wake, &failure);
         fail(part->wake, &failure);
     }
@@ -285,7 +285,7 @@ static void grant(struct wake *wake)
 
 static int seek_nodes(struct wake *wake, uint64_t now, struct error *err)
 {
-    uint64_t next_look = now < wake->deadline ? wake->deadline : NEVER;
+    uint64_t next_look = now < wake->deadline ? wake->deadline : now + LATE_LOOK_NS;
     bool has_all = true, has_node;
 
     for_each_wanted(part, wake) {

@@ -28,8 +28,8 @@ int wake_give_node(struct holder *reader, struct error *err);
 /* Has the wakes that concern the bundle look again, from the event loop. */
 void wakes_advance(struct bundle *bundle);
 
-/* The bundle could not be loaded. See waiters_fail_move(). */
-void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, const struct error *err);
+/* The bundle could not be loaded, perhaps as no room was made in time. See waiters_fail_move(). */
+void wakes_fail_load(struct bundle *bundle, uint64_t room_deadline, bool found_no_room, const struct error *err);
 
 /* The bundle has been evicted for a demand that arrived then. */
 void wakes_note_eviction(struct bundle *bundle, uint64_t arrived);

@@ -231,7 +231,7 @@ bool claim_explain_wait(const struct claim *claim, const struct peer *reader, st
 {
     struct refusal refusal = claim->refusal;
 
-    if (!claim->waiting)
+    if (!claim->is_held_up)
         return false;
     refusal.reader = reader->uid;
     refusal.admin = reader->admin;

@@ -62,7 +62,7 @@ void claim_cancel(struct claim *claim); /* accepts NULL */
 /* Another asker wants the same node. The claim takes the earlier place, the later deadline, and the rights of both. */
 void claim_join(struct claim *claim, const struct claim_spec *other);
 
-/* If it is waiting, sets the refusal that it would get now, as `reader` may see it. */
+/* If it would be refused now but for its timeout, sets that refusal, as `reader` may see it. */
 bool claim_explain_wait(const struct claim *claim, const struct peer *reader, struct error *out);
 
 /* Whether it waits, and nobody can tell that it will get its room. */

@@ -334,7 +334,10 @@ static void wait_or_refuse(struct claim *claim, struct line *line, const struct 
     claim->obstacle = obstacle_of(claim);
     bool for_driver = claim->obstacle == OBSTACLE_DRIVER;
 
-    claim->waiting = may_wait(claim, line) &&
+    claim->is_held_up = !claim->demand.is_lingering;
+    /* Nothing can be taken from a stopped process, and a server had better hear of that than hang with it. */
+    bool would_hang = claim->spec.is_wake && claim->deadline == NEVER && claim->demand.needs_stopped;
+    claim->waiting = may_wait(claim, line) && !would_hang &&
                      !(for_driver && (claim->err.status == GPUPOOL_E_LIMIT || claim_is_in_its_own_way(claim)));
     if (claim->waiting && claim->allowance > 0) {
         if (!for_driver)
@@ -503,6 +506,7 @@ void claim_step(struct claim *claim, struct line *line)
     const struct claim_spec *spec = &claim->spec;
     bool was_refused_by_driver = claim->capacity != UINT64_MAX;
 
+    claim->is_held_up = false;
     line->promised += claim->growth || claim->granted ? spec->following : 0;
     if (claim->ended)
         return;

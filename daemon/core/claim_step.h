@@ -31,6 +31,7 @@ struct claim {
     uint64_t frees_awaited;              /* no node is made until device->frees_finished has reached this */
     struct efforts efforts;
     bool waiting;           /* it found no room, or stands behind a claim that found none, and its timeout runs */
+    bool is_held_up;        /* in its latest step it found what would have refused it, had it no timeout */
     enum obstacle obstacle; /* that it last waited for */
     struct demand demand;
     uint64_t next_try;     /* see awaits_late_free() */

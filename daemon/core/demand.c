@@ -20,6 +20,7 @@ void demand_withdraw(struct demand *demand)
     const struct core_hooks *hooks = &demand->device->core->hooks;
 
     demand->stuck_since = 0;
+    demand->is_lingering = demand->needs_stopped = false;
     if (demand->n_victims > 0)
         hooks->spare_victims(hooks->arg, demand);
 }

@@ -18,6 +18,8 @@ struct demand {
     const struct tenant *tenant; /* only this one's memory will do; NULL for anyone's */
     uint64_t bytes;
     uint64_t stuck_since; /* when it began to find too few bundles that it may have, sooner or later; else 0 */
+    bool is_lingering;    /* it has passed over a sleeper that it would take if it could not wait */
+    bool needs_stopped;   /* it would find enough, but for holders that have long been silent */
 
     /* The layer above keeps these. */
     size_t n_victims;

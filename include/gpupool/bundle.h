@@ -263,7 +263,8 @@ GPUPOOL_API gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle);
 /*
  * Returns once the bytes are on the GPU. timeout_ms limits the wait for others to make room, but not the copying. It
  * fails with GPUPOOL_E_TIMEOUT, naming who is in the way, or with GPUPOOL_E_NO_MEMORY or GPUPOOL_E_QUOTA if the bundle
- * could never fit. If the bytes are still there and nobody has waited long for their room, it makes no system call.
+ * could never fit. Even with -1 it times out once a holder whose room it needs has been stopped for 10 s. If the bytes
+ * are still there and nobody has waited long for their room, it makes no system call.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_wake(gpupool_bundle *bundle, int timeout_ms);
 

@@ -85,6 +85,23 @@ TEST_ON(ON_VMM, a_holder_that_is_stopped_while_awake_holds_up_nobody_else)
     bundles_remove_all(pool);
 }
 
+TEST_ON(ON_VMM, a_wake_that_only_a_stopped_holder_could_help_does_not_wait_for_good)
+{
+    daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *b = model_new(pool, "b", MODEL_SIZE);
+
+    model_new(pool, "a", MODEL_SIZE);
+    struct child *server = server_start("a");
+    process_pause(server->pid);
+    assert_status(gpupool_bundle_wake(b, -1), GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("is it stopped?");
+    assert_names(server->pid);
+    process_resume(server->pid);
+    assert_ok(gpupool_bundle_wake(b, PATIENCE_MS));
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, a_waiter_that_is_stopped_loses_its_turn_and_gets_another)
 {
     struct daemon *daemon = daemon_with(QUICK_TURNS ROOM_FOR_ONE);

@@ -372,3 +372,19 @@ TEST_ON(ON_VMM, an_interrupt_ends_a_wake_and_leaves_nothing_waiting)
     assert_false(new_wakes_queue(busy));
     bundles_remove_all(pool);
 }
+
+/* The sleeper was used a moment ago and took long to load, so a wake that can wait leaves it alone at first. */
+TEST_ON(ON_VMM | NEEDS_FAKE, a_short_timeout_does_no_worse_than_none)
+{
+    struct daemon *daemon = daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *models[] = {model_new(pool, "a", MODEL_SIZE), model_new(pool, "b", MODEL_SIZE)};
+
+    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = "cuMemcpyHtoDAsync", .delay_ms = 100});
+    fake_inject((struct fakecuda_fault){.pid = daemon->pid, .call = "cuMemcpyDtoHAsync", .delay_ms = 100});
+    for (int i = 0; i < 6; i++) {
+        assert_ok(gpupool_bundle_wake(models[i % 2], 1));
+        assert_ok(gpupool_bundle_sleep(models[i % 2]));
+    }
+    bundles_remove_all(pool);
+}

@@ -65,8 +65,7 @@ void residence_unmap(struct residence *residence);
 
 /* ---- With the lock held. ---- */
 
-/* Makes sure that the daemon has the page, or will get it once it is back. The first call gives up the lock meanwhile.
- */
+/* Sees that the daemon has the page, or gets it once it is back. The first call gives up the lock meanwhile. */
 int residence_watch(struct residence *residence, struct error *err);
 
 /* Call it after changing what keeps the bytes mapped. */
