@@ -25,7 +25,8 @@ static int as_wake(PyObject *tuple, struct wake *wake)
 
     if (count < 1 || count > GPUPOOL_MAX_WAKE) {
         gpupool_set_last_error("one block wakes from 1 to 256 bundles");
-        return raise_status(GPUPOOL_E_INVALID) != NULL;
+        raise_status(GPUPOOL_E_INVALID);
+        return 0;
     }
     for (Py_ssize_t i = 0; i < count; i++) {
         if (!as_bundle(PyTuple_GetItem(tuple, i), &bundle))
@@ -33,7 +34,8 @@ static int as_wake(PyObject *tuple, struct wake *wake)
         if (i > 0 && bundle->parent != wake->context) {
             gpupool_set_last_error("these bundles were opened through different connections, so they cannot be woken "
                                    "at one step; open them all with the same pool");
-            return raise_status(GPUPOOL_E_INVALID) != NULL;
+            raise_status(GPUPOOL_E_INVALID);
+            return 0;
         }
         wake->context = bundle->parent;
         wake->bundles[i] = bundle->object;
