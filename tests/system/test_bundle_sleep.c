@@ -147,6 +147,52 @@ TEST_ON(ON_VMM, a_sleeper_whose_work_goes_on_counts_as_used)
     bundles_remove_all(pool);
 }
 
+/* The fake runs queued work only when it must, and reports an unmap under work that has not run. */
+static void switch_behind_queued_work(bool in_created_context)
+{
+    daemon_with("[device gpus]\nmax_size = 6M\n");
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *other = model_new(pool, "b", MODEL_SIZE), *model = model_new(pool, "a", MODEL_SIZE);
+    void *result = test_alloc(pool, MIB, 0), *context = in_created_context ? device_context_create(test_device) : NULL;
+    int where = in_created_context ? DEVICE_CURRENT : test_device;
+    void *stream = device_stream_create(where, DEVICE_STREAM_NON_BLOCKING);
+
+    assert_ok(gpupool_bundle_wake(model, 0));
+    device_copy_async(where, result, block_by_tag(model, "data").data, MIB, stream);
+    assert_ok(gpupool_bundle_sleep(model));
+    model_use(other);
+    assert_filled(result, 'a', MIB);
+    device_stream_destroy(where, stream);
+    if (context)
+        device_context_destroy(context);
+    model_use(model);
+    bundles_remove_all(pool);
+}
+
+TEST_ON(ON_VMM, so_does_work_in_a_context_that_the_program_has_created)
+{
+    switch_behind_queued_work(true);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, so_does_work_under_a_driver_that_has_no_event_for_a_whole_context)
+{
+    fake_set(FAKECUDA_DRIVER_VERSION, 12040);
+    switch_behind_queued_work(false);
+    assert_int_equal(fake_calls(FAKECUDA_SELF, "cuCtxRecordEvent"), 0);
+}
+
+TEST_ON(ON_VMM, a_reset_of_the_gpu_costs_a_sleeper_nothing)
+{
+    daemon_with(ROOM_FOR_ONE);
+    gpupool *pool = test_connect(NULL);
+    gpupool_bundle *away = model_new(pool, "b", MODEL_SIZE), *mapped = model_new(pool, "a", MODEL_SIZE);
+
+    device_reset(test_device);
+    model_use(away);
+    model_use(mapped);
+    bundles_remove_all(pool);
+}
+
 TEST_ON(ON_VMM, a_graph_replays_after_a_switch_and_a_switch_spoils_no_capture)
 {
     daemon_with("[device gpus]\nmax_size = 6M\n");
