@@ -1,4 +1,4 @@
-"""The example of models that take turns, with real models on the host, seen from outside."""
+"""The example of models that take turns, with tiny models on the host, seen from outside."""
 
 import json
 import os
@@ -9,13 +9,30 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from huggingface_hub import try_to_load_from_cache
-from pretrained import FLAN_T5, GPT2, SMOL_LM
+import torch
+from pretrained import gpt2_file
 from support import PATIENCE_S, ROOT
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GPT2Config, LlamaConfig, T5Config
 
 PROMPT, TOKENS = "The capital of France is", 2
-KINDS = {GPT2: AutoModelForCausalLM, FLAN_T5: AutoModelForSeq2SeqLM, SMOL_LM: AutoModelForCausalLM}
+SIZES = {"vocab_size": 50257, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+MODELS = [
+    (AutoModelForCausalLM, GPT2Config(**SIZES, tie_word_embeddings=False)),
+    (AutoModelForSeq2SeqLM, T5Config(vocab_size=50257, d_model=16, d_ff=16, num_layers=1, decoder_start_token_id=0)),
+    (AutoModelForCausalLM, LlamaConfig(**SIZES, intermediate_size=16)),
+]
+
+
+def save_models(parent):
+    """Gives the class for each folder."""
+    tokenizer, folders = AutoTokenizer.from_pretrained(gpt2_file("tokenizer.json").parent), {}
+    torch.manual_seed(14)
+    for kind, config in MODELS:
+        folder = str(parent / config.model_type)
+        kind.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        folders[folder] = kind
+    return folders
 
 
 def plain_answer(kind, folder):
@@ -31,12 +48,13 @@ def ask(port, prompt):
         return response.read().decode()
 
 
-def test_each_model_answers_from_its_own_process():
-    folders = {str(Path(try_to_load_from_cache(name, "config.json")).parent): kind for name, kind in KINDS.items()}
+def test_each_model_answers_from_its_own_process(tmp_path):
+    folders = save_models(tmp_path)
     command = [sys.executable, ROOT / "examples/python/serve_models.py", "--port=0", "--gpu-size=1GiB", *folders]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"}) as example:
         try:
             expected = {folder: plain_answer(kind, folder) for folder, kind in folders.items()}
+            assert len(set(expected.values())) == 3
             servers = [json.loads(example.stdout.readline()) for _ in folders]
             assert {each["model"]: ask(each["port"], PROMPT) for each in servers} == expected
             with pytest.raises(urllib.error.HTTPError, match="400"):
