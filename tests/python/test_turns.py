@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import gc
 import multiprocessing
 import os
 import random
@@ -15,6 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 import gpupool
 import numpy as np
 import pytest
+from gpupool._residence.wakes import Wake
 from support import PATIENCE_S, TURN_SIZE, run_python, stand_in, start_python, wait_until
 
 GPU = "cuda:0"
@@ -111,6 +113,33 @@ def test_a_block_may_end_in_another_context(small_gpu):
     assert is_right(bundle)
     contextvars.Context().run(block.__exit__, None, None, None)
     assert bundle.is_asleep
+
+
+def test_generators_whose_blocks_overlap_leave_nothing_behind(small_gpu):
+    (bundle,) = sleeping(small_gpu(), "a")
+
+    def answer():
+        with bundle.resident():
+            yield
+
+    running = []
+    for _ in range(200):
+        running = [*running[-1:], answer()]
+        next(running[-1])
+    running.clear()
+    assert bundle.is_asleep and sum(issubclass(type(each), Wake) for each in gc.get_objects()) < 50
+
+
+@pytest.mark.parametrize("through", ["the same context", "another"])
+def test_buffers_that_the_process_has_dropped_are_not_in_its_way(small_gpu, through):
+    pool = small_gpu()
+    (a,) = sleeping(pool, "a")
+    other = gpupool.connect() if through == "another" else pool
+    other.empty(2 * TURN_SIZE, device=GPU)
+    with a.resident(timeout=0):
+        assert is_right(a)
+    other.empty(2 * TURN_SIZE, device=GPU).close()
+    assert not publish(pool, "b").is_asleep
 
 
 def test_several_wake_together_or_not_at_all(crowded):
@@ -303,8 +332,8 @@ def test_each_task_has_its_own_timeout_which_does_not_count_the_copy(crowded):
 
     async def main():
         patient = asyncio.create_task(use(c))
-        for timeout in 0, 0.02:
-            with pytest.raises(gpupool.TimedOutError, match=f"{os.getpid()}.*waited {timeout * 1000:g} ms"):
+        for timeout, ending in (0, "max_size"), (0.02, r"max_size \(waited 20 ms\)"):
+            with pytest.raises(gpupool.TimedOutError, match=f"{os.getpid()}.*{ending}$"):
                 await use(c, timeout)
         a.sleep()
         assert await patient and loaded(pool) == "bc"
@@ -316,6 +345,25 @@ def test_each_task_has_its_own_timeout_which_does_not_count_the_copy(crowded):
                 pass
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("error", [gpupool.TimedOutError, gpupool.NoMemoryError])
+def test_a_failed_wait_does_not_keep_the_bundle_open(crowded, error):
+    pool, a, b, c = crowded
+
+    async def fail(*bundles):
+        with contextlib.suppress(error):
+            async with gpupool.resident(*bundles, timeout=0):
+                pytest.fail("it ran")
+
+    gc.disable()
+    try:
+        asyncio.run(fail(c) if error is gpupool.TimedOutError else fail(a, b, c))
+        wait_until(lambda: not our_threads())
+        c.close()
+        wait_until(lambda: not states(pool, "c"))
+    finally:
+        gc.enable()
 
 
 def test_a_cancelled_task_gives_up_its_place(crowded):

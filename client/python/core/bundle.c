@@ -9,7 +9,10 @@ static void end_bundle(struct handle *handle)
 /* Returns NULL with an exception. `device` is where the call wants memory. */
 static struct handle *bundle_new(struct handle *context, int device)
 {
-    return deferred_before_request(context, device) < 0 ? NULL : handle_new(HANDLE_BUNDLE, context, end_bundle);
+    /* An open may be of the host's bundle, and then must not wait for the GPU without need. */
+    int rc = device == ANY_DEVICE ? deferred_before_request(context, device) : deferred_before_load(context, device);
+
+    return rc < 0 ? NULL : handle_new(HANDLE_BUNDLE, context, end_bundle);
 }
 
 /* The blocks say where the memory is: a bundle that belongs on a GPU may be mapped as its host copy. */

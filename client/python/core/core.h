@@ -58,6 +58,7 @@ struct handle {
     /* For deferred.c. */
     struct list deferred_link, context_link;
     pthread_t dropped_by;
+    atomic_bool has_freed; /* a context's: it may have deferred frees of GPU memory */
 
     pthread_mutex_t turnstile, lock; /* see handle_lock() */
     pthread_mutex_t release_lock;    /* a consumer's: no release may run during a stop */
@@ -124,6 +125,12 @@ int deferred_before_using(const struct handle *handle);
 /* For a call that asks for memory on `device`, or on ANY_DEVICE if it cannot tell yet. Returns 1 if it met a capture.
  */
 int deferred_before_request(struct handle *context, int device);
+
+/*
+ * The same, for a call that asks for a bundle's room on a GPU. Unlike an allocation, it does not complete the deferred
+ * frees when it finds no room, and would wait for them for good. So this completes them, due or not.
+ */
+int deferred_before_load(struct handle *context, int device);
 
 /* ---- Calls that wait ---- */
 

@@ -125,16 +125,32 @@ static struct list *next_context(const struct list *link)
     return next == &contexts ? NULL : next;
 }
 
-void deferred_make_room(void)
+static void make_room(bool even_if_not_due)
 {
     deferred_end_all();
 
     /* The lock keeps the contexts alive. Whoever has it may be waiting for a long kernel, and we need not join in. */
     if (pthread_mutex_trylock(&ending) != 0)
         return;
-    for (struct list *link = next_context(&contexts); link; link = next_context(link))
-        gpupool_catch_up(container_of(link, struct handle, context_link)->pool);
+    for (struct list *link = next_context(&contexts); link; link = next_context(link)) {
+        struct handle *context = container_of(link, struct handle, context_link);
+
+        if (!even_if_not_due || !atomic_exchange(&context->has_freed, false))
+            gpupool_catch_up(context->pool);
+        else if (gpupool_synchronize(context->pool) != GPUPOOL_OK)
+            context->has_freed = true;
+    }
     pthread_mutex_unlock(&ending);
+}
+
+void deferred_make_room(void)
+{
+    make_room(false);
+}
+
+static void make_all_room(void)
+{
+    make_room(true);
 }
 
 /* ---- Which calls end them, with the GIL ---- */
@@ -198,7 +214,7 @@ int deferred_before_using(const struct handle *handle)
     return is_due(handle->channel, handle->uses_gpu) && run_unless_capturing(deferred_end_all) < 0 ? -1 : 0;
 }
 
-int deferred_before_request(struct handle *context, int device)
+static int before_request(struct handle *context, int device, void (*work)(void))
 {
     if (device == GPUPOOL_HOST)
         return is_due(NO_CHANNEL, false) ? run_unless_capturing(deferred_end_all) : 0;
@@ -206,7 +222,17 @@ int deferred_before_request(struct handle *context, int device)
         handle_uses_gpu(context);
     else if (!next_context(&contexts))
         return 0;
-    return run_unless_capturing(deferred_make_room);
+    return run_unless_capturing(work);
+}
+
+int deferred_before_request(struct handle *context, int device)
+{
+    return before_request(context, device, deferred_make_room);
+}
+
+int deferred_before_load(struct handle *context, int device)
+{
+    return before_request(context, device, make_all_room);
 }
 
 static PyObject *core_end_deferred(PyObject *module, PyObject *unused)

@@ -14,6 +14,8 @@ int device_finish(gpupool *pool, int device)
 static void free_allocation(struct handle *handle)
 {
     gpupool_free_deferred(handle->pool, handle->object);
+    if (handle->device != GPUPOOL_HOST)
+        handle->parent->has_freed = true;
     handle->object = NULL;
 }
 

@@ -96,7 +96,7 @@ static PyObject *core_bundle_wake(PyObject *module, PyObject *args)
                           &cancel) ||
         !as_wake(bundles, &wake))
         return NULL;
-    if (deferred_before_request(wake.context, ANY_DEVICE) < 0) /* a dropped handle would keep its bundle in place */
+    if (deferred_before_load(wake.context, ANY_DEVICE) < 0) /* a dropped handle would keep its bundle in place */
         return NULL;
     wake.options.owner = owner;
     wake.options.should_cancel = is_cancelled;

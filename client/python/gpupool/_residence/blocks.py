@@ -1,41 +1,23 @@
 """`with` and `async with` blocks, and how they nest."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
 from gpupool import _core
 from gpupool._arguments import HOST, milliseconds
 from gpupool._residence.wakes import Wake, owners
 
-
-class _Entry(Wake):
-    """One run of a block. A task or a thread that has been given a copy of its context is inside it, until it ends."""
-
-    __slots__ = ("outer",)
-    outer: "_Entry | None"
+# The wakes of the blocks that the running code has entered, the innermost first; some may have ended. A task or a
+# thread that has been given a copy of the context is inside them too.
+_entered: ContextVar[tuple[Wake, ...]] = ContextVar("gpupool.resident", default=())
 
 
-_innermost: ContextVar[_Entry | None] = ContextVar("gpupool.resident", default=None)
-
-
-def _new_entry(bundles: tuple[_core.Handle, ...]) -> _Entry:
-    """It has the owner of a block around it: if it can, of one that has some of the same bundles."""
-    outer = _innermost.get()
-    while outer is not None and not outer.awake:
-        outer = outer.outer
-    if outer is None:
-        entry = _Entry(next(owners))
-    else:
-        related = (each for each in _outwards(outer) if any(bundle in each.awake for bundle in bundles))
-        entry = _Entry(next(related, outer).owner)
-    entry.outer = outer
-    return entry
-
-
-def _outwards(entry: _Entry | None) -> Iterator[_Entry]:
-    while entry is not None:
-        yield entry
-        entry = entry.outer
+def _new_entry(bundles: tuple[_core.Handle, ...]) -> tuple[Wake, list[Wake]]:
+    """Gives the blocks around it too. It has the owner of one: if it can, of one that has some of the same bundles."""
+    if not (outer := [each for each in _entered.get() if each.awake]):
+        return Wake(next(owners)), outer
+    related = (each for each in outer if any(bundle in each.awake for bundle in bundles))
+    return Wake(next(related, outer[0]).owner), outer
 
 
 class Resident:
@@ -47,7 +29,7 @@ class Resident:
     def __init__(self, find: Callable[[], Iterable[_core.Handle]], timeout: float | None) -> None:
         self._find = find
         self._timeout_ms = milliseconds(timeout)
-        self._entries: dict[_Entry, bool] = {}
+        self._entries: dict[Wake, bool] = {}
 
     def _bundles(self) -> tuple[_core.Handle, ...]:
         return tuple({each: None for each in self._find() if each.device != HOST})
@@ -55,12 +37,12 @@ class Resident:
     def __enter__(self) -> None:
         if not (bundles := self._bundles()):
             return
-        entry = _new_entry(bundles)
+        entry, outer = _new_entry(bundles)
         try:
             if not entry.begin_at_once(bundles):
                 entry.begin(bundles, self._timeout_ms)
             self._entries[entry] = True
-            _innermost.set(entry)
+            _entered.set((entry, *outer))
         except BaseException:
             self._entries.pop(entry, None)
             entry.end()
@@ -69,15 +51,15 @@ class Resident:
     async def __aenter__(self) -> None:
         if not (bundles := self._bundles()):
             return
-        entry = _new_entry(bundles)
+        entry, outer = _new_entry(bundles)
         try:
             if not entry.begin_at_once(bundles):
                 from gpupool._residence import tasks  # it imports asyncio
 
-                within = frozenset(bundle for each in _outwards(entry.outer) for bundle in each.awake.copy())
+                within = frozenset(bundle for each in outer for bundle in each.awake.copy())
                 await tasks.begin(entry, bundles, within, self._timeout_ms)
             self._entries[entry] = True
-            _innermost.set(entry)
+            _entered.set((entry, *outer))
         except BaseException:
             self._entries.pop(entry, None)
             entry.end()
@@ -97,13 +79,13 @@ class Resident:
 
             await tasks.end(entry)
 
-    def _take_entry(self) -> _Entry | None:
+    def _take_entry(self) -> Wake | None:
         """A framework may end a block in another context than it began in. Then any one of our entries will do."""
-        entry = _innermost.get()
-        while entry is not None and not self._entries.pop(entry, False):
-            entry = entry.outer
+        for entry in _entered.get():
+            if self._entries.pop(entry, False):
+                return entry
         try:
-            return entry or self._entries.popitem()[0]
+            return self._entries.popitem()[0]
         except KeyError:  # the bundles are on the host
             return None
 

@@ -71,7 +71,7 @@ class _Line:
             if not turn.begin(bundles, self.request.timeout_ms, self.is_empty):
                 return
         except Exception as error:
-            failure = error
+            failure = error.with_traceback(None)  # which has this frame, and the cycle would keep the bundles open
         with _lock:
             waiters, self.waiters = list(self.waiters), {}
             answered = [each for each in waiters if self._answer(each, turn.owner, bundles, failure)]
@@ -92,8 +92,8 @@ class _Line:
                     self.waiters[waiter] = None
                     return False
         except Exception as its_error:
-            error = its_error
-        waiter.error, waiter.is_over = copy.copy(error), True  # each task adds a traceback of its own
+            error = its_error.with_traceback(None)
+        waiter.error, waiter.is_over = error, True
         return True
 
 
@@ -138,10 +138,11 @@ async def begin(
         await waiter.answered
     finally:
         _leave((patient, impatient), waiter)
-    if isinstance(waiter.error, TimedOutError):  # the daemon knows only of the last request, which did not wait
-        raise TimedOutError(str(waiter.error).replace("(waited 0 ms)", f"(waited {timeout_ms} ms)"))
+    # The daemon knows only of the last request, which did not wait.
+    if isinstance(waiter.error, TimedOutError) and timeout_ms > 0:
+        raise TimedOutError(f"{str(waiter.error).partition(' (waited ')[0]} (waited {timeout_ms} ms)")
     if waiter.error is not None:
-        raise waiter.error
+        raise copy.copy(waiter.error)  # each task adds a traceback of its own
 
 
 async def end(wake: Wake) -> None:
