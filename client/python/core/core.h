@@ -169,5 +169,5 @@ bool stream_is_capturing(int device, gpupool_stream stream);
 
 extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
     mapping_functions[], channel_functions[], export_functions[], hook_functions[], deferred_functions[],
-    residence_functions[];
+    residence_functions[], modules_functions[];
 extern PyType_Spec exporter_spec;

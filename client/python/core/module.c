@@ -4,9 +4,9 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gpupoo
 
 static int fill_module(PyObject *module)
 {
-    PyMethodDef *const tables[] = {blocking_functions, context_functions,  memory_functions, bundle_functions,
-                                   mapping_functions,  channel_functions,  export_functions, hook_functions,
-                                   deferred_functions, residence_functions};
+    PyMethodDef *const tables[] = {blocking_functions, context_functions,   memory_functions, bundle_functions,
+                                   mapping_functions,  channel_functions,   export_functions, hook_functions,
+                                   deferred_functions, residence_functions, modules_functions};
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)

@@ -1,7 +1,7 @@
 """The C extension. Devices are ordinals or -1, addresses and streams are integers, and timeouts are in milliseconds."""
 
 from collections.abc import Callable
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
 Shape: TypeAlias = tuple[int, ...]
 # flags, mode, group, source key, ttl
@@ -105,6 +105,10 @@ def bundle_is_asleep(bundle: Handle, /) -> bool: ...
 
 # The bytes stay in place for as long as the result lives.
 def bundle_begin_copy(bundle: Handle, /) -> Handle: ...
+
+# Appends each module's children to `modules`, and its tensors to `tensors`, for the first `limit` modules. `fields` has
+# the names under which a module keeps its parameters, its buffers and its children.
+def list_tensors(modules: list[Any], tensors: list[Any], limit: int, fields: tuple[str, str, str], /) -> None: ...
 def bundle_memory(bundle: Handle, /) -> tuple[int, int, int]: ...
 def map_privately(bundle: Handle, /) -> Handle: ...
 def allow_writes(bundle: Handle, /) -> None: ...

@@ -120,6 +120,7 @@ class Particular(Net):
         self.place, self.doubled = self.first.weight.device, self.table * 2
         self.made, self.back = torch.ones(2, device=device), self.table.cpu()
         self.narrow = self.first.weight.detach()[:, :2].cpu().to(device, torch.float16)
+        self.beside, self.cast = torch.ones(2).to(self.table), torch.ones(2).type_as(self.table)
         return self
 
 
@@ -250,6 +251,32 @@ def test_a_block_notices_parts_from_other_bundles(gpu_pool):
     assert awake() == [True, False]
     ours.first.bias.data = theirs.first.bias.data
     assert awake() == [True, True]
+
+
+def test_a_block_takes_a_model_with_lazy_scripted_and_absent_parts(gpu_pool):
+    ours, theirs, scripted = share(gpu_pool, "a"), share(gpu_pool, "b"), torch.jit.script(torch.nn.Linear(2, 2))
+    model = torch.nn.Sequential(ours, torch.nn.LazyLinear(2), scripted)
+    model.add_module("absent", None)
+    gpupool.torch.sleep(model, theirs)
+    with gpupool.torch.resident(model):
+        assert not is_asleep(ours) and is_asleep(theirs)
+    scripted.bias = theirs.first.bias
+    with gpupool.torch.resident(model):
+        assert not is_asleep(theirs)
+    model.append(model)
+    with pytest.raises(RecursionError):
+        gpupool.torch.sleep(model)
+
+
+def test_the_hooks_follow_a_model_to_another_bundle(gpu_pool, monkeypatch):
+    monkeypatch.setattr(_memory, "torch_device", lambda _: torch.device("cpu"))
+    model = Net()
+    for name in "ab":
+        bundle = gpupool.torch.attach_or_load(gpu_pool, name, model, Net, device=GPU, spillable=True)
+        gpupool.torch.sleep(model)
+        with pytest.raises(gpupool.AsleepError, match="this Linear"):
+            model.first(INPUTS)
+        bundle.close()
 
 
 def test_a_block_walks_a_model_once_and_does_not_keep_it(gpu_pool, monkeypatch):

@@ -6,6 +6,7 @@ model shows whether any of its parts has been replaced.
 """
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +42,10 @@ class Survey:
         self._n_on_gpus = sum(each.device != HOST for each in found)
         paths = {slot.name[:end] for slot in walk.slots for end, each in enumerate(slot.name) if each == "."}
         self._holders = {identity for identity, path in walk.paths.items() if path in paths}
+        # The walk has met no cycle of modules. One that is made later has more of them, which ends the outline.
+        self._most_modules = sys.maxsize
         self._outline = self._outline_of(root)
+        self._most_modules = self._outline[0]
         self.is_guarded = False  # for _guard.py
 
     def bundles(self) -> list[_core.Handle]:
@@ -52,26 +56,26 @@ class Survey:
             return False
         return self._n_on_gpus == len(_mappings.on_gpus) <= 1 or self._outline == self._outline_of(root)
 
-    def _outline_of(self, root: object) -> list[int]:
+    def _outline_of(self, root: object) -> tuple[int, list[int]]:
         """It changes with any parameter, buffer or submodule, and with any part of a pipeline."""
+        modules: list[Any] = []
         tensors: list[Any] = []
-        pending, seen = [root], {id(None)}
+        pending, seen = [root], set()
         for each in pending:
-            if id(each) in seen:
-                continue
-            seen.add(id(each))
             if isinstance(each, torch.nn.Module):
-                pending += each._modules.values()
-                tensors += each._parameters.values()
-                tensors += each._buffers.values()
+                modules.append(each)
             elif isinstance(each, torch.Tensor):
                 tensors.append(each)
-            elif each is root or id(each) in self._holders:
+            elif id(each) not in seen and (each is root or id(each) in self._holders):
+                seen.add(id(each))
                 pending += [value for _, value in _slots.contents(each)]
-        try:
-            return [each.data_ptr() or id(each) for each in tensors if each is not None]
-        except RuntimeError:  # a sparse tensor has no address
-            return list(map(id, tensors))
+        _core.list_tensors(modules, tensors, self._most_modules, ("_parameters", "_buffers", "_modules"))
+        with torch._C.DisableTorchFunctionSubclass():
+            try:
+                addresses = [each.data_ptr() or id(each) for each in tensors]
+            except RuntimeError:  # a sparse tensor has no address
+                addresses = list(map(id, tensors))
+        return len(modules), addresses
 
 
 # By the id of the model, which need not be hashable.

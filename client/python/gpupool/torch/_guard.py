@@ -39,7 +39,8 @@ def protect(model: object) -> None:
     inner = {id(child) for module in modules for child in module.children()}
     for root in (each for each in modules if id(each) not in inner):
         for module in _outer(root, 0):
-            if refuse_if_asleep not in module._forward_pre_hooks.values() and _bundles.on_gpus(module):
+            # Asking also brings the survey up to date for a hook that is there already.
+            if _bundles.on_gpus(module) and refuse_if_asleep not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(refuse_if_asleep, prepend=True)
 
 

@@ -50,6 +50,8 @@ class Staging(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return self._to(*args, **kwargs)
         if function is torch.Tensor.cpu:
             return self._to(args[0], _CPU, **kwargs)
+        if function is torch.Tensor.type_as and len(args) == 2:
+            return self._to(*args)
         # What is made on the GPU, or computed from what is there, is there too.
         if kwargs.get("device") is not None:
             is_there = self._is_ours(torch.device(kwargs["device"]))
@@ -73,7 +75,8 @@ class Staging(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     def _to(self, tensor: torch.Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> torch.Tensor:
         device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
         was_there = self._is_staged(tensor)
-        is_there = was_there if device is None or any(map(self._is_staged, args)) else self._is_ours(device)
+        # It may be given a tensor to go to, and a staged one reads as being on the host.
+        is_there = was_there if device is None else self._is_ours(device) or any(map(self._is_staged, args))
         options = {} if layout is None else {"memory_format": layout}
         result = tensor.to(_CPU if is_there else device, dtype, copy=copy, **options)
         if result is tensor and is_there != was_there:
