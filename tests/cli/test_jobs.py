@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from job_runner import ALLOCATOR, OUT_OF_MEMORY, SITTER, SUCCESS, Runner, needs_jobs, state_of
@@ -173,6 +174,8 @@ def family(daemon):
     job = Runner(daemon, "--label", "family", "--reserve", "200M", "sh", "-c", f"echo $$; {FAMILY}")
     pids = [int(job.line()) for _ in range(4)]
     assert job.allocate(100 * MIB) == SUCCESS
+    # In the middle of an exec a process shows no environment, and a dry run looks only once.
+    wait_until(lambda: Path(f"/proc/{pids[1]}/comm").read_text() == "sleep\n" and state_of(pids[1]) == "S")
     yield job, pids
     for pid in pids:
         if state_of(pid) != "Z":
