@@ -53,6 +53,12 @@ static inline uint64_t deadline_after(int64_t timeout_ms)
     return (uint64_t)timeout_ms > INT64_MAX / NS_PER_MS ? NEVER : now_ns() + (uint64_t)timeout_ms * NS_PER_MS;
 }
 
+/* The reverse, rounded up: -1 for NEVER, and 0 once it has passed. */
+static inline int64_t timeout_until(uint64_t deadline)
+{
+    return deadline == NEVER ? -1 : (int64_t)(round_up(excess(deadline, now_ns()), NS_PER_MS) / NS_PER_MS);
+}
+
 static inline struct timespec timespec_from_ns(uint64_t ns)
 {
     return (struct timespec){.tv_sec = (time_t)(ns / NS_PER_S), .tv_nsec = (long)(ns % NS_PER_S)};

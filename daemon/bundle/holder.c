@@ -35,8 +35,7 @@ static void stop_waiting(struct holder *holder)
 
     if (!waiting)
         return;
-    if (waiting->demand.device)
-        demand_withdraw(&waiting->demand);
+    demand_withdraw(&waiting->demand);
     timer_free(waiting->timer);
     free(waiting);
     holder->waiting = NULL;
@@ -290,10 +289,8 @@ static int refuse_open_spill(const struct bundle *bundle, const struct peer *ask
 
         if (reader_activity(reader, now) < least || n++ >= MOST_NAMED)
             continue;
-        if (asker->admin || asker->uid == session->peer.uid)
-            error_append(err, "%s %s", n > 1 ? "," : "", session_name(session).chars);
-        else
-            error_append(err, "%s a process of uid %u", n > 1 ? "," : "", session->peer.uid);
+        error_append(err, "%s %s", n > 1 ? "," : "",
+                     session_name_if(session, asker->admin || asker->uid == session->peer.uid).chars);
         if (reader_activity(reader, now) == ACTIVITY_SILENT)
             error_append(err, " (which does not answer)");
     }
@@ -332,8 +329,7 @@ static int try_spill(struct holder *holder, struct error *err)
     if (bundle->victim.demand)
         return KEEP_WAITING;
     /* It may have begun on a version that has been replaced since. */
-    if (waiting->demand.device)
-        demand_withdraw(&waiting->demand);
+    demand_withdraw(&waiting->demand);
     waiting->demand = (struct demand){.device = bundle->settings.device, .arrived = waiting->moving_since};
     rc = eviction_begin(bundle, &waiting->demand, false, err);
     return rc != 0 ? rc : KEEP_WAITING;

@@ -212,14 +212,14 @@ int move_spill(struct bundle *bundle, struct error *err)
 
 int move_load(struct bundle *bundle, const struct load *load, struct error *err)
 {
-    uint64_t left_ms = round_up(min_u64(excess(load->deadline, now_ns()), INT64_MAX), NS_PER_MS) / NS_PER_MS;
+    int64_t left_ms = timeout_until(load->deadline);
     struct claim_spec spec = {
         .device = bundle->settings.device,
         .kind = bundle->settings.kind,
         .asker = load->asker,
         .arrived = load->arrived,
-        .timeout_ms = load->deadline == NEVER ? -1 : (int64_t)left_ms,
-        .waited_ms = excess(excess(load->deadline, load->arrived) / NS_PER_MS, left_ms),
+        .timeout_ms = left_ms,
+        .waited_ms = excess(excess(load->deadline, load->arrived) / NS_PER_MS, (uint64_t)left_ms),
         .after_frees = true,
         .following = load->following,
         .following_of_tenant = load->following_of_tenant,

@@ -185,16 +185,6 @@ void victims_choose(struct registry *registry, struct demand *demand)
 
 /* ---- Saying who is in the way ---- */
 
-static void name_user(const struct holder *user, const struct refusal *refusal, struct error *err)
-{
-    const struct session *session = user->hold.session;
-
-    if (refusal_may_name(refusal, session->peer.uid))
-        error_append(err, "%s", session_name(session).chars);
-    else
-        error_append(err, "a process of uid %u", session->peer.uid);
-}
-
 static void explain(const struct bundle *bundle, struct use use, const struct refusal *refusal, struct error *err)
 {
     static const char *const before[] = {[ACTIVITY_ASLEEP] = "is in use by",
@@ -215,8 +205,10 @@ static void explain(const struct bundle *bundle, struct use use, const struct re
     } else if (!use.whose) {
         error_append(err, "has held tickets");
     } else {
-        error_append(err, "%s ", before[use.activity]);
-        name_user(use.whose, refusal, err);
+        const struct session *user = use.whose->hold.session;
+
+        error_append(err, "%s %s", before[use.activity],
+                     session_name_if(user, refusal_may_name(refusal, user->peer.uid)).chars);
         if (use.activity == ACTIVITY_SILENT)
             error_append(err, ", which does not answer (is it stopped?)");
         else if (use.activity == ACTIVITY_OPEN)

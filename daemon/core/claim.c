@@ -56,6 +56,8 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
     list_init(&line.waiters);
     list_for_each_safe(struct claim, claim, &device->claims, link) {
         claim_step(claim, &line);
+        /* A claim that has its own room still keeps what it has made for the rest of its wake. */
+        line.promised += claim->growth || claim->granted ? claim->spec.following : 0;
         /* What the driver had free is good for one pass only. */
         claim->check = claim->check == CHECKED ? UNCHECKED : claim->check;
         if (claim->ended) {
@@ -139,7 +141,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     struct refusal refusal = {.device = device,
                               .tenant = spec->tenant,
                               .budget = spec->budget,
-                              .reader = spec->asker ? spec->asker->peer.uid : spec->tenant->uid,
+                              .viewer = spec->asker ? spec->asker->peer.uid : spec->tenant->uid,
                               .admin = spec->asker && spec->asker->peer.admin,
                               .is_wake = spec->is_wake,
                               .size = spec->min_size};
@@ -219,22 +221,22 @@ void claim_join(struct claim *claim, const struct claim_spec *other)
     }
     /* All its askers get the same refusal. */
     claim->refusal.admin &= other->asker->peer.admin;
-    if (claim->refusal.reader != other->asker->peer.uid)
-        claim->refusal.reader = (uid_t)-1;
+    if (claim->refusal.viewer != other->asker->peer.uid)
+        claim->refusal.viewer = (uid_t)-1;
     claim->spec.is_wake &= other->is_wake;
     claim->spec.is_nested |= other->is_nested;
     claim->spec.is_part |= other->is_part;
     claims_advance(claim->spec.device);
 }
 
-bool claim_explain_wait(const struct claim *claim, const struct peer *reader, struct error *out)
+bool claim_explain_wait(const struct claim *claim, const struct peer *viewer, struct error *out)
 {
     struct refusal refusal = claim->refusal;
 
     if (!claim->is_held_up)
         return false;
-    refusal.reader = reader->uid;
-    refusal.admin = reader->admin;
+    refusal.viewer = viewer->uid;
+    refusal.admin = viewer->admin;
     claim_describe_refusal(claim, &refusal, NULL, out);
     return true;
 }

@@ -28,7 +28,7 @@ struct claim_spec {
     uint64_t max_size; /* no larger idle node is lent; raised to the rounded min_size; 0 for twice `size` */
     int64_t timeout_ms;
     uint64_t waited_ms;  /* how long the asker was in line before it left for a moment */
-    uint64_t arrived;    /* if not 0, when that was. The daemon's own clock needs none of a client's word */
+    uint64_t arrived;    /* its place in line, if the daemon has timed the request itself; else 0 */
     uint32_t thread;     /* of the asker, or 0 */
     bool will_wait;      /* if this is refused, the asker comes back with a timeout */
     bool sealable;       /* see struct backing */
@@ -62,8 +62,8 @@ void claim_cancel(struct claim *claim); /* accepts NULL */
 /* Another asker wants the same node. The claim takes the earlier place, the later deadline, and the rights of both. */
 void claim_join(struct claim *claim, const struct claim_spec *other);
 
-/* If it would be refused now but for its timeout, sets that refusal, as `reader` may see it. */
-bool claim_explain_wait(const struct claim *claim, const struct peer *reader, struct error *out);
+/* If it would be refused now but for its timeout, sets that refusal, as `viewer` may see it. */
+bool claim_explain_wait(const struct claim *claim, const struct peer *viewer, struct error *out);
 
 /* Whether it waits, and nobody can tell that it will get its room. */
 bool claim_is_stalled(const struct claim *claim, uint64_t now);

@@ -507,7 +507,6 @@ void claim_step(struct claim *claim, struct line *line)
     bool was_refused_by_driver = claim->capacity != UINT64_MAX;
 
     claim->is_held_up = false;
-    line->promised += claim->growth || claim->granted ? spec->following : 0;
     if (claim->ended)
         return;
     if (!claim->growth) {
@@ -517,7 +516,7 @@ void claim_step(struct claim *claim, struct line *line)
         if (stays_behind(claim, line))
             return;
     }
-    bool was_growing = claim->growth != NULL, within_quota = was_growing || seek_room(claim, line);
+    bool within_quota = claim->growth || seek_room(claim, line);
     if (claim->ended)
         return;
 
@@ -527,10 +526,7 @@ void claim_step(struct claim *claim, struct line *line)
     if (waits)
         turn_join(claim, line);
     /* If it is about to be served, not even the claims that may pass it take the room that it needs. */
-    if (claim->growth && !was_growing)
-        line->promised += spec->following;
-    else if (within_quota && !claim->growth &&
-             (!waits ||
-              device_bytes_in_use(spec->device) + claim->need <= min_u64(spec->device->limit, claim->capacity)))
+    if (within_quota && !claim->growth &&
+        (!waits || device_bytes_in_use(spec->device) + claim->need <= min_u64(spec->device->limit, claim->capacity)))
         line->promised += claim->need + spec->following;
 }

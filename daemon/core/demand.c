@@ -17,12 +17,13 @@ bool demand_press(struct demand *demand, const struct tenant *tenant, uint64_t b
 
 void demand_withdraw(struct demand *demand)
 {
-    const struct core_hooks *hooks = &demand->device->core->hooks;
-
     demand->stuck_since = 0;
     demand->is_lingering = demand->needs_stopped = false;
-    if (demand->n_victims > 0)
-        hooks->spare_victims(hooks->arg, demand);
+    if (demand->n_victims == 0)
+        return;
+    const struct core_hooks *hooks = &demand->device->core->hooks;
+
+    hooks->spare_victims(hooks->arg, demand);
 }
 
 void demand_expect(struct demand *demand, uint64_t bytes)

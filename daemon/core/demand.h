@@ -36,7 +36,7 @@ struct demand {
  */
 bool demand_press(struct demand *demand, const struct tenant *tenant, uint64_t bytes);
 
-/* Spares its victims. It may be pressed again. */
+/* Spares its victims. It may be pressed again. Accepts one that is all zero. */
 void demand_withdraw(struct demand *demand);
 
 /* For the layer above: this much will be free once a copy has ended, or holders that are asleep have unmapped it. */

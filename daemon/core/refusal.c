@@ -52,10 +52,8 @@ static void name_silent(const struct refusal *refusal, struct error *err)
     map_for_each(struct session, session, &refusal->device->core->sessions, link) {
         if (!session->silent || !session_has_mapped(session, refusal->device) || named++ >= 3)
             continue;
-        if (refusal_may_name(refusal, session->tenant->uid))
-            error_append(err, "; %s did not answer a recall", session_name(session).chars);
-        else
-            error_append(err, "; a process of uid %u did not answer a recall", session->tenant->uid);
+        error_append(err, "; %s did not answer a recall",
+                     session_name_if(session, refusal_may_name(refusal, session->tenant->uid)).chars);
     }
 }
 

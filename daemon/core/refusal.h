@@ -7,7 +7,7 @@ struct refusal {
     const struct device *device;
     const struct tenant *tenant;
     const struct budget *budget; /* of the job that asks, or NULL */
-    uid_t reader;                /* who will read it: the tenant, or somebody who loads the tenant's bundle */
+    uid_t viewer;                /* who will read it: the tenant, or somebody who loads the tenant's bundle */
     bool admin;                  /* other users' processes may be named */
     bool is_wake;
     uint64_t size;
@@ -15,7 +15,7 @@ struct refusal {
 
 static inline bool refusal_may_name(const struct refusal *refusal, uid_t owner)
 {
-    return refusal->admin || refusal->reader == owner;
+    return refusal->admin || refusal->viewer == owner;
 }
 
 /* It would not fit with the device to itself: under its job's limit, the cap or the quota. */

@@ -198,3 +198,13 @@ struct session_name session_name(const struct session *session)
              session->peer.pid, session->peer.uid);
     return name;
 }
+
+struct session_name session_name_if(const struct session *session, bool may_name)
+{
+    struct session_name name;
+
+    if (may_name)
+        return session_name(session);
+    snprintf(name.chars, sizeof(name.chars), "a process of uid %u", session->peer.uid);
+    return name;
+}

@@ -116,3 +116,6 @@ struct session_name {
     char chars[128];
 };
 struct session_name session_name(const struct session *session);
+
+/* The same, or only "a process of uid 1000" for a viewer who may not know more. */
+struct session_name session_name_if(const struct session *session, bool may_name);

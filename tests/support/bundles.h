@@ -7,6 +7,7 @@
 
 /* BUNDLE_OPTIONS(.mode = 0640) */
 #define BUNDLE_OPTIONS(...) (&(gpupool_bundle_options){.struct_size = sizeof(gpupool_bundle_options), __VA_ARGS__})
+#define SPILLABLE BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_SPILLABLE)
 
 gpupool_block_spec bytes_spec(const char *tag, uint64_t size);
 gpupool_block block_by_tag(gpupool_bundle *bundle, const char *tag);

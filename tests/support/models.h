@@ -8,7 +8,6 @@
 #include "tests/support/bundles.h"
 
 #define MODEL_SIZE (4 * MIB)
-#define SPILLABLE BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_SPILLABLE)
 
 /* Configs. With the last, a busy model gives way at once. */
 #define ROOM_FOR_ONE "[device gpus]\nmax_size = 4M\n"

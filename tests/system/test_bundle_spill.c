@@ -3,8 +3,6 @@
 
 #include "tests/support/bundles.h"
 
-#define SPILLABLE BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_SPILLABLE)
-
 static gpupool_bundle_state state_of(gpupool *pool, const char *name)
 {
     return bundle_listed(pool, name).last.state;

@@ -82,8 +82,7 @@ static int await_grant(struct wake *wake, struct call *call, struct error *err)
 
     body.readers = readers;
     body.within = within;
-    body.timeout_ms =
-        wake->deadline == NEVER ? -1 : (int64_t)(round_up(excess(wake->deadline, now_ns()), NS_PER_MS) / NS_PER_MS);
+    body.timeout_ms = timeout_until(wake->deadline);
     for (; body.n_readers < wake->n; body.n_readers++)
         readers[body.n_readers] = wake->bundles[body.n_readers]->link.key;
     pthread_mutex_lock(&wake->pool->residences->lock);

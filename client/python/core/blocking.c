@@ -82,7 +82,7 @@ bool blocking_end(PyThreadState *thread, int *status)
 
 int remaining_ms(uint64_t deadline)
 {
-    return deadline == NEVER ? -1 : (int)((excess(deadline, now_ns()) + NS_PER_MS - 1) / NS_PER_MS);
+    return (int)timeout_until(deadline);
 }
 
 PyObject *text_from(const char *text)

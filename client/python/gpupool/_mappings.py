@@ -29,15 +29,12 @@ class Mapping(NamedTuple):
 
 
 # The rest of each Mapping, by its owner.
-_live: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
-#: Those of them that are on a GPU.
+_on_host: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
 on_gpus: _handles.Registry[tuple[int, int, int, int]] = _handles.Registry()
 
 
 def _note(owner: _core.Handle, rest: tuple[int, int, int, int]) -> None:
-    _live.add(owner, rest)
-    if rest[0] != HOST:
-        on_gpus.add(owner, rest)
+    (_on_host if rest[0] == HOST else on_gpus).add(owner, rest)
 
 
 def map_bundle(bundle: _core.Handle) -> Mapping:
@@ -56,7 +53,7 @@ def adopt_draft(bundle: _core.Handle) -> None:
 
 
 def locate(device: int, address: int) -> Mapping | None:
-    for owner, (its_device, base, size, original) in (_live if device == HOST else on_gpus).items():
+    for owner, (its_device, base, size, original) in (_on_host if device == HOST else on_gpus).items():
         if its_device == device and base <= address < base + size:
             return Mapping(owner, device, base, size, original)
     return None
