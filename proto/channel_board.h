@@ -31,13 +31,19 @@ struct board_head {
     /* Bits 0-31: the ports of the consumers that hold the producer back. Bits 32-63: those of the `latest` ones. */
     alignas(SHARED_LINE) _Atomic uint64_t members;
     _Atomic uint32_t stage;
+    _Atomic uint32_t aborted;      /* no stage of its own, since to the daemon it is a producer that did not finish */
     _Atomic uint64_t requeue_news; /* grows whenever a cell may have gone back to the queue */
     _Atomic uint64_t requeued;     /* these three are only for reports */
     _Atomic uint64_t last_dropped; /* a sequence number */
     _Atomic uint64_t drops_logged;
-    alignas(SHARED_LINE) _Atomic uint32_t sleeper; /* a futex: 1 while the producer waits */
+    alignas(SHARED_LINE) _Atomic uint32_t sleeper; /* a futex: the flags below, which whoever has news clears */
     alignas(SHARED_LINE) _Atomic uint64_t sent;
     alignas(SHARED_LINE) _Atomic uint64_t joined_at[GPUPOOL_MAX_CONSUMERS]; /* `sent`, when each port was taken */
+};
+
+enum {
+    SLEEPER_WAITS = 1,   /* the producer, in a call */
+    SLEEPER_WATCHES = 2, /* the thread behind its descriptor */
 };
 
 /* Metadata travels without its trailing zeros, so up to 32 bytes of it share the state's cache line. */
@@ -47,9 +53,10 @@ struct board_cell {
     _Atomic uint64_t meta_words;
     uint64_t meta[GPUPOOL_CELL_META_SIZE / sizeof(uint64_t)];
 
-    /* These two are for a queue, and are seldom written, so their cache line stays with every reader. */
+    /* These are seldom written, so their cache line stays with every reader. The first two are for a queue. */
     alignas(SHARED_LINE / 2) _Atomic uint64_t history;
     _Atomic uint64_t old_sequence; /* see board_note_age() */
+    _Atomic uint64_t record;       /* see record_word() */
 };
 
 /* One process's way to a board. In memory, the head is followed by the cells' headers and then by the log. */
@@ -126,6 +133,17 @@ static inline uint32_t board_latest_members(uint64_t members)
 
 /* Writes the size and the metadata of a cell that the producer has to itself. */
 void board_describe(const struct board *board, unsigned index, uint64_t size, const unsigned char *meta);
+
+static inline uint64_t board_record(const struct board *board, unsigned index)
+{
+    return atomic_load_explicit(&board->cells[index].record, memory_order_relaxed);
+}
+
+static inline void board_set_record(const struct board *board, unsigned index, uint64_t word)
+{
+    if (board_record(board, index) != word)
+        atomic_store_explicit(&board->cells[index].record, word, memory_order_relaxed);
+}
 
 /* `sequence` is the number of cells published before. Follow it with hub_wake(). */
 void board_publish(const struct board *board, unsigned index, uint64_t sequence);

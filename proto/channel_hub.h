@@ -42,6 +42,7 @@ enum {
 struct hub_consumer {
     alignas(SHARED_LINE) _Atomic uint64_t received; /* these two are written by the consumer */
     _Atomic uint64_t skipped;
+    _Atomic uint32_t abort_at_join;                /* the hub's `last_abort` */
     alignas(SHARED_LINE) char name[HUB_NAME_SIZE]; /* for messages */
 };
 
@@ -55,9 +56,23 @@ struct hub {
     /* A bit for each of a queue's consumers, which it clears when it takes a cell. Both are zero until the end. */
     _Atomic uint32_t at_end; /* it has found every producer finished, and no cell to take */
     _Atomic uint32_t done;   /* see gpupool_consumer_done() */
+    /* Aborts are numbered from 1. */
+    _Atomic uint32_t aborts_begun;
+    _Atomic uint32_t last_abort; /* stored once its reason is written */
+    _Atomic uint32_t old_abort;  /* `last_abort` when a producer last joined: that one ends no stream from then on */
     alignas(SHARED_LINE) _Atomic uint64_t rosters[2][ROSTER_WORDS + 1]; /* each ends with a checksum */
 
     struct hub_consumer consumers[GPUPOOL_MAX_CONSUMERS];
+};
+
+struct hub_reason {
+    uint32_t number; /* of its abort, which tells that from a stray write */
+    char text[GPUPOOL_MAX_REASON + 1];
+};
+
+/* Aborts take the places in turn, so that producers who abort at once do not write over each other. */
+struct hub_annex {
+    struct hub_reason reasons[GPUPOOL_MAX_PRODUCERS];
 };
 
 void hub_write_roster(struct hub *hub, const struct roster *roster);

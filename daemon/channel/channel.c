@@ -116,7 +116,8 @@ int channel_create(struct channels *channels, const struct terms *terms, struct 
     if (rc == 0)
         rc = charge_take(&channel->descriptors, owner, RESOURCE_DESCRIPTORS, CHANNEL_DESCRIPTORS, err);
     if (rc == 0)
-        rc = shared_create(&channel->hub, channel->core->ledger, channel->id, sizeof(struct hub), err);
+        rc = shared_create(&channel->hub, channel->core->ledger, channel->id, sizeof(struct hub),
+                           sizeof(struct hub_annex), err);
     if (rc == 0)
         rc = make_bell(channel, err);
     if (rc != 0)

@@ -210,6 +210,7 @@ static void take_port(struct consumer *consumer, struct channel *channel)
     channel->consumers[consumer->port] = consumer;
     atomic_store(&shown->received, 0);
     atomic_store(&shown->skipped, 0);
+    atomic_store(&shown->abort_at_join, atomic_load(&channel_hub(channel)->last_abort));
     snprintf(shown->name, sizeof(shown->name), "%.*s", HUB_NAME_SIZE - 1, session_name(consumer->hold.session).chars);
     consumer->recorded.reached = admit;
     outbox_await(ledger_outbox(channel->core->ledger), &consumer->recorded);

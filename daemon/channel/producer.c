@@ -6,6 +6,7 @@
 
 #include "daemon/channel/consumer.h"
 #include "daemon/server/record.h"
+#include "proto/channel_record.h"
 
 struct producer *producer_find(const struct channel *channel, uint64_t id)
 {
@@ -160,14 +161,17 @@ static struct tally tally_with(const struct channel *channel, unsigned port)
 static void reveal(struct outbox_waiter *waiter)
 {
     struct producer *producer = container_of(waiter, struct producer, recorded);
+    struct hub *hub = channel_hub(producer->channel);
 
     producer->is_hidden = false;
+    atomic_store(&hub->old_abort, atomic_load(&hub->last_abort));
     channel_announce(producer->channel);
 }
 
 static int take_port(struct producer *producer, struct channel *channel, struct error *err)
 {
-    int rc = shared_create(&producer->shared, channel->core->ledger, producer->id, board_size(producer->n_cells), err);
+    int rc = shared_create(&producer->shared, channel->core->ledger, producer->id, board_size(producer->n_cells),
+                           board_annex_size(producer->n_cells), err);
     if (rc != 0)
         return rc;
     struct board board = board_at(producer->shared.base, producer->n_cells, false);

@@ -5,6 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "proto/channel_annex.h"
+
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
 static bool map(struct shared *out, int fd, uint64_t key, size_t size)
@@ -16,12 +18,13 @@ static bool map(struct shared *out, int fd, uint64_t key, size_t size)
     return base != MAP_FAILED;
 }
 
-int shared_create(struct shared *out, struct ledger *ledger, uint64_t key, size_t size, struct error *err)
+int shared_create(struct shared *out, struct ledger *ledger, uint64_t key, size_t size, size_t annex_size,
+                  struct error *err)
 {
     int fd = memfd_create("gpupool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
-    if (fd < 0 || fallocate(fd, 0, 0, (off_t)size) < 0 || fcntl(fd, F_ADD_SEALS, SEALS) < 0 ||
-        !map(out, fd, key, size)) {
+    if (fd < 0 || ftruncate(fd, (off_t)(annex_offset(size) + annex_size)) < 0 || fallocate(fd, 0, 0, (off_t)size) < 0 ||
+        fcntl(fd, F_ADD_SEALS, SEALS) < 0 || !map(out, fd, key, size)) {
         int rc = error_errno(err, "the daemon cannot make the queues of a channel");
         if (fd >= 0)
             close(fd);
@@ -41,7 +44,7 @@ bool shared_restore(struct shared *out, struct ledger *ledger, uint64_t key, siz
     if (fd < 0)
         return false;
     int seals = fcntl(fd, F_GET_SEALS);
-    if (seals >= 0 && (seals & SEALS) == SEALS && fstat(fd, &file) == 0 && (size_t)file.st_size == size &&
+    if (seals >= 0 && (seals & SEALS) == SEALS && fstat(fd, &file) == 0 && (size_t)file.st_size >= size &&
         map(out, fd, key, size))
         return true;
     close(fd);

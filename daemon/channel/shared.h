@@ -11,10 +11,11 @@ struct shared {
     int fd;
 };
 
-/* Zero, backed, and sealed against resizing, so that no peer can make an access to it fault. */
-int shared_create(struct shared *out, struct ledger *ledger, uint64_t key, size_t size, struct error *err);
+/* Zero, backed, and sealed against resizing, so that no peer can make an access to it fault. See channel_annex.h. */
+int shared_create(struct shared *out, struct ledger *ledger, uint64_t key, size_t size, size_t annex_size,
+                  struct error *err);
 
-/* What an earlier run stored under the key, if that has this size. */
+/* What an earlier run stored under the key, if that has at least this size. */
 bool shared_restore(struct shared *out, struct ledger *ledger, uint64_t key, size_t size);
 
 void shared_destroy(struct shared *shared, struct ledger *ledger);

@@ -74,6 +74,18 @@ GPUPOOL_API void gpupool_count_deferred(gpupool *pool, int device, int64_t bytes
  */
 GPUPOOL_API int gpupool_consumer_abandon(gpupool_consumer *consumer);
 
+/* For a binding that cuts a wait into slices. The flags last until they are set again. */
+GPUPOOL_API void gpupool_producer_set_waits(gpupool_producer *producer, uint32_t flags);
+GPUPOOL_API void gpupool_consumer_set_waits(gpupool_consumer *consumer, uint32_t flags);
+
+/* The wait goes on from one that has timed out, and so polls only for what is left of that one's time. */
+#define GPUPOOL_WAIT_CONTINUED 1U
+/* A receive gives GPUPOOL_E_INTERRUPTED rather than wait for the daemon or a GPU, which its timeout does not cover. */
+#define GPUPOOL_WAIT_LOCAL 2U
+/* A call with a timeout of 0 is only a quick look before a wait: its GPUPOOL_E_TIMEOUT has no sentence and no effect.
+ */
+#define GPUPOOL_WAIT_GLANCE 4U
+
 /*
  * The memory that holds all the blocks of an open bundle. *fd is a descriptor of it, if it is in host memory and the
  * handle was made with GPUPOOL_BUNDLE_KEEP_DESCRIPTOR; else -1. A MAP_PRIVATE mapping of that can be written to without

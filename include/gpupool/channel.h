@@ -24,6 +24,7 @@ extern "C" {
 #define GPUPOOL_MAX_DELIVERIES 3 /* of a queue's cell; if the last fails too, the cell is dropped */
 #define GPUPOOL_CELL_ALIGNMENT 512
 #define GPUPOOL_CELL_META_SIZE 256
+#define GPUPOOL_MAX_REASON 4000 /* bytes of an abort's reason that are kept */
 
 typedef struct gpupool_producer gpupool_producer;
 typedef struct gpupool_consumer gpupool_consumer;
@@ -41,7 +42,7 @@ typedef struct gpupool_channel_options {
     unsigned mode;             /* as for a file: read to consume, write to produce; default 0600 */
     gpupool_delivery delivery; /* a join that contradicts the channel's is refused */
     int pinned;                /* page-lock host cells in this process, for asynchronous copies; needs a GPU */
-    int spin_us;               /* how long a wait polls before it sleeps; -1: never; default: 20, while that pays */
+    int spin_us;               /* how long a wait polls before it sleeps; -1: never; default: as long as pays */
 
     /* Producers. */
     unsigned min_consumers;  /* the stream starts, and the first acquire returns, once this many have joined */
@@ -54,7 +55,10 @@ typedef struct gpupool_channel_options {
     uint32_t padding;       /* zero */
 } gpupool_channel_options;
 
-/* A plain value, which may be copied whole. Change only `size` and `meta`, and only between acquire and send. */
+/*
+ * A plain value, which may be copied whole. Change only `size` and `meta`, and only between acquire and send. The calls
+ * in <gpupool/record.h> give it a type and a shape, or fields.
+ */
 typedef struct gpupool_cell {
     void *data;           /* read-only to consumers; the same for this index as long as its producer is joined */
     size_t size;          /* bytes in use; acquire sets it to the capacity */
@@ -101,6 +105,14 @@ GPUPOOL_API gpupool_status gpupool_discard(gpupool_producer *producer, gpupool_c
  */
 GPUPOOL_API gpupool_status gpupool_producer_finish(gpupool_producer *producer, int timeout_ms);
 
+/*
+ * Ends the stream as a failure: consumers drain what has been sent, and then get GPUPOOL_E_ABORTED with the reason,
+ * even if other producers go on. It waits for the asynchronous sends, and for nothing else. Afterwards the producer may
+ * close or exit at once, and acquire, send and finish give GPUPOOL_E_CLOSED, as does an abort after a finish. A second
+ * abort does nothing. A reason that is too long is cut.
+ */
+GPUPOOL_API gpupool_status gpupool_producer_abort(gpupool_producer *producer, const char *reason);
+
 /* Waits until every cell that was sent has been released or dropped. It may come before or after the finish. */
 GPUPOOL_API gpupool_status gpupool_producer_drain(gpupool_producer *producer, int timeout_ms);
 
@@ -110,6 +122,13 @@ GPUPOOL_API gpupool_status gpupool_producer_drain(gpupool_producer *producer, in
  */
 GPUPOOL_API gpupool_status gpupool_producer_dropped(gpupool_producer *producer, const uint64_t **sequences,
                                                     size_t *count);
+
+/*
+ * An eventfd for poll, epoll or asyncio. After an acquire, a finish or a drain has timed out, it becomes readable when
+ * that may be worth repeating. Read its 8 bytes, and then repeat each call that you wait for, with a timeout of 0. The
+ * producer owns it, and has a thread for it from the first call on.
+ */
+GPUPOOL_API gpupool_status gpupool_producer_fd(gpupool_producer *producer, int *out);
 
 /* Describes the cell with this index without acquiring it, so that an encoder can register every cell up front. */
 GPUPOOL_API gpupool_status gpupool_producer_cell(gpupool_producer *producer, unsigned index, gpupool_cell *out);
@@ -128,13 +147,17 @@ GPUPOOL_API gpupool_status gpupool_consumer_open(gpupool *pool, const char *name
 
 /*
  * The next cell, which stays valid and unchanged until it is released, whatever becomes of its producer. Gives
- * GPUPOOL_E_CLOSED when the stream has ended and is drained. A consumer that holds max_held cells waits for a release
- * that is under way, and gets GPUPOOL_E_LIMIT if there is none.
+ * GPUPOOL_E_CLOSED when the stream has ended and is drained, or GPUPOOL_E_ABORTED from then on if a producer aborted
+ * it. A consumer that holds max_held cells waits for a release that is under way, and gets GPUPOOL_E_LIMIT if there is
+ * none.
  *
  * A queue is not drained while another consumer holds a cell, since that may come back. But consumers that hold cells
  * and have both found nothing more to receive do not wait for each other.
  */
 GPUPOOL_API gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupool_cell *out);
+
+/* After GPUPOOL_E_ABORTED, the producer's reason as raw text, which lasts as long as the consumer. Else NULL. */
+GPUPOOL_API const char *gpupool_consumer_abort_reason(const gpupool_consumer *consumer);
 
 /* In any order. For a GPU cell, first waits for the default stream. A second release gives GPUPOOL_E_INVALID. */
 GPUPOOL_API gpupool_status gpupool_release(gpupool_consumer *consumer, gpupool_cell *cell);

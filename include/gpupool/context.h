@@ -47,6 +47,7 @@ typedef enum gpupool_status {
     GPUPOOL_E_PROTOCOL = 15,    /* the other side sent something that makes no sense */
     GPUPOOL_E_SYSTEM = 16,      /* a system call failed, or this process ran out of heap */
     GPUPOOL_E_ASLEEP = 17,      /* the bundle is asleep; wake it first */
+    GPUPOOL_E_ABORTED = 18,     /* a producer has ended the stream with a reason */
 } gpupool_status;
 
 /* A `device` argument is a CUDA ordinal, as the calling process numbers its GPUs, or this: shared host memory. */

@@ -6,6 +6,7 @@
 #include <gpupool/channel.h>
 #include <gpupool/context.h>
 #include <gpupool/memory.h>
+#include <gpupool/record.h>
 #include <gpupool/ticket.h>
 
 #endif

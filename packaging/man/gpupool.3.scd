@@ -25,6 +25,9 @@ _gpupool/context.h_
 _gpupool/memory.h_
 	Allocation, and stand-ins for cudaMalloc and cudaFree.
 
+_gpupool/record.h_
+	The type and shape of what a channel's cell holds, and records of named fields.
+
 _gpupool/ticket.h_
 	Handing an allocation to another process.
 

@@ -3,6 +3,7 @@
 
 #include "client/lib/channel/drops.h"
 #include "client/lib/channel/waiting.h"
+#include "client/lib/channel/watcher.h"
 #include "common/text.h"
 #include "proto/channel_requeue.h"
 
@@ -45,13 +46,23 @@ static int check_health(gpupool_producer *producer)
 
 static int wait_for(gpupool_producer *producer, int (*attempt)(struct party *, void *, bool), void *arg, int timeout_ms)
 {
-    struct goal goal = {.attempt = attempt, .arg = arg, .sleepers = &producer->cells.board.head->sleeper, .flag = 1};
+    struct goal goal = {
+        .attempt = attempt, .arg = arg, .sleepers = &producer->cells.board.head->sleeper, .flag = SLEEPER_WAITS};
 
     /* With all its cells out, a producer loses nothing by letting a few come back before it looks again. */
     goal.pauses = (unsigned)min_u64(2 * producer->cells.board.n_cells, MAX_PAUSES);
 
     waits_begin(producer->party.pool);
-    return party_wait(&producer->party, &goal, timeout_ms);
+    int rc = party_wait(&producer->party, &goal, timeout_ms);
+    if (rc != NOT_YET || !producer->watcher)
+        return rc;
+    watcher_arm(producer->watcher);
+    return attempt(&producer->party, arg, true);
+}
+
+void gpupool_producer_set_waits(gpupool_producer *producer, uint32_t flags)
+{
+    producer->party.wait_flags = flags;
 }
 
 /* ---- Saying why a wait timed out ---- */
@@ -175,6 +186,8 @@ gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupo
     rc = try_acquire(&producer->party, out, false);
     if (rc == NOT_YET) {
         producer->crowded_until = producer->n_sent + (uint64_t)CROWDED_LAPS * producer->cells.board.n_cells;
+        if (party_is_glancing(&producer->party, timeout_ms))
+            return GPUPOOL_E_TIMEOUT;
         rc = wait_for(producer, try_acquire, out, timeout_ms);
     }
     return rc == NOT_YET ? explain_timeout(producer, false) : rc;
@@ -192,7 +205,7 @@ gpupool_status gpupool_discard(gpupool_producer *producer, gpupool_cell *cell)
     return GPUPOOL_OK;
 }
 
-/* ---- Finishing and draining ---- */
+/* ---- Finishing, aborting and draining ---- */
 
 static int try_finish(struct party *party, void *arg, bool thorough)
 {
@@ -208,7 +221,7 @@ static int try_finish(struct party *party, void *arg, bool thorough)
 gpupool_status gpupool_producer_finish(gpupool_producer *producer, int timeout_ms)
 {
     int rc = party_check((struct party *)producer, producer, __func__);
-    if (rc != 0 || atomic_load(&producer->party.failure) == GPUPOOL_E_CLOSED)
+    if (rc != 0 || producer->has_finished)
         return rc;
     rc = try_finish(&producer->party, NULL, true);
     if (rc == NOT_YET)
@@ -216,9 +229,57 @@ gpupool_status gpupool_producer_finish(gpupool_producer *producer, int timeout_m
     if (rc != 0)
         return rc == NOT_YET ? explain_timeout(producer, true) : rc;
 
+    producer->has_finished = true;
     atomic_store(&producer->party.failure, GPUPOOL_E_CLOSED);
     atomic_store(&producer->cells.board.head->stage, BOARD_FINISHED);
     hub_wake(producer->party.hub, producer->party.bell);
+    return GPUPOOL_OK;
+}
+
+/* After a fault, the sends that wait never go out. */
+static int try_abort(struct party *party, void *arg, bool thorough)
+{
+    gpupool_producer *producer = producer_of(party);
+
+    (void)arg, (void)thorough;
+    return atomic_load(&producer->n_published) == producer->n_sent || atomic_load(&party->failure) == GPUPOOL_E_DRIVER
+               ? 0
+               : NOT_YET;
+}
+
+static void write_reason(struct hub_reason *to, uint32_t number, const char *reason)
+{
+    size_t length = strnlen(reason, GPUPOOL_MAX_REASON);
+
+    /* Not in the middle of a character. */
+    for (int back = 0; back < 3 && length > 0 && (reason[length] & 0xc0) == 0x80; back++)
+        length--;
+    *(char *)mempcpy(to->text, reason, length) = '\0';
+    to->number = number;
+}
+
+gpupool_status gpupool_producer_abort(gpupool_producer *producer, const char *reason)
+{
+    struct party *party = (struct party *)producer;
+
+    int rc = party_check(party, reason, __func__);
+    if (rc != 0 || producer->has_aborted)
+        return rc;
+    rc = producer->has_finished ? party_failure(party) : wait_for(producer, try_abort, NULL, -1);
+    if (rc != 0)
+        return rc;
+
+    uint32_t number = atomic_fetch_add(&party->hub->aborts_begun, 1) + 1;
+    struct hub_reason *place = party_reason(party, number);
+    if (place && !shared_back((char *)place, sizeof(*place)))
+        return error_errno(thread_error(), "cannot get memory for the reason of an abort");
+    if (place)
+        write_reason(place, number, reason);
+    producer->has_aborted = true;
+    atomic_store(&producer->cells.board.head->aborted, 1);
+    atomic_store(&party->hub->last_abort, number);
+    party_fail(party, GPUPOOL_E_CLOSED);
+    hub_wake(party->hub, party->bell);
     return GPUPOOL_OK;
 }
 

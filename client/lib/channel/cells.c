@@ -1,8 +1,7 @@
 #include "client/lib/channel/cells.h"
 
-#include <sys/mman.h>
-
 #include "client/lib/channel/pin.h"
+#include "proto/channel_record.h"
 
 static int map_node(struct cells *cells, struct party *party, const struct call *call, bool read_only,
                     struct error *err)
@@ -38,16 +37,14 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
     if (!wire || !wire->memory || !wire->memory->node ||
         !cells_fit(wire->cell_size, wire->cells, wire->memory->node->size))
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a producer's cells makes no sense");
-    void *board = shared_map(call, wire->board_fd_index, board_size(wire->cells), err);
-    if (!board)
-        return error_with_status(err, err->status);
-    int rc = map_node(cells, party, call, read_only, err);
-    if (rc != 0) {
-        munmap(board, board_size(wire->cells));
+    int rc = shared_map(&cells->shared, call, wire->board_fd_index, board_size(wire->cells),
+                        board_annex_size(wire->cells), err);
+    if (rc == 0)
+        rc = map_node(cells, party, call, read_only, err);
+    if (rc != 0)
         return rc;
-    }
 
-    cells->board = board_at(board, wire->cells, wire->queue);
+    cells->board = board_at(cells->shared.base, wire->cells, wire->queue);
     cells->board.data = cells->gpu ? NULL : cells->layout.base;
     cells->board.stride = cells->layout.stride;
     if (cells->gpu || party->pinning)
@@ -58,10 +55,9 @@ int cells_map(struct cells *cells, struct party *party, const struct call *call,
 
 void cells_unmap(struct cells *cells, struct party *party)
 {
-    if (cells->board.head) {
+    if (cells->board.head)
         channels_remove_cells(party->pool, &cells->layout);
-        munmap(cells->board.head, board_size(cells->board.n_cells));
-    }
+    shared_unmap(&cells->shared);
     if (cells->pinned)
         pin_put(cells->layout.base);
     if (cells->layout.mapping)

@@ -7,6 +7,7 @@
 /* All zero is none. */
 struct cells {
     struct board board;
+    struct shared shared; /* the board and its annex */
     struct cell_layout layout;
     uint64_t producer;
     struct gpu *gpu; /* NULL on the host */

@@ -28,7 +28,17 @@ static void close_party(struct party *party)
     consumer_close(consumer_of(party), true);
 }
 
-static const struct party_type consumer_type = {.close = close_party, .tend = sources_tend};
+static const struct cells *cells_of(struct party *party, const gpupool_cell *cell)
+{
+    gpupool_consumer *consumer = consumer_of(party);
+    _Atomic uint64_t *receipt = consumer_find_receipt(consumer, cell);
+
+    if (!receipt || atomic_load(receipt) != cell->reserved[CELL_RECEIPT])
+        return NULL;
+    return &consumer->ports[cell->reserved[CELL_PORT]].source->cells;
+}
+
+static const struct party_type consumer_type = {.close = close_party, .cells_of = cells_of, .tend = sources_tend};
 
 static gpupool_consumer *consumer_new(const gpupool_channel_options *options)
 {
@@ -57,6 +67,7 @@ static int join(gpupool_consumer *consumer, struct terms *terms, struct error *e
     if (rc != 0)
         return rc;
     call_end(&call);
+    consumer->abort_at_join = atomic_load(&consumer->party.hub->consumers[consumer->party.port].abort_at_join);
     channels_add_party(&consumer->party);
     rc = sources_attach(consumer, err);
     return rc == GPUPOOL_E_NO_DAEMON ? 0 : rc; /* the background thread goes on when it is back */

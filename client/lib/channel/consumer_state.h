@@ -15,6 +15,7 @@ struct source {
     uint64_t hold;
     _Atomic uint64_t n_taken, n_returned; /* it stays mapped until they are equal */
     struct source *next_retired;
+    uint64_t drain_end; /* after an abort: the first sequence number that is not received any more */
 };
 
 struct producer_port {
@@ -41,6 +42,8 @@ struct gpupool_consumer {
     uint64_t n_received, n_skipped;
     int poll_fd;
     bool at_end, done; /* its bits in the hub */
+    uint32_t abort_at_join;
+    bool is_aborted; /* it only drains now */
 
     atomic_bool has_dropped; /* a cell, and the background thread is to tell the daemon */
 
@@ -53,9 +56,22 @@ struct gpupool_consumer {
     atomic_bool leaving;  /* set before a stop or a close takes the lock: ends those requests */
     bool stopped, closing;
     struct producer_port ports[GPUPOOL_MAX_PRODUCERS];
+
+    bool has_reason; /* a receive has given GPUPOOL_E_ABORTED */
+    char reason[GPUPOOL_MAX_REASON + 1];
 };
 
 static inline gpupool_consumer *consumer_of(struct party *party)
 {
     return (gpupool_consumer *)party;
+}
+
+/* Where the cell's receipt is kept, whether or not it is still there. NULL if the cell was never this consumer's. */
+static inline _Atomic uint64_t *consumer_find_receipt(gpupool_consumer *consumer, const gpupool_cell *cell)
+{
+    if (cell->reserved[CELL_PARTY] != (uintptr_t)consumer || cell->reserved[CELL_PORT] >= GPUPOOL_MAX_PRODUCERS ||
+        cell->index >= GPUPOOL_MAX_CELLS || cell->reserved[CELL_RECEIPT] == 0)
+        return NULL;
+    _Atomic uint64_t *receipts = atomic_load(&consumer->ports[cell->reserved[CELL_PORT]].receipts);
+    return receipts ? &receipts[cell->index] : NULL;
 }

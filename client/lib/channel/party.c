@@ -1,19 +1,12 @@
 #include "client/lib/channel/party.h"
 
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "client/lib/fence/barrier.h"
 #include "client/lib/session/fork.h"
 #include "client/lib/session/name.h"
 #include "client/lib/session/options.h"
-
-enum {
-    DEFAULT_SPIN_US = 20
-};
 
 int channel_name_to_wire(const char *given, Wire__ChannelName *out, struct error *err)
 {
@@ -80,37 +73,13 @@ void channel_post(gpupool *pool, Wire__ChannelRequest *request)
 
 /* ---- Joining and leaving ---- */
 
-void *shared_map(const struct call *call, unsigned fd_index, size_t size, struct error *err)
-{
-    int fd = fd_index < call->n_reply_fds ? call->reply_fds[fd_index] : -1;
-    int seals = fcntl(fd, F_GET_SEALS);
-    struct stat file;
-
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0 || (size_t)file.st_size < size) {
-        error_set(err, GPUPOOL_E_PROTOCOL, "the daemon sent a channel's queues unsealed, too small, or not at all");
-        return NULL;
-    }
-    fork_defer();
-    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
-    bool mapped = base != MAP_FAILED && madvise(base, size, MADV_DONTFORK) == 0;
-    if (!mapped)
-        error_errno(err, "cannot map a channel's queues");
-    if (!mapped && base != MAP_FAILED)
-        munmap(base, size);
-    fork_allow();
-    return mapped ? base : NULL;
-}
-
 int party_init(struct party *party, const struct party_type *type, gpupool *pool, const struct terms *terms,
                struct error *err)
 {
-    int spin_us = terms->options.spin_us ? terms->options.spin_us : DEFAULT_SPIN_US;
-
     party->pool = pool;
     party->type = type;
     party->bell = -1;
-    party->polling.ns = spin_us < 0 ? 0 : (uint64_t)spin_us * 1000;
-    party->polling.adaptive = terms->options.spin_us == 0;
+    party->polling = polling_new(terms->options.spin_us);
     party->references = 1;
     party->tend_at = NEVER;
     snprintf(party->name, sizeof(party->name), "%s", terms->name.name);
@@ -128,9 +97,10 @@ static int take_port(struct party *party, struct call *call, unsigned n_ports, s
 
     if (!joined || joined->seat >= n_ports || joined->bell_fd_index >= call->n_reply_fds)
         return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's description of a channel makes no sense");
-    party->hub = shared_map(call, joined->hub_fd_index, sizeof(*party->hub), err);
-    if (!party->hub)
-        return error_with_status(err, err->status);
+    int rc = shared_map(&party->shared, call, joined->hub_fd_index, sizeof(struct hub), sizeof(struct hub_annex), err);
+    if (rc != 0)
+        return rc;
+    party->hub = party->shared.base;
     party->port = joined->seat;
     party->bell = call->reply_fds[joined->bell_fd_index];
     call->reply_fds[joined->bell_fd_index] = -1;
@@ -167,8 +137,7 @@ unsigned party_quiesce(struct party *party)
 
 void party_leave(struct party *party, unsigned flags)
 {
-    if (party->hub)
-        munmap(party->hub, sizeof(*party->hub));
+    shared_unmap(&party->shared);
     fd_close(party->bell);
     if (party->hold)
         rpc_release(party->pool, party->hold, flags);

@@ -1,25 +1,22 @@
 /* What producers and consumers have in common: a port at a channel's hub, and a place in their context. */
 #pragma once
 
+#include "client/lib/channel/polling.h"
+#include "client/lib/channel/shared.h"
 #include "client/lib/fence/order.h"
-#include "client/lib/session/rpc.h"
 #include "proto/channel_hub.h"
 
 struct party;
 
+struct cells;
+
 struct party_type {
     void (*close)(struct party *party);
+    /* The cells that this one is among, if the user has it from this party; else NULL. */
+    const struct cells *(*cells_of)(struct party *party, const gpupool_cell *cell);
     /* On the background thread, after news from the daemon. Returns when it next wants to be called, or NEVER. May be
      * NULL. */
     uint64_t (*tend)(struct party *party);
-};
-
-/* How long a wait polls. By default it stops polling while that does not pay, as on a core shared with the peer. */
-struct polling {
-    uint64_t ns;
-    bool adaptive;
-    unsigned failures; /* in a row */
-    unsigned skips;    /* waits that go straight to sleep before the next try */
 };
 
 /* The first member of a producer or a consumer, whose memory goes with the last reference. */
@@ -30,10 +27,12 @@ struct party {
     unsigned port;
     _Atomic int failure; /* a status that every further acquire or receive gives: see party_failure() */
     struct polling polling;
+    uint32_t wait_flags; /* see GPUPOOL_WAIT_CONTINUED */
 
     const struct party_type *type;
-    uint64_t hold;       /* 0 until it has joined */
-    uint64_t generation; /* of the connection that made the hold */
+    struct shared shared; /* the hub and its annex */
+    uint64_t hold;        /* 0 until it has joined */
+    uint64_t generation;  /* of the connection that made the hold */
     char name[PROTOCOL_MAX_TEXT + 1];
     struct gpu *pinning;    /* through which host cells are page-locked, or NULL */
     atomic_bool uses_gpu;   /* this process may have GPU work that uses the cells */
@@ -51,6 +50,7 @@ enum {
     CELL_PARTY = 1, /* the first is `deliveries` */
     CELL_RECEIPT,
     CELL_PORT,
+    CELL_RECORD, /* see record_word() */
 };
 
 /* A request's terms, with what they point to. */
@@ -89,9 +89,6 @@ void party_leave(struct party *party, unsigned flags);
 
 void party_unref(struct party *party);
 
-/* NULL if the descriptor is not such memory, with *err set. A forked child does not inherit it. */
-void *shared_map(const struct call *call, unsigned fd_index, size_t size, struct error *err);
-
 /* The order of an asynchronous call for a cell on `cell_gpu`, or on the host. It may have no stream to wait for. */
 int party_order(struct party *party, struct gpu *cell_gpu, gpupool_stream stream, struct order *out, struct error *err);
 
@@ -107,6 +104,14 @@ int party_failure(const struct party *party);
 
 /* Both of those, for queues that make no sense. */
 int party_damaged(struct party *party);
+
+/* Where the reason of the abort with this number goes. NULL if the hub has no annex. */
+static inline struct hub_reason *party_reason(const struct party *party, uint32_t number)
+{
+    struct hub_annex *annex = (struct hub_annex *)party->shared.annex;
+
+    return annex ? &annex->reasons[number % ARRAY_SIZE(annex->reasons)] : NULL;
+}
 
 /* What every call checks first. `party` may be NULL. */
 static inline int party_check(const struct party *party, const void *argument, const char *call)

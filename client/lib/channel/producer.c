@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "client/lib/channel/watcher.h"
 #include "common/text.h"
 
 static void close_party(struct party *party)
@@ -10,7 +11,12 @@ static void close_party(struct party *party)
     gpupool_producer_close(producer_of(party));
 }
 
-static const struct party_type producer_type = {.close = close_party};
+static const struct cells *cells_of(struct party *party, const gpupool_cell *cell)
+{
+    return producer_has_lent(producer_of(party), cell) ? &producer_of(party)->cells : NULL;
+}
+
+const struct party_type producer_type = {.close = close_party, .cells_of = cells_of};
 
 static int check_geometry(size_t cell_size, unsigned cells, const gpupool_channel_options *options, struct error *err)
 {
@@ -118,12 +124,23 @@ gpupool_status gpupool_producer_cell(gpupool_producer *producer, unsigned index,
     return GPUPOOL_OK;
 }
 
+gpupool_status gpupool_producer_fd(gpupool_producer *producer, int *out)
+{
+    int rc = party_check((struct party *)producer, out, __func__);
+    if (rc == 0 && !producer->watcher)
+        rc = watcher_start(&producer->watcher, &producer->party, &producer->cells.board, thread_error());
+    if (rc == 0)
+        *out = watcher_fd(producer->watcher);
+    return rc;
+}
+
 void gpupool_producer_close(gpupool_producer *producer)
 {
     if (!producer || producer->party.pool->forked)
         return;
 
     channels_remove_party(&producer->party);
+    watcher_stop(producer->watcher);
     unsigned flags = party_quiesce(&producer->party);
     cells_unmap(&producer->cells, &producer->party);
     free(producer->drops.sequences);

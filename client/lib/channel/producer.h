@@ -10,8 +10,9 @@ struct own_cell {
     uint64_t sequence; /* of its last send */
     struct list link;  /* in `unused` or `sent` */
     struct list outbox_link;
-    bool reported; /* its last send is among the producer's drops */
-    bool ready;    /* under the callback lock: in the outbox, and its stream's work has finished */
+    uint32_t backed; /* bytes of its part of the annex */
+    bool reported;   /* its last send is among the producer's drops */
+    bool ready;      /* under the callback lock: in the outbox, and its stream's work has finished */
 };
 
 /* The sequence numbers of the cells that a queue has dropped. */
@@ -38,6 +39,8 @@ struct gpupool_producer {
     _Atomic uint64_t n_published;
 
     struct drops drops;
+    bool has_finished, has_aborted;
+    struct watcher *watcher; /* NULL until the user asks for a descriptor */
 
     struct own_cell own[];
 };
@@ -52,6 +55,14 @@ static inline unsigned own_index(const struct own_cell *cell)
     return (unsigned)(cell - cell->producer->own);
 }
 
+extern const struct party_type producer_type;
+
+static inline bool producer_has_lent(const gpupool_producer *producer, const gpupool_cell *cell)
+{
+    return cell->reserved[CELL_PARTY] == (uintptr_t)producer && cell->index < producer->cells.board.n_cells &&
+           cell->reserved[CELL_RECEIPT] == producer->own[cell->index].receipt;
+}
+
 /* Checks the arguments of a call that is given an acquired cell. */
 static inline int producer_find_loan(gpupool_producer *producer, const gpupool_cell *cell, const char *call,
                                      struct own_cell **out)
@@ -59,8 +70,7 @@ static inline int producer_find_loan(gpupool_producer *producer, const gpupool_c
     int rc = party_check((struct party *)producer, cell, call);
     if (rc != 0)
         return rc;
-    if (cell->reserved[CELL_PARTY] != (uintptr_t)producer || cell->index >= producer->cells.board.n_cells ||
-        cell->reserved[CELL_RECEIPT] != producer->own[cell->index].receipt)
+    if (!producer_has_lent(producer, cell))
         return error_set(thread_error(), GPUPOOL_E_INVALID,
                          "%s() was given a cell that was not acquired from this producer, or that has been sent or "
                          "discarded since",

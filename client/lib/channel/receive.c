@@ -1,7 +1,9 @@
-/* Receiving: from which producer, when the stream has ended, and the descriptor to wait on. */
+/* Receiving: from which producer, and the descriptor to wait on. */
+#include <gpupool/binding.h>
 #include <string.h>
 #include <sys/epoll.h>
 
+#include "client/lib/channel/ending.h"
 #include "client/lib/channel/sources.h"
 #include "client/lib/channel/waiting.h"
 #include "client/lib/fence/barrier.h"
@@ -100,6 +102,7 @@ static int take_from(gpupool_consumer *consumer, unsigned port, gpupool_cell *ou
     out->reserved[CELL_PARTY] = (uintptr_t)consumer;
     out->reserved[CELL_RECEIPT] = receipt;
     out->reserved[CELL_PORT] = port;
+    out->reserved[CELL_RECORD] = board_record(&source->cells.board, taken.index);
     return 0;
 }
 
@@ -130,67 +133,24 @@ static bool boards_are_sound(const gpupool_consumer *consumer, uint64_t readable
     return true;
 }
 
-/* A finish shows on the producer's board, so a stream can end while the daemon is away. */
-static bool all_have_finished(const gpupool_consumer *consumer, uint64_t readable)
-{
-    const struct roster *roster = &consumer->roster;
-
-    if (roster->vacancies > 0 || (roster->joined & ~readable) ||
-        roster->finished + (uint64_t)__builtin_popcountll(roster->joined) < consumer->min_producers)
-        return false;
-    for_each_port(port, roster->joined)
-        if (atomic_load(&consumer->ports[port].source->cells.board.head->stage) != BOARD_FINISHED)
-            return false;
-    return true;
-}
-
 /*
- * For when the producers have finished and there is nothing to take: whether a queue may yet have a cell for us,
- * because another consumer holds one. If we hold cells ourselves, we do not wait for those who have come to the end as
- * well, since they would be waiting for us.
+ * The end is looked for first: a producer sends its last cell before it finishes or aborts. `abort` is the hub's last,
+ * from before the roster was read.
  */
-static bool may_get_more(gpupool_consumer *consumer, uint64_t readable)
+static int scan(gpupool_consumer *consumer, bool thorough, uint32_t abort, gpupool_cell *out)
 {
-    struct hub *hub = consumer->party.hub;
-    uint32_t self = (uint32_t)port_bit(consumer->party.port), holders = 0;
-    struct board_census census;
-
-    for_each_port(port, readable) {
-        const struct board *board = &consumer->ports[port].source->cells.board;
-
-        if (!board->queue)
-            return false;
-        /* The bit goes up before we look at the cells, and a peer looks at it after a release. */
-        if (!consumer->at_end) {
-            consumer->at_end = true;
-            atomic_fetch_or(&hub->at_end, self);
-            hub_wake(hub, consumer->party.bell);
-        }
-        board_count(board, &census);
-        if (census.waiting > 0)
-            return true;
-        holders |= census.holders;
-    }
-    return (holders & ~(self | atomic_load(&hub->done) | (holders & self ? atomic_load(&hub->at_end) : 0))) != 0;
-}
-
-/* The end is looked for first: a producer sends its last cell before it finishes. */
-static int scan(gpupool_consumer *consumer, bool thorough, gpupool_cell *out)
-{
-    bool ended = thorough && knows_every_producer(consumer);
+    bool may_end = (thorough || abort != consumer->abort_at_join) && knows_every_producer(consumer);
     uint64_t scans = atomic_fetch_add(&consumer->scans, 1);
     uint64_t readable = atomic_load(&consumer->readable);
 
-    ended = ended && all_have_finished(consumer, readable);
-    int rc = thorough && !boards_are_sound(consumer, readable) ? party_damaged(&consumer->party)
-                                                               : take_from_any(consumer, readable, out);
-    ended = ended && rc == NOT_YET && !may_get_more(consumer, readable);
+    bool is_sound = !may_end || abort == 0 || ending_note_abort(consumer, readable, abort);
+    bool ended = thorough && may_end && (consumer->is_aborted || ending_all_have_finished(consumer, readable));
+    int rc = !is_sound || (thorough && !boards_are_sound(consumer, readable))
+                 ? party_damaged(&consumer->party)
+                 : take_from_any(consumer, consumer->is_aborted ? ending_to_drain(consumer, readable) : readable, out);
+    ended = ended && rc == NOT_YET && !ending_may_get_more(consumer, readable);
     atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
-
-    if (ended && roster_is_current(consumer))
-        return error_set(thread_error(), GPUPOOL_E_CLOSED, "the stream on channel '%s' has ended",
-                         consumer->party.name);
-    return rc;
+    return ended && roster_is_current(consumer) ? ending_report(consumer) : rc;
 }
 
 /* ---- Receiving ---- */
@@ -208,23 +168,38 @@ static int check_room(const gpupool_consumer *consumer)
                      consumer->max_held, consumer->party.name);
 }
 
+/* Whether the next attempt could wait for the daemon or a GPU. */
+static bool has_slow_work(const gpupool_consumer *consumer, bool thorough)
+{
+    return atomic_load_explicit(&consumer->retired, memory_order_relaxed) || !roster_is_current(consumer) ||
+           (thorough && !knows_every_producer(consumer));
+}
+
+static int do_slow_work(gpupool_consumer *consumer, bool thorough)
+{
+    if (consumer->party.wait_flags & GPUPOOL_WAIT_LOCAL)
+        return error_set(thread_error(), GPUPOOL_E_INTERRUPTED, "this receive would wait for the daemon or a GPU");
+    if (atomic_load_explicit(&consumer->retired, memory_order_relaxed) && barrier_check_capture(thread_error()) == 0)
+        sources_end_retired(consumer);
+    if (!roster_is_current(consumer))
+        return read_roster(consumer);
+    return thorough ? meet_producers(consumer) : 0;
+}
+
 static int try_receive(struct party *party, void *out, bool thorough)
 {
     gpupool_consumer *consumer = consumer_of(party);
     int failure = atomic_load_explicit(&party->failure, memory_order_relaxed);
+    uint32_t abort = atomic_load(&party->hub->last_abort);
 
-    if (atomic_load_explicit(&consumer->retired, memory_order_relaxed) && barrier_check_capture(thread_error()) == 0)
-        sources_end_retired(consumer);
+    int rc = has_slow_work(consumer, thorough) ? do_slow_work(consumer, thorough) : 0;
     /* What was sent on a channel that the daemon has forgotten is still delivered. */
     if (failure && failure != GPUPOOL_E_NOT_FOUND)
         return party_failure(party);
-    int rc = roster_is_current(consumer) ? 0 : read_roster(consumer);
-    if (rc == 0 && thorough)
-        rc = meet_producers(consumer);
     if (rc == 0 && consumer->max_held)
         rc = check_room(consumer);
     if (rc == 0)
-        rc = scan(consumer, thorough, out);
+        rc = scan(consumer, thorough, abort, out);
     return rc == NOT_YET && thorough && failure ? party_failure(party) : rc;
 }
 
@@ -278,12 +253,19 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
     rc = try_receive(party, out, false);
     if (rc != NOT_YET)
         return rc;
+    if (party_is_glancing(party, timeout_ms))
+        return GPUPOOL_E_TIMEOUT;
 
     struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)port_bit(party->port), .pauses = 1};
     rc = party_wait(party, &goal, timeout_ms);
     if (rc == NOT_YET && consumer->poll_fd >= 0)
         rc = try_before_polling(consumer, out);
     return rc == NOT_YET ? explain_timeout(consumer, timeout_ms) : rc;
+}
+
+void gpupool_consumer_set_waits(gpupool_consumer *consumer, uint32_t flags)
+{
+    consumer->party.wait_flags = flags;
 }
 
 gpupool_status gpupool_consumer_done(gpupool_consumer *consumer)

@@ -15,16 +15,13 @@ struct release {
 
 static bool take_receipt(gpupool_consumer *consumer, const gpupool_cell *cell, struct release *out)
 {
+    _Atomic uint64_t *kept = consumer_find_receipt(consumer, cell);
     uint64_t receipt = cell->reserved[CELL_RECEIPT];
 
-    if (cell->reserved[CELL_PARTY] != (uintptr_t)consumer || cell->reserved[CELL_PORT] >= GPUPOOL_MAX_PRODUCERS ||
-        cell->index >= GPUPOOL_MAX_CELLS || receipt == 0)
+    if (!kept || !atomic_compare_exchange_strong(kept, &receipt, RECEIPT_RELEASING))
         return false;
-    const struct producer_port *port = &consumer->ports[cell->reserved[CELL_PORT]];
-    _Atomic uint64_t *receipts = atomic_load(&port->receipts);
-    if (!receipts || !atomic_compare_exchange_strong(&receipts[cell->index], &receipt, RECEIPT_RELEASING))
-        return false;
-    *out = (struct release){consumer, port->source, &receipts[cell->index], cell->sequence, cell->index};
+    *out = (struct release){consumer, consumer->ports[cell->reserved[CELL_PORT]].source, kept, cell->sequence,
+                            cell->index};
     return true;
 }
 

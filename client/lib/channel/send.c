@@ -84,6 +84,7 @@ static void prepare_next(gpupool_producer *producer)
 static void send_cell(gpupool_producer *producer, struct own_cell *own, gpupool_cell *cell, bool ready)
 {
     board_describe(&producer->cells.board, cell->index, cell->size, cell->meta);
+    board_set_record(&producer->cells.board, cell->index, cell->reserved[CELL_RECORD]);
     own->receipt = 0;
     own->sequence = cell->sequence = producer->n_sent++;
     list_append(&producer->sent, &own->link);

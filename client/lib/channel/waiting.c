@@ -1,9 +1,7 @@
 #include "client/lib/channel/waiting.h"
 
 enum {
-    PAUSES_PER_ROUND = 64, /* of polling, which ends with a thorough attempt and a look at the clock */
-    FAILURES_FORGIVEN = 4,
-    MAX_DOUBLINGS = 8, /* of the number of waits between tries at polling */
+    PAUSES_PER_ROUND = 64 /* of polling, which ends with a thorough attempt and a look at the clock */
 };
 
 static inline void cpu_relax(void)
@@ -15,22 +13,8 @@ static inline void cpu_relax(void)
 #endif
 }
 
-static bool should_poll(struct polling *polling)
-{
-    if (polling->skips == 0)
-        return polling->ns > 0;
-    polling->skips--;
-    return false;
-}
-
-static void note_polling(struct polling *polling, bool paid)
-{
-    polling->failures = paid ? 0 : (unsigned)min_u64(polling->failures + 1, FAILURES_FORGIVEN + MAX_DOUBLINGS);
-    if (polling->adaptive && polling->failures > FAILURES_FORGIVEN)
-        polling->skips = 1U << (polling->failures - FAILURES_FORGIVEN);
-}
-
-static int poll_until(struct party *party, const struct goal *goal, uint64_t end)
+/* *now follows the clock from round to round. */
+static int poll_until(struct party *party, const struct goal *goal, uint64_t end, uint64_t *now)
 {
     do {
         for (unsigned paused = 0; paused < PAUSES_PER_ROUND;) {
@@ -42,7 +26,7 @@ static int poll_until(struct party *party, const struct goal *goal, uint64_t end
         }
         if (wait_is_interrupted(party->pool, thread_error()))
             return GPUPOOL_E_INTERRUPTED;
-    } while (now_ns() < end);
+    } while ((*now = now_ns()) < end);
     return NOT_YET;
 }
 
@@ -86,11 +70,17 @@ int party_wait(struct party *party, const struct goal *goal, int timeout_ms)
         if (wait_is_interrupted(party->pool, thread_error()))
             return GPUPOOL_E_INTERRUPTED;
     }
-    if (should_poll(&party->polling)) {
-        int rc = poll_until(party, goal, min_u64(now + party->polling.ns, deadline));
-        note_polling(&party->polling, rc != NOT_YET);
+    struct polling *polling = &party->polling;
+    if (!(party->wait_flags & GPUPOOL_WAIT_CONTINUED))
+        polling_begin(polling, now);
+    if (now < polling->until) {
+        int rc = poll_until(party, goal, min_u64(polling->until, deadline), &now);
+        polling_note_poll(polling, now, rc != NOT_YET);
         if (rc != NOT_YET)
             return rc;
     }
-    return sleep_until(party, goal, deadline);
+    int rc = sleep_until(party, goal, deadline);
+    if (polling->until == 0 && polling->adaptive)
+        polling_note_gap(polling, now_ns());
+    return rc;
 }

@@ -1,6 +1,8 @@
 /* How a party waits: it polls for a moment, and then sleeps on a flag in shared memory, which its peers clear. */
 #pragma once
 
+#include <gpupool/binding.h>
+
 #include "client/lib/channel/party.h"
 
 enum {
@@ -18,3 +20,8 @@ struct goal {
 
 /* Returns what an attempt did, GPUPOOL_E_INTERRUPTED, or NOT_YET once the time is up and a thorough one has failed. */
 int party_wait(struct party *party, const struct goal *goal, int timeout_ms);
+
+static inline bool party_is_glancing(const struct party *party, int timeout_ms)
+{
+    return timeout_ms == 0 && (party->wait_flags & GPUPOOL_WAIT_GLANCE);
+}

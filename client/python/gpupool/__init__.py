@@ -20,6 +20,7 @@ from gpupool._core import version as __version__
 from gpupool._daemon import LocalDaemon, local_daemon
 from gpupool._draft import BundleOptions, Draft
 from gpupool._errors import (
+    AbortedError,
     AsleepError,
     ClosedError,
     DeniedError,
@@ -42,6 +43,7 @@ from gpupool._errors import (
 from gpupool._residence import Resident
 
 __all__ = [
+    "AbortedError",
     "Array",
     "AsleepError",
     "Block",

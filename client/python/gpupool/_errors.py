@@ -73,6 +73,13 @@ class AsleepError(Error):
     """The bundle is asleep. Use it inside a resident() block."""
 
 
+class AbortedError(Error):
+    """A producer has ended the stream with Producer.abort(), and all that was sent before has been received."""
+
+    #: What the producer gave.
+    reason = ""
+
+
 _BY_STATUS: dict[int, type[Error]] = {
     1: InvalidError,
     2: NoDaemonError,
@@ -91,6 +98,7 @@ _BY_STATUS: dict[int, type[Error]] = {
     15: ProtocolError,
     16: SystemCallError,
     17: AsleepError,
+    18: AbortedError,
 }
 
 
