@@ -162,6 +162,9 @@ PyObject *text_from(const char *text);
 /* For memory on a GPU, waits for all of this process's GPU work. Host memory needs no wait. */
 int device_finish(gpupool *pool, int device);
 
+/* The same with the GIL, which it lets go of meanwhile. Returns 0, or -1 with an exception. */
+int device_await(gpupool *pool, int device);
+
 /* Not with the GIL. A stream that the driver does not know is not being captured. */
 bool stream_is_capturing(int device, gpupool_stream stream);
 

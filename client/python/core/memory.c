@@ -10,6 +10,15 @@ int device_finish(gpupool *pool, int device)
     return device == GPUPOOL_HOST ? GPUPOOL_OK : (int)gpupool_synchronize(pool);
 }
 
+int device_await(gpupool *pool, int device)
+{
+    int failed = 0;
+
+    if (device != GPUPOOL_HOST)
+        BLOCKING(failed, NULL, device_finish(pool, device));
+    return failed ? -1 : 0;
+}
+
 /* A view may have been used on any stream. The library itself puts off the wait for that. */
 static void free_allocation(struct handle *handle)
 {
@@ -210,13 +219,12 @@ static PyObject *core_copy(PyObject *module, PyObject *args)
 static PyObject *core_finish_device(PyObject *module, PyObject *args)
 {
     struct handle *handle;
-    int device, failed;
+    int device;
 
     (void)module;
     if (!PyArg_ParseTuple(args, "O!i", handle_type, &handle, &device))
         return NULL;
-    BLOCKING(failed, NULL, device_finish(handle->pool, device));
-    return none_unless(failed);
+    return none_unless(device_await(handle->pool, device));
 }
 
 static PyObject *core_follow_default_stream(PyObject *module, PyObject *args)
