@@ -48,6 +48,9 @@ struct handle {
      */
     void (*end_without_waiting)(struct handle *it);
 
+    /* Optional, for one that has used no GPU: ends it with the GIL and returns true, unless that would have to wait. */
+    bool (*end_at_once)(struct handle *it);
+
     atomic_bool uses_gpu; /* this or one of its children ever has; see handle_uses_gpu() */
     int device;           /* of its memory; a consumer's is that of its latest cell */
     size_t bytes;         /* of that memory */
@@ -90,6 +93,9 @@ void handle_locate(struct handle *handle, int device, size_t bytes);
 /* For calls that need the object to themselves. Not with the GIL. Does nothing in a forked child. */
 void handle_lock(struct handle *handle);
 void handle_unlock(struct handle *handle);
+
+/* May be called with the GIL. False in a forked child. */
+bool handle_try_lock(struct handle *handle);
 
 /* Converters for "O&". */
 int as_context(PyObject *object, struct handle **out);
@@ -173,4 +179,3 @@ bool stream_is_capturing(int device, gpupool_stream stream);
 extern PyMethodDef blocking_functions[], context_functions[], memory_functions[], bundle_functions[],
     mapping_functions[], channel_functions[], export_functions[], hook_functions[], deferred_functions[],
     residence_functions[], modules_functions[];
-extern PyType_Spec exporter_spec;

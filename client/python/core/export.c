@@ -1,5 +1,5 @@
 /* Handing memory to other libraries: DLPack and the buffer protocol. Every export holds the memory's owner. */
-#include "client/python/core/core.h"
+#include "client/python/core/array.h"
 
 /* The binary layout of DLPack 1.1. */
 struct dl_tensor {
@@ -39,7 +39,8 @@ struct loan {
         struct dl_versioned versioned;
     };
     PyObject *owner;
-    int64_t shape[GPUPOOL_MAX_DIMS], strides[GPUPOOL_MAX_DIMS];
+    int ndim;
+    uint64_t shape[GPUPOOL_MAX_DIMS], strides[GPUPOOL_MAX_DIMS];
 };
 
 _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "DLPack and the buffer protocol share the shape");
@@ -47,26 +48,19 @@ _Static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "DLPack and the buffer pro
 /* Row-major, with strides in multiples of `unit`. */
 static struct loan *loan_new(PyObject *owner, PyObject *shape, Py_ssize_t unit)
 {
-    Py_ssize_t ndim = PyTuple_Size(shape);
-    if (ndim > GPUPOOL_MAX_DIMS) {
-        PyErr_SetString(PyExc_BufferError, "too many dimensions");
-        return NULL;
-    }
-    struct loan *loan = calloc(1, sizeof(*loan));
-    if (!loan) {
-        PyErr_NoMemory();
+    struct loan *loan = malloc(sizeof(*loan));
+    if (!loan)
+        return (struct loan *)PyErr_NoMemory();
+    loan->ndim = shape_read(shape, loan->shape);
+    if (loan->ndim < 0) {
+        free(loan);
         return NULL;
     }
 
     uint64_t stride = (uint64_t)unit;
-    for (Py_ssize_t i = ndim - 1; i >= 0; i--) {
-        loan->shape[i] = PyLong_AsLongLong(PyTuple_GetItem(shape, i));
-        loan->strides[i] = (int64_t)stride;
-        stride *= loan->shape[i] > 0 ? (uint64_t)loan->shape[i] : 1;
-    }
-    if (PyErr_Occurred()) {
-        free(loan);
-        return NULL;
+    for (int i = loan->ndim - 1; i >= 0; i--) {
+        loan->strides[i] = stride;
+        stride *= max_u64(loan->shape[i], 1);
     }
     loan->owner = Py_NewRef(owner);
     return loan;
@@ -102,25 +96,23 @@ static void delete_unused_capsule(PyObject *capsule)
         loan_free(PyCapsule_GetPointer(capsule, name));
 }
 
-static PyObject *core_dlpack(PyObject *module, PyObject *args)
+/* `tensor` has its data, and its type. */
+static PyObject *capsule_new(PyObject *owner, struct dl_tensor tensor, int device, PyObject *shape, bool versioned,
+                             int flags)
 {
-    struct dl_tensor tensor = {.lanes = 1};
-    int device, versioned, flags;
-    PyObject *owner, *shape;
-
-    (void)module;
-    if (!PyArg_ParseTuple(args, "OO&ibbO!pi", &owner, as_pointer, &tensor.data, &device, &tensor.type_code,
-                          &tensor.bits, &PyTuple_Type, &shape, &versioned, &flags))
-        return NULL;
     struct loan *loan = loan_new(owner, shape, 1);
     if (!loan)
         return NULL;
 
+    for (int i = 0; i < loan->ndim; i++)
+        if (loan->shape[i] == 0)
+            tensor.data = NULL;
+    tensor.lanes = 1;
     tensor.device_type = device == GPUPOOL_HOST ? DL_CPU : DL_CUDA;
     tensor.device_id = device == GPUPOOL_HOST ? 0 : device;
-    tensor.ndim = (int32_t)PyTuple_Size(shape);
-    tensor.shape = loan->shape;
-    tensor.strides = loan->strides;
+    tensor.ndim = loan->ndim;
+    tensor.shape = (int64_t *)loan->shape;
+    tensor.strides = (int64_t *)loan->strides;
     if (versioned)
         loan->versioned = (struct dl_versioned){1, 1, loan, delete_versioned, (uint64_t)flags, tensor};
     else
@@ -132,31 +124,82 @@ static PyObject *core_dlpack(PyObject *module, PyObject *args)
     return capsule;
 }
 
-/* The description holds the owner, and the format's characters. */
-static int fill_buffer(Py_buffer *view, PyObject *description, int flags)
+PyObject *export_capsule(const struct array *array, PyObject *owner)
 {
-    PyObject *owner, *shape;
-    const char *format;
+    struct dl_tensor tensor = {.data = array_data(array),
+                               .type_code = (uint8_t)dtype_number(array->dtype, DTYPE_DLPACK),
+                               .bits = (uint8_t)dtype_number(array->dtype, DTYPE_BITS)};
 
-    if (!PyArg_ParseTuple(description, "OO&nnsO!p", &owner, as_pointer, &view->buf, &view->len, &view->itemsize,
-                          &format, &PyTuple_Type, &shape, &view->readonly))
-        return -1;
-    if (view->readonly && (flags & PyBUF_WRITABLE)) {
+    return capsule_new(owner, tensor, GPUPOOL_HOST, array->shape, false, 0);
+}
+
+static PyObject *core_dlpack(PyObject *module, PyObject *args)
+{
+    struct dl_tensor tensor = {0};
+    int device, versioned, flags;
+    PyObject *owner, *shape;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "OO&ibbO!pi", &owner, as_pointer, &tensor.data, &device, &tensor.type_code,
+                          &tensor.bits, &PyTuple_Type, &shape, &versioned, &flags))
+        return NULL;
+    return capsule_new(owner, tensor, device, shape, versioned, flags);
+}
+
+/* ---- The buffer protocol ---- */
+
+/* For a type of whole bytes. Returns -1 with an exception. */
+static Py_ssize_t size_of(const struct array *array)
+{
+    uint64_t extents[GPUPOOL_MAX_DIMS], size = (uint64_t)dtype_number(array->dtype, DTYPE_BITS) / 8;
+
+    int ndim = shape_read(array->shape, extents);
+    for (int i = 0; i < ndim; i++)
+        size *= extents[i];
+    return ndim < 0 ? -1 : (Py_ssize_t)size;
+}
+
+static int check_request(struct array *array, const char *format, int flags)
+{
+    PyObject *name = PyTuple_GetItem(array->dtype, 0);
+
+    if (array->device != GPUPOOL_HOST)
+        PyErr_Format(PyExc_BufferError, "%R is not in host memory", &array->base);
+    else if (!format[0])
+        PyErr_Format(PyExc_BufferError, "the buffer protocol has no %U; use DLPack, or view('uint8')", name);
+    else if (array->readonly && (flags & PyBUF_WRITABLE))
         PyErr_SetString(PyExc_BufferError, "the memory is read-only");
-        return -1;
-    }
-    if ((flags & PyBUF_F_CONTIGUOUS) == PyBUF_F_CONTIGUOUS && PyTuple_Size(shape) > 1) {
+    else if ((flags & PyBUF_F_CONTIGUOUS) == PyBUF_F_CONTIGUOUS && PyTuple_Size(array->shape) > 1)
         PyErr_SetString(PyExc_BufferError, "the memory is in row-major order");
-        return -1;
-    }
-    struct loan *loan = loan_new(description, shape, view->itemsize);
+    else
+        return 0;
+    return -1;
+}
+
+/* Some users of a buffer release it at once and hold only the array, so that keeps its memory from now on. */
+int export_get_buffer(PyObject *self, Py_buffer *view, int flags)
+{
+    struct array *array = (struct array *)self;
+    PyObject *owner = array_owner(array);
+    const char *format = owner ? PyUnicode_AsUTF8AndSize(PyTuple_GetItem(array->dtype, DTYPE_FORMAT), NULL) : NULL;
+
+    view->obj = NULL;
+    view->itemsize = format ? dtype_number(array->dtype, DTYPE_BITS) / 8 : 0;
+    struct loan *loan =
+        format && check_request(array, format, flags) == 0 ? loan_new(owner, array->shape, view->itemsize) : NULL;
+    if (loan && !array->kept)
+        array->kept = Py_NewRef(owner);
+    Py_XDECREF(owner);
     if (!loan)
         return -1;
 
     bool shaped = (flags & PyBUF_ND) == PyBUF_ND;
-    view->buf = view->buf ? view->buf : loan; /* an empty array has no address, but a buffer needs one */
+    view->obj = Py_NewRef(self);
+    view->buf = array->address ? array_data(array) : loan; /* an empty array has no address, but a buffer needs one */
+    view->len = size_of(array);
+    view->readonly = array->readonly;
     view->format = flags & PyBUF_FORMAT ? (char *)format : NULL;
-    view->ndim = shaped ? (int)PyTuple_Size(shape) : 1;
+    view->ndim = shaped ? loan->ndim : 1;
     view->shape = shaped && view->ndim > 0 ? (Py_ssize_t *)loan->shape : NULL;
     view->strides = view->shape && (flags & PyBUF_STRIDES) == PyBUF_STRIDES ? (Py_ssize_t *)loan->strides : NULL;
     view->suboffsets = NULL;
@@ -164,27 +207,57 @@ static int fill_buffer(Py_buffer *view, PyObject *description, int flags)
     return 0;
 }
 
-static int get_buffer(PyObject *self, Py_buffer *view, int flags)
-{
-    PyObject *description = PyObject_CallMethod(self, "_describe_buffer", NULL);
-    int rc = description ? fill_buffer(view, description, flags) : -1;
-
-    view->obj = rc == 0 ? Py_NewRef(self) : NULL;
-    Py_XDECREF(description);
-    return rc;
-}
-
-static void release_buffer(PyObject *self, Py_buffer *view)
+void export_release_buffer(PyObject *self, Py_buffer *view)
 {
     (void)self;
     loan_free(view->internal);
 }
 
-static PyType_Slot slots[] = {{Py_bf_getbuffer, get_buffer}, {Py_bf_releasebuffer, release_buffer}, {0}};
+/* ---- The base of a NumPy view ---- */
 
-PyType_Spec exporter_spec = {.name = "gpupool._core.Exporter",
-                             .basicsize = sizeof(PyObject),
-                             .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-                             .slots = slots};
+struct bytes {
+    PyObject base;
+    PyObject *owner;
+    void *data;
+    Py_ssize_t size;
+    bool readonly;
+};
+
+PyTypeObject *bytes_type;
+
+PyObject *export_bytes(const struct array *array, PyObject *owner)
+{
+    Py_ssize_t size = size_of(array);
+    struct bytes *bytes = size < 0 ? NULL : PyObject_New(struct bytes, bytes_type);
+
+    if (bytes) {
+        bytes->owner = Py_NewRef(owner);
+        bytes->data = array->address ? array_data(array) : bytes;
+        bytes->size = size;
+        bytes->readonly = array->readonly;
+    }
+    return (PyObject *)bytes;
+}
+
+static int bytes_get_buffer(PyObject *self, Py_buffer *view, int flags)
+{
+    struct bytes *bytes = (struct bytes *)self;
+
+    return PyBuffer_FillInfo(view, self, bytes->data, bytes->size, bytes->readonly, flags);
+}
+
+static void bytes_dealloc(PyObject *self)
+{
+    Py_DECREF(((struct bytes *)self)->owner);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)bytes_type);
+}
+
+static PyType_Slot bytes_slots[] = {{Py_bf_getbuffer, bytes_get_buffer}, {Py_tp_dealloc, bytes_dealloc}, {0}};
+
+PyType_Spec bytes_spec = {.name = "gpupool._core.Bytes",
+                          .basicsize = sizeof(struct bytes),
+                          .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                          .slots = bytes_slots};
 
 PyMethodDef export_functions[] = {{"dlpack", core_dlpack, METH_VARARGS}, {0}};

@@ -54,6 +54,8 @@ static bool try_to_end(struct handle *handle)
     /* A forked child has its own copy of a private mapping. All else is the parent's to end. */
     if (!handle->object || (gpupool_is_forked(handle->pool) && handle->kind != HANDLE_MAPPING))
         return true;
+    if (handle->end_at_once && !handle->uses_gpu && handle->end_at_once(handle))
+        return true;
 
     PyThreadState *thread = PyEval_SaveThread();
     if (handle->end_without_waiting)
@@ -89,6 +91,11 @@ void handle_lock(struct handle *handle)
     pthread_mutex_lock(&handle->turnstile);
     pthread_mutex_lock(&handle->lock);
     pthread_mutex_unlock(&handle->turnstile);
+}
+
+bool handle_try_lock(struct handle *handle)
+{
+    return !gpupool_is_forked(handle->pool) && pthread_mutex_trylock(&handle->lock) == 0;
 }
 
 void handle_unlock(struct handle *handle)

@@ -1,26 +1,31 @@
-#include "client/python/core/core.h"
+#include "client/python/core/array.h"
+#include "client/python/core/channel.h"
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gpupool._core", .m_size = -1};
 
+static int add_type(PyObject *module, PyTypeObject **out, PyType_Spec *spec, PyTypeObject *base)
+{
+    *out = (PyTypeObject *)PyType_FromSpecWithBases(spec, (PyObject *)base);
+    return *out ? PyModule_AddType(module, *out) : -1;
+}
+
 static int fill_module(PyObject *module)
 {
-    PyMethodDef *const tables[] = {blocking_functions, context_functions,   memory_functions, bundle_functions,
-                                   mapping_functions,  channel_functions,   export_functions, hook_functions,
-                                   deferred_functions, residence_functions, modules_functions};
+    PyMethodDef *const tables[] = {blocking_functions, context_functions,   memory_functions,  bundle_functions,
+                                   mapping_functions,  channel_functions,   export_functions,  hook_functions,
+                                   deferred_functions, residence_functions, modules_functions, array_functions,
+                                   cell_functions,     return_functions,    record_functions};
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)
             return -1;
     if (deferred_start() < 0)
         return -1;
-    handle_type = (PyTypeObject *)PyType_FromSpec(&handle_spec);
-    if (!handle_type || PyModule_AddType(module, handle_type) < 0)
+    if (add_type(module, &handle_type, &handle_spec, NULL) < 0 ||
+        add_type(module, &bytes_type, &bytes_spec, NULL) < 0 || add_type(module, &array_type, &array_spec, NULL) < 0 ||
+        add_type(module, &cell_type, &cell_spec, array_type) < 0)
         return -1;
-
-    PyObject *exporter = PyType_FromSpec(&exporter_spec);
-    int rc = PyModule_AddObjectRef(module, "Exporter", exporter);
-    Py_XDECREF(exporter);
-    return rc < 0 ? rc : PyModule_AddStringConstant(module, "version", PACKAGE_VERSION);
+    return PyModule_AddStringConstant(module, "version", PACKAGE_VERSION);
 }
 
 PyMODINIT_FUNC PyInit__core(void); // NOLINT(readability-identifier-naming): Python chooses the name

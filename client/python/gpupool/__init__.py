@@ -13,7 +13,7 @@ from gpupool import _capture  # noqa: F401 - it registers itself with the extens
 from gpupool._array import Array
 from gpupool._buffer import Buffer
 from gpupool._bundle import Block, Bundle, BundleHolder, BundleInfo, resident, source_key
-from gpupool._channel import Cell, Consumer, Producer
+from gpupool._channels import Cell, Consumer, Producer
 from gpupool._context import Context, DeviceInfo, MemoryInfo, connect
 from gpupool._core import last_error
 from gpupool._core import version as __version__

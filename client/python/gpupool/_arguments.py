@@ -44,6 +44,17 @@ def milliseconds(seconds: float | None) -> int:
     return math.ceil(seconds * 1000)
 
 
+def spin_us(seconds: float | None) -> int:
+    """For gpupool_channel_options, where 0 is the default and -1 is never. The most is 35 minutes."""
+    if seconds is None:
+        return 0
+    if isinstance(seconds, bool | str):
+        raise TypeError(f"spin is {seconds!r}; give a number of seconds, or None to have it adapt")
+    if not seconds >= 0:
+        raise InvalidError(f"spin is {seconds}; give a number of seconds, or None to have it adapt")
+    return math.ceil(min(seconds * 1e6, _INT_MAX)) or -1
+
+
 def stream_handle(stream: Any) -> int:
     """Takes a stream of PyTorch, CuPy or cuda.core, or a cudaStream_t as an integer. None gives the default stream."""
     if stream is None:
@@ -70,6 +81,14 @@ def count(name: str, value: int) -> int:
     if not 0 <= operator.index(value) <= _INT_MAX:
         raise InvalidError(f"{name} is {value}, which is negative or too large")
     return value
+
+
+def size(name: str, value: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} is {value!r}; give a whole number of bytes")
+    if not 0 <= (nbytes := operator.index(value)) < 1 << 63:
+        raise InvalidError(f"{name} is {value}, which is negative or too large")
+    return nbytes
 
 
 def text(what: str, value: object) -> str:

@@ -16,26 +16,14 @@ _DLPACK_READ_ONLY, _DLPACK_COPIED = 1, 2
 _NO_STREAM, _LEGACY_STREAM = -1, 1
 
 
-class Array(_handles.Holder, _core.Exporter):
+class Array(_core.Array, _handles.Holder):
     """A row-major array in gpupool's memory. The memory lasts until the array is closed and every view of it is gone.
 
     It speaks DLPack, the buffer protocol on the host, and __cuda_array_interface__ on a GPU.
     """
 
-    # Some users of the last two hold only the array, so after such an export the array keeps its memory to the end.
-    _kept: _core.Handle | None = None
     # A forked child has no GPU memory, cells or drafts.
     _inheritable = False
-
-    def __init__(
-        self, owner: _core.Handle, address: int, device: int, dtype: _dtypes.DType, shape: Shape, readonly: bool
-    ) -> None:
-        self._held = owner
-        self._address = address
-        self._device = device
-        self._dtype = dtype
-        self._shape = shape
-        self._readonly = readonly
 
     @property
     def shape(self) -> Shape:
@@ -88,6 +76,10 @@ class Array(_handles.Holder, _core.Exporter):
         view._inheritable = self._inheritable
         return view
 
+    def _whole(self) -> "Array":
+        """A view, for copying all that this holds."""
+        return self.view()
+
     def read(self) -> bytearray:
         """A copy of the bytes in private host memory, from any device."""
         copy = _sources.describe(bytearray(self.nbytes))
@@ -120,24 +112,17 @@ class Array(_handles.Holder, _core.Exporter):
                 source = source.on_host()
         _core.copy(owner, self._device, True, self._address, source.host_address() or 0, self.nbytes)
 
-    def numpy(self) -> "NDArray[Any]":
-        """A NumPy view of host memory. bfloat16 and the 8-bit floats need ml_dtypes."""
+    def _numpy_type(self) -> object:
         import numpy
 
         if self._device != HOST:
             raise InvalidError(f"NumPy cannot view {self!r}; use torch() or cupy(), or read() for a copy")
         if self._dtype.bits < 8:
             raise InvalidError(f"NumPy has no packed {self.dtype}; use view('uint8').numpy()")
-        dtype = self._dtype.typestr or getattr(importlib.import_module("ml_dtypes"), self.dtype)
-        raw = Array(self._owner(), self._address, HOST, _dtypes.BYTE, (self.nbytes,), self._readonly)
-        raw._inheritable = self._inheritable
-        return numpy.ndarray(self._shape, dtype, raw)  # type: ignore[arg-type, unused-ignore]
+        return numpy.dtype(self._dtype.typestr or getattr(importlib.import_module("ml_dtypes"), self.dtype))
 
-    def torch(self) -> "Tensor":
-        """A PyTorch view. PyTorch has no read-only tensors, so it cannot refuse a write to read-only memory.
-
-        Writing to a host bundle changes only this process's copy. Writing to a GPU's, or to a received cell, is fatal.
-        """
+    def _torch(self) -> "Tensor":
+        """For torch(), which itself does only the types that NumPy has too, on the host."""
         import torch
 
         if self._dtype is _dtypes.FLOAT4 and self._shape[-1] % 2 == 0:
@@ -148,7 +133,7 @@ class Array(_handles.Holder, _core.Exporter):
         if self._dtype.bits == 8 and not self._dtype.format:  # PyTorch had these types long before its DLPack did
             return self.view("uint8", self._shape).torch().view(getattr(torch, self.dtype))
         # A capsule skips PyTorch's negotiation, which takes longer than a channel does, and is only about streams.
-        return torch.from_dlpack(self._capsule(False, 0) if self._device == HOST else self)
+        return torch.from_dlpack(self._capsule(False, 0) if self._device == HOST or self._readonly else self)
 
     def cupy(self) -> Any:
         """A CuPy view of GPU memory. CuPy has no read-only arrays either."""
@@ -162,16 +147,6 @@ class Array(_handles.Holder, _core.Exporter):
         array = self.numpy()
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
-    def _describe_buffer(self) -> tuple[object, ...]:
-        owner = self._owner()
-        if self._device != HOST:
-            raise BufferError(f"{self!r} is not in host memory")
-        if not self._dtype.format:
-            raise BufferError(f"the buffer protocol has no {self.dtype}; use DLPack, or view('uint8')")
-        self._kept = owner
-        itemsize = self._dtype.bits // 8
-        return owner, self._address, self.nbytes, itemsize, self._dtype.format, self._shape, self._readonly
-
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
         if self._device == HOST or not self._dtype.typestr:
@@ -180,7 +155,7 @@ class Array(_handles.Holder, _core.Exporter):
         if any(map(_core.bundle_is_asleep, _sources.gpu_bundles_of(self))):
             # Unlike DLPack it names no device, so its users ask the driver about the address.
             raise AsleepError(f"the bundle of {self!r} is asleep; use DLPack, or a resident() block")
-        self._kept = owner
+        self._kept = owner  # some of its users hold only the array
         return {
             "version": 3,
             "shape": self._shape,
@@ -215,9 +190,9 @@ class Array(_handles.Holder, _core.Exporter):
         return self._capsule(versioned, _DLPACK_READ_ONLY if self._readonly else 0)
 
     def _capsule(self, versioned: bool, flags: int) -> object:
-        address, dtype = 0 if 0 in self._shape else self._address, self._dtype
+        dtype = self._dtype
         return _core.dlpack(
-            self._owner(), address, self._device, dtype.dlpack, dtype.bits, self._shape, versioned, flags
+            self._owner(), self._address, self._device, dtype.dlpack, dtype.bits, self._shape, versioned, flags
         )
 
     def _context(self) -> _core.Handle:
@@ -227,5 +202,5 @@ class Array(_handles.Holder, _core.Exporter):
         is_pooled = self._owner().parent is not None  # a queue falls back on private memory if the pool is full
         owner = _core.alloc(self._context(), device, self.nbytes) if is_pooled else _core.alloc_private(self.nbytes)
         duplicate = Array(owner, owner.pointer, device, self._dtype, self._shape, False)
-        duplicate.write(self)
+        duplicate.write(self.view())
         return duplicate

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, TypeVar, Unpack
 
 from gpupool import _arguments, _buffer, _bundle, _connections, _core, _dtypes, _handles, _queues, _sources
-from gpupool._arguments import ShapeLike, count, device_ordinal, milliseconds, shape_of, text, text_or_none
+from gpupool._arguments import Shape, ShapeLike, count, device_ordinal, milliseconds, shape_of, text, text_or_none
 from gpupool._buffer import Buffer
 from gpupool._bundle import Bundle, BundleInfo
-from gpupool._channel import Consumer, Producer
+from gpupool._channels import Consumer, Producer
+from gpupool._channels.producer import ROOM_FOR_ALIGNMENT
 from gpupool._draft import MAY_SLEEP, BundleOptions, Contents, Draft, read_options
+from gpupool._errors import InvalidError
 
 _DEFAULT_SOCKET = "/run/gpupool/gpupool.sock"
 _SHARING = {"auto": 0, "ipc": 1, "vmm": 2}
@@ -219,29 +221,34 @@ class Context(_handles.Holder):
     def producer(
         self,
         name: str,
-        shape: ShapeLike,
+        shape: ShapeLike | None = None,
         dtype: object = "uint8",
         *,
+        cell_size: int | None = None,
         device: object = "host",
         cells: int = 4,
         delivery: str | None = None,
         min_consumers: int = 0,
         keep_consumers: int = 0,
+        spin: float | None = None,
         pinned: bool = False,
         mode: int = 0,
         group: str | int | None = None,
     ) -> Producer:
         """Joins a channel with `cells` cells, each with room for an array of this shape and type.
 
+        For records, `cell_size` is the most bytes that the arrays of one have together. `spin` is as for consumer().
+
         `delivery` is "broadcast" or "queue". A broadcast reaches only those who have joined, so the stream starts once
         `min_consumers` have, and pauses while there are fewer than `keep_consumers`.
         """
-        element, extents = _dtypes.parse(dtype), shape_of(shape)
+        element, extents = _dtypes.parse(dtype), None if shape is None else shape_of(shape)
+        size = _cell_size(element, extents, cell_size)
         counts = count("min_consumers", min_consumers), count("keep_consumers", keep_consumers)
-        options = (*_channel_terms(group, mode, delivery, pinned), *counts, False, 0, 0)
-        size, cells = element.nbytes(extents), count("cells", cells)
-        handle = _core.producer_open(self._handle, _name(name), device_ordinal(device), size, cells, options)
-        return self._adopt(Producer(handle, element, extents))
+        options = (*_channel_terms(group, mode, delivery, pinned, spin), *counts, False, 0, 0)
+        room, cells = size if cell_size is None else size + ROOM_FOR_ALIGNMENT, count("cells", cells)
+        handle = _core.producer_open(self._handle, _name(name), device_ordinal(device), room, cells, options)
+        return self._adopt(Producer(handle, element, extents, size))
 
     def consumer(
         self,
@@ -252,6 +259,7 @@ class Context(_handles.Holder):
         max_held: int | None = None,
         min_producers: int = 1,
         stream: object = None,
+        spin: float | None = None,
         pinned: bool = False,
         mode: int = 0,
         group: str | int | None = None,
@@ -261,9 +269,11 @@ class Context(_handles.Holder):
         A `latest` consumer skips to the newest cell, and holds at most `max_held`: by default 2, since a loop still
         has one when it asks for the next. A GPU cell goes back once the work on `stream` has finished, without a wait;
         by default, after a wait for every stream, when it is closed or at the next receive.
+
+        A wait polls for `spin` seconds before it sleeps. By default it polls only while the stream is busy.
         """
         held = count("max_held", 2 * bool(latest) if max_held is None else max_held)
-        terms = _channel_terms(group, mode, delivery, pinned)
+        terms = _channel_terms(group, mode, delivery, pinned, spin)
         options = (*terms, 0, 0, latest, held, count("min_producers", min_producers))
         stream_handle = _arguments.stream_handle(stream)
         handle = _core.consumer_open(self._handle, _name(name), options, stream, stream_handle)
@@ -281,8 +291,18 @@ def _name(name: str) -> str:
     return text("a name", name)
 
 
+def _cell_size(dtype: _dtypes.DType, shape: Shape | None, given: int | None) -> int:
+    if given is None and shape is None:
+        raise TypeError("a producer needs the shape of its arrays, or a cell_size in bytes for its records")
+    needed = 0 if shape is None else dtype.nbytes(shape)
+    size = needed if given is None else _arguments.size("cell_size", given)
+    if size < needed:
+        raise InvalidError(f"{dtype.name}{list(shape or ())} does not fit in a cell_size of {size} bytes")
+    return size
+
+
 def _channel_terms(
-    group: str | int | None, mode: int, delivery: str | None, pinned: bool
-) -> tuple[str | None, int, int, bool]:
+    group: str | int | None, mode: int, delivery: str | None, pinned: bool, spin: float | None
+) -> tuple[str | None, int, int, bool, int]:
     kind = 0 if delivery is None else _arguments.choice("delivery", delivery, _DELIVERY)
-    return _arguments.group_name(group), count("mode", mode), kind, pinned
+    return _arguments.group_name(group), count("mode", mode), kind, pinned, _arguments.spin_us(spin)

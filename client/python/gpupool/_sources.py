@@ -44,12 +44,12 @@ class _NumPySource(Source):
     def __init__(self, value: Any) -> None:
         self.value = value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
         self.dtype = _dtypes.parse(self.value.dtype)
-        self.shape = shape_of(value.shape)
+        self.shape = value.shape if value.ndim <= MAX_DIMS else shape_of(value.shape)
         if self.dtype.bits < 8:
             raise InvalidError(f"NumPy spends a byte on each {self.dtype.name}; pack the elements, and give uint8")
 
     def host_address(self) -> int | None:
-        return int(self.value.ctypes.data) if self.value.flags.c_contiguous else None
+        return _core.address_of(self.value) if self.value.flags.c_contiguous else None
 
     def identity(self) -> Hashable:
         layout = self.value.nbytes if self.value.flags.c_contiguous else (self.shape, self.value.strides, self.dtype)
@@ -143,7 +143,7 @@ class _CuPySource(Source):
 
 class _PooledSource(Source):
     def __init__(self, value: Any) -> None:
-        self.value = value.view()
+        self.value = value._whole()
         self.dtype = _dtypes.BY_NAME[value.dtype]
         self.shape = value.shape
 
@@ -159,16 +159,13 @@ class _PooledSource(Source):
 
 class _BytesSource(Source):
     def __init__(self, value: bytes | bytearray) -> None:
-        import ctypes
-
         self.value = value
         self.dtype = _dtypes.BYTE
         self.shape = (len(value),)
-        self._pointer = value if isinstance(value, bytes) else (ctypes.c_char * len(value)).from_buffer(value)
-        self._address = ctypes.cast(self._pointer, ctypes.c_void_p).value  # type: ignore[arg-type]
+        self._view = memoryview(value)  # keeps a bytearray from being resized
 
     def host_address(self) -> int | None:
-        return self._address
+        return _core.address_of(self._view)
 
 
 def sparse_parts(tensor: Any) -> tuple[Any, ...]:
@@ -192,8 +189,8 @@ def gpu_bundles_of(value: Any) -> list[_core.Handle]:
     """The bundles on a GPU that an array or a PyTorch module is a view of. It touches none of their memory."""
     if not _mappings.on_gpus:
         return []
-    if isinstance(value, _core.Exporter):
-        return _mappings.gpu_bundle_at(value._device, value.address)  # type: ignore[attr-defined]
+    if isinstance(value, _core.Array):
+        return _mappings.gpu_bundle_at(value._device, value._address)
     if is_instance(value, "cupy", "ndarray"):
         return _mappings.gpu_bundle_at(value.device.id, value.data.ptr)
     if is_instance(value, "torch", "Tensor") or is_instance(value, "torch.nn", "Module"):
@@ -203,12 +200,19 @@ def gpu_bundles_of(value: Any) -> list[_core.Handle]:
     return []
 
 
+def is_array(value: object) -> bool:
+    """Of any framework. NumPy's scalars are not."""
+    return hasattr(value, "__array__") and not is_instance(value, "numpy", "generic")
+
+
 def describe(value: Any) -> Source:
+    if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _NumPySource(value)
     if is_instance(value, "torch", "Tensor"):
         return _TorchSource(value)
     if is_instance(value, "cupy", "ndarray"):
         return _CuPySource(value)
-    if isinstance(value, _core.Exporter):
+    if isinstance(value, _core.Array):
         return _PooledSource(value)
     if isinstance(value, bytes | bytearray):
         return _BytesSource(value)
@@ -218,8 +222,6 @@ def describe(value: Any) -> Source:
 def _as_numpy(value: Any) -> Any:
     import numpy
 
-    if type(value) is numpy.ndarray:
-        return value
     leaves = list(_leaves(value))
     for leaf in leaves:
         _check_is_only_elements(leaf, numpy)
@@ -227,6 +229,12 @@ def _as_numpy(value: Any) -> Any:
         array = numpy.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidError(f"this {type(value).__name__} is not one array: {error}") from None
+    for leaf in leaves:
+        if is_array(leaf) and (own := numpy.asarray(leaf).dtype).newbyteorder("=") != array.dtype.newbyteorder("="):
+            raise InvalidError(
+                f"as one array of {array.dtype}, the {own} in this {type(value).__name__} would be converted; "
+                "convert it yourself, or keep the arrays apart"
+            )
     if array.dtype.kind in "fc" and any(_has_long_integers(leaf, numpy) for leaf in leaves):
         raise InvalidError(
             f"as one array of {array.dtype}, the integers in this {type(value).__name__} would be rounded"

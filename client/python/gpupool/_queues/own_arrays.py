@@ -39,7 +39,7 @@ def reduce_kept(message: Message, kept: Kept) -> Any:
 
 def reduce_array(message: Message, array: Array) -> Any:
     try:
-        return _reduce(message, array, message.views[array] if array in message.views else array.view())
+        return _reduce(message, array, message.views[array] if array in message.views else array._whole())
     except Error as error:  # it has been closed, or its memory cannot be read
         return fail(error, repr(array))
 
@@ -113,7 +113,7 @@ def _keep_arrays(kept: Kept) -> None:
         if issubclass(kind, Array):
             array = cast(Array, each)
             if is_sure or not array.closed:
-                kept.views[array] = array.view()
+                kept.views[array] = array._whole()
         elif left > 0 and (contents := _contents(each, kind)) is not None:
             looked_at = list(itertools.islice(contents, left))
             left -= len(looked_at)

@@ -12,13 +12,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpupool import _core, _handles
+from gpupool._channels.readiness import wake_producers
 
 if TYPE_CHECKING:
     import asyncio
 
 # The cells of all jobs, open or not, each with the thread that received it.
 _cells: _handles.Registry[int] = _handles.Registry()
-_all: set[weakref.ref["Jobs"]] = set()
+# The Jobs of each consumer that has had one.
+consumers: set[weakref.ref["Jobs"]] = set()
 
 
 class Job:
@@ -65,6 +67,8 @@ class Job:
         is_replaced = successor is not None and successor.is_in_loop and successor.is_held
         if self.is_last or is_replaced or (jobs is not None and jobs.asking and not self.is_in_loop):
             self.end(failed=False)
+        else:
+            wake_producers(self.channel)  # a task of this thread's that waits there ends the job at its next attempt
 
 
 def _is_of(job: Job, task: object) -> bool:
@@ -91,7 +95,7 @@ class Jobs:
         """Gives the job and its loan."""
         if not self._is_watched:
             self._is_watched = True
-            _all.add(weakref.ref(self, _all.discard))
+            consumers.add(weakref.ref(self, consumers.discard))
             _watch_threads()
         loan = _core.lend(cell)
         job = Job(self, cell, loan)
@@ -107,7 +111,7 @@ class Jobs:
     def come_back(self) -> None:
         if self.open:
             self.end_all(lambda job: not job.is_held and not job.is_in_loop, failed=False)
-        if len(_all) > self._is_watched:
+        if len(consumers) > self._is_watched:
             before_waiting_on(self._channel)
 
     def _others_of_worker(self, thread: int, task: object) -> list[Job]:
@@ -142,13 +146,13 @@ class Jobs:
 
 
 def _end_everywhere(which: Callable[[Job], bool], *, failed: bool) -> None:
-    for reference in _all.copy():
+    for reference in consumers.copy():
         if (jobs := reference()) is not None:
             jobs.end_all(which, failed=failed)
 
 
 def any_are_open() -> bool:
-    return bool(_all) and any((jobs := reference()) and jobs.open for reference in _all.copy())
+    return bool(consumers) and any((jobs := reference()) and jobs.open for reference in consumers.copy())
 
 
 def before_waiting_on(channel: int) -> None:

@@ -1,0 +1,393 @@
+/* The path that every cell takes: acquiring, sending and receiving, and the part of gpupool.Cell that those need. */
+#include "client/python/core/array.h"
+#include "client/python/core/channel.h"
+
+#include <structmember.h>
+
+struct cell {
+    struct array array;
+    PyObject *meta;   /* NULL for none */
+    PyObject *fields; /* see fields_of(); NULL for none */
+    PyObject *job;    /* a queue's: see _jobs.py */
+    unsigned long long producer_id, sequence, missed, deliveries;
+};
+
+PyTypeObject *cell_type;
+
+static void cell_dealloc(PyObject *self)
+{
+    struct cell *cell = (struct cell *)self;
+
+    /* The handle goes first: its job is to learn of that. */
+    Py_CLEAR(cell->array.held);
+    Py_CLEAR(cell->array.kept);
+    Py_XDECREF(cell->meta);
+    Py_XDECREF(cell->fields);
+    Py_XDECREF(cell->job);
+    array_dealloc(self);
+}
+
+/* ---- Taking a cell from the library ---- */
+
+/* All that can fail for want of memory comes before the wait, where it also adds nothing to the cell's latency. */
+static struct cell *take_cell(PyObject *const *args, int (*as_party)(PyObject *, struct handle **), attempt_fn *attempt)
+{
+    struct handle *party;
+
+    long timeout_ms = PyLong_AsLong(args[2]);
+    if ((timeout_ms == -1 && PyErr_Occurred()) || !as_party(args[1], &party))
+        return NULL;
+    if (!PyType_Check(args[0]) || !PyType_IsSubtype((PyTypeObject *)args[0], cell_type))
+        return (struct cell *)PyErr_Format(PyExc_TypeError, "not a type of cell");
+    struct cell *cell = (struct cell *)PyType_GenericAlloc((PyTypeObject *)args[0], 0);
+    struct handle *handle = cell ? handle_new(HANDLE_CELL, party, NULL) : NULL;
+    gpupool_cell *taken = handle ? malloc(sizeof(*taken)) : NULL;
+
+    if (!taken || wait_after_glance(party, attempt, (int)timeout_ms, taken) != 0) {
+        Py_XDECREF((PyObject *)handle);
+        Py_XDECREF((PyObject *)cell);
+        free(taken);
+        return PyErr_Occurred() ? NULL : (struct cell *)PyErr_NoMemory();
+    }
+    handle->object = taken;
+    handle_locate(handle, taken->device, taken->capacity);
+    party->device = taken->device;
+
+    cell->array.held = &handle->base;
+    cell->array.address = (uintptr_t)taken->data;
+    cell->array.device = taken->device;
+    cell->producer_id = taken->producer_id;
+    cell->sequence = taken->sequence;
+    cell->missed = taken->missed;
+    cell->deliveries = taken->deliveries;
+    return cell;
+}
+
+static PyObject *cell_result(struct cell *cell, int failed)
+{
+    if (!failed)
+        return &cell->array.base;
+    Py_DECREF(&cell->array.base);
+    return NULL;
+}
+
+static int set_absent(struct cell *cell)
+{
+    cell->array.is_absent = true;
+    cell->array.dtype = Py_XNewRef(dtype_by_code(GPUPOOL_DTYPE_U8));
+    cell->array.shape = shape_new((uint64_t[]){0}, 1);
+    return cell->array.dtype && cell->array.shape ? 0 : -1;
+}
+
+/* ---- Acquiring ---- */
+
+static int attempt_acquire(struct handle *producer, int timeout_ms, uint32_t flags, void *out)
+{
+    gpupool_producer_set_waits(producer->object, flags);
+    return gpupool_acquire(producer->object, timeout_ms, out);
+}
+
+/* The arguments are the cell's class, the producer, the timeout, and the type and shape of its own array, or None. */
+static PyObject *core_acquire(PyObject *module, PyObject *const *args, Py_ssize_t n_args)
+{
+    uint64_t extents[GPUPOOL_MAX_DIMS];
+
+    (void)module;
+    if (n_args != 5)
+        return PyErr_Format(PyExc_TypeError, "acquire() takes 5 arguments");
+    PyObject *dtype = args[3], *shape = args[4];
+    int ndim = Py_IsNone(shape) ? 0 : shape_read(shape, extents);
+    long code = ndim < 0 ? -1 : dtype_number(dtype, DTYPE_CODE);
+    struct cell *cell = code < 0 ? NULL : take_cell(args, as_producer, attempt_acquire);
+    if (!cell)
+        return NULL;
+
+    struct handle *handle = array_handle(&cell->array);
+    gpupool_cell *taken = handle->object;
+    cell_discard_at_end(handle);
+    if (Py_IsNone(shape)) {
+        taken->size = 0;
+        return cell_result(cell, set_absent(cell));
+    }
+    cell->array.dtype = Py_NewRef(dtype);
+    cell->array.shape = Py_NewRef(shape);
+    int rc = gpupool_cell_set_array(taken, (gpupool_dtype)code, (unsigned)ndim, extents);
+    if (rc != 0)
+        raise_status(rc);
+    return cell_result(cell, rc);
+}
+
+/* ---- Receiving ---- */
+
+static int attempt_receive(struct handle *consumer, int timeout_ms, uint32_t flags, void *out)
+{
+    gpupool_consumer_set_waits(consumer->object, flags);
+    return gpupool_receive(consumer->object, timeout_ms, out);
+}
+
+/* Most streams keep one shape, so the last tuple is used again. */
+static PyObject *shape_of(const gpupool_field *own)
+{
+    static uint64_t last_extents[GPUPOOL_MAX_DIMS];
+    static unsigned last_ndim;
+    static PyObject *last;
+
+    if (last && own->ndim == last_ndim && memcmp(own->shape, last_extents, last_ndim * sizeof(uint64_t)) == 0)
+        return Py_NewRef(last);
+    PyObject *shape = shape_new(own->shape, own->ndim), *old = last;
+    last = Py_XNewRef(shape);
+    last_ndim = own->ndim;
+    memcpy(last_extents, own->shape, sizeof(last_extents));
+    Py_XDECREF(old);
+    return shape;
+}
+
+/* Returns 0, or -1 with an exception. */
+static int read_description(struct cell *cell, const gpupool_cell *taken)
+{
+    gpupool_field own;
+    const void *meta;
+    size_t meta_size;
+
+    int rc = gpupool_cell_get_meta(taken, &meta, &meta_size);
+    if (rc == 0)
+        rc = gpupool_cell_get_array(taken, &own);
+    if (rc != 0 && rc != GPUPOOL_E_NOT_FOUND) {
+        raise_status(rc);
+        return -1;
+    }
+    if (meta_size > 0 && !(cell->meta = PyBytes_FromStringAndSize(meta, (Py_ssize_t)meta_size)))
+        return -1;
+    if (gpupool_field_count(taken) > 0 && !(cell->fields = fields_of(taken)))
+        return -1;
+    if (rc == GPUPOOL_E_NOT_FOUND)
+        return set_absent(cell);
+    cell->array.dtype = Py_XNewRef(dtype_by_code(own.dtype));
+    cell->array.shape = cell->array.dtype ? shape_of(&own) : NULL;
+    return cell->array.shape ? 0 : -1;
+}
+
+/* The arguments are the cell's class, the consumer and the timeout. A queue's cell has failed until it is told not. */
+static PyObject *core_receive(PyObject *module, PyObject *const *args, Py_ssize_t n_args)
+{
+    (void)module;
+    if (n_args != 3)
+        return PyErr_Format(PyExc_TypeError, "receive() takes 3 arguments");
+    struct cell *cell = take_cell(args, as_consumer, attempt_receive);
+    if (!cell)
+        return NULL;
+
+    struct handle *handle = array_handle(&cell->array);
+    cell_set_failed(handle, cell->deliveries > 0);
+    cell->array.readonly = true;
+    return cell_result(cell, read_description(cell, handle->object));
+}
+
+/* ---- Sending and discarding ---- */
+
+/* The length of an array counts its elements, not its bytes. */
+static PyObject *bytes_of_meta(PyObject *meta)
+{
+    if (!PyObject_CheckBuffer(meta)) {
+        PyObject *name = PyType_GetName(Py_TYPE(meta));
+        if (name)
+            PyErr_Format(PyExc_TypeError, "a cell's meta must be bytes, not %U", name);
+        Py_XDECREF(name);
+        return NULL;
+    }
+    return PyBytes_FromObject(meta);
+}
+
+/* A cell with no array of its own still needs the header that says how long its meta is. */
+static int write_meta(struct cell *cell, struct handle *handle)
+{
+    gpupool_cell *open;
+
+    if (!cell->meta && !cell->array.is_absent)
+        return 0;
+    PyObject *bytes = cell->meta ? bytes_of_meta(cell->meta) : PyBytes_FromString("");
+    int rc = bytes && as_open_cell(&handle->base, &open) ? 0 : -1;
+    if (rc == 0 && (rc = gpupool_cell_set_meta(open, PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes))) != 0)
+        raise_status(rc);
+    Py_XDECREF(bytes);
+    return rc;
+}
+
+/* How a producer's cell leaves the program's hands. */
+struct parting {
+    enum {
+        SEND,
+        SEND_BEHIND_STREAM,
+        DISCARD
+    } how;
+    gpupool_stream stream;
+};
+
+static int call_library(gpupool_producer *producer, gpupool_cell *open, struct parting parting)
+{
+    if (parting.how == SEND_BEHIND_STREAM)
+        return gpupool_send_async(producer, open, parting.stream);
+    return parting.how == SEND ? gpupool_send(producer, open) : gpupool_discard(producer, open);
+}
+
+static int call_locked(struct handle *producer, gpupool_cell *open, struct parting parting)
+{
+    if (parting.stream)
+        handle_uses_gpu(producer);
+    PyThreadState *thread = !producer->uses_gpu && handle_try_lock(producer) ? NULL : PyEval_SaveThread();
+    if (thread)
+        handle_lock(producer);
+    int rc = call_library(producer->object, open, parting);
+    handle_unlock(producer);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    return rc;
+}
+
+/* Views may outlive this, and then keep the producer's memory mapped, but not the cell. */
+static int part_with(struct cell *cell, struct handle *handle, struct parting parting)
+{
+    gpupool_cell *open;
+
+    if ((parting.how != DISCARD && write_meta(cell, handle) != 0) || deferred_before_using(handle->parent) < 0)
+        return -1;
+    if (parting.how != SEND_BEHIND_STREAM && handle->uses_gpu && device_await(handle->pool, handle->device) < 0)
+        return -1;
+    if (!as_open_cell(&handle->base, &open))
+        return -1;
+
+    handle->object = NULL;
+    int rc = call_locked(handle->parent, open, parting);
+    if (rc != 0) {
+        handle->object = open;
+        raise_status(rc);
+        return -1;
+    }
+    cell->sequence = open->sequence;
+    free(open);
+    Py_CLEAR(cell->array.held);
+    return 0;
+}
+
+static PyObject *cell_part(struct cell *cell, struct parting parting)
+{
+    struct handle *handle = array_handle(&cell->array);
+    PyObject *held = handle ? Py_NewRef(&handle->base) : PyObject_GetAttrString(&cell->array.base, "_handle");
+
+    if (held && (!handle || handle->parent->kind != HANDLE_PRODUCER))
+        PyErr_SetString(PyExc_ValueError, "this cell was not acquired");
+    int failed = PyErr_Occurred() ? -1 : part_with(cell, handle, parting);
+    Py_XDECREF(held);
+    return none_unless(failed);
+}
+
+static PyObject *cell_send(PyObject *self, PyObject *stream)
+{
+    struct parting parting = {.how = Py_IsNone(stream) ? SEND : SEND_BEHIND_STREAM};
+
+    if (parting.how == SEND_BEHIND_STREAM && !as_pointer(stream, &parting.stream))
+        return NULL;
+    return cell_part((struct cell *)self, parting);
+}
+
+static PyObject *cell_discard(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return cell_part((struct cell *)self, (struct parting){.how = DISCARD});
+}
+
+/* ---- The `with` block ---- */
+
+static PyObject *cell_enter(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return Py_NewRef(self);
+}
+
+/* The exception of the send stays, unless closing raises one of its own. */
+static PyObject *close_after_failure(PyObject *self)
+{
+    PyObject *kind, *value, *traceback;
+
+    PyErr_Fetch(&kind, &value, &traceback);
+    PyObject *result = PyObject_CallMethod(self, "close", NULL);
+    if (result) {
+        Py_DECREF(result);
+        PyErr_Restore(kind, value, traceback);
+    } else {
+        Py_XDECREF(kind);
+        Py_XDECREF(value);
+        Py_XDECREF(traceback);
+    }
+    return NULL;
+}
+
+static PyObject *cell_exit(PyObject *self, PyObject *const *args, Py_ssize_t n_args)
+{
+    struct cell *cell = (struct cell *)self;
+    struct handle *handle = array_handle(&cell->array);
+    bool has_raised = n_args > 0 && !Py_IsNone(args[0]);
+
+    if (handle && !cell->array.readonly && !has_raised) {
+        PyObject *result = cell_part(cell, (struct parting){.how = SEND});
+        return result ? result : close_after_failure(self);
+    }
+    /* Where the context has never used a GPU, closing leaves nothing to wait for. */
+    if (cell->job || (handle && handle->parent->parent->uses_gpu))
+        return PyObject_CallMethod(self, "_end_block", "O", has_raised ? Py_True : Py_False);
+    Py_CLEAR(cell->array.held);
+    return Py_NewRef(Py_None);
+}
+
+/* ---- The type ---- */
+
+static PyObject *get_meta(PyObject *self, void *unused)
+{
+    struct cell *cell = (struct cell *)self;
+
+    (void)unused;
+    return cell->meta ? Py_NewRef(cell->meta) : PyBytes_FromString("");
+}
+
+static int set_meta(PyObject *self, PyObject *meta, void *unused)
+{
+    struct cell *cell = (struct cell *)self;
+    PyObject *old = cell->meta;
+
+    (void)unused;
+    cell->meta = Py_XNewRef(meta);
+    Py_XDECREF(old);
+    return 0;
+}
+
+static PyMethodDef methods[] = {{"_send", cell_send, METH_O},
+                                {"_discard", cell_discard, METH_NOARGS},
+                                {"__enter__", cell_enter, METH_NOARGS},
+                                {"__exit__", (PyCFunction)(void (*)(void))cell_exit, METH_FASTCALL},
+                                {0}};
+
+static PyGetSetDef properties[] = {
+    {"meta", get_meta, set_meta, "Up to 120 bytes of the producer's. Of a cell that nobody described, all 256."}, {0}};
+
+static PyMemberDef members[] = {
+    {"producer_id", T_ULONGLONG, offsetof(struct cell, producer_id), 0, "New each time a producer joins."},
+    {"sequence", T_ULONGLONG, offsetof(struct cell, sequence), 0, "Counts its producer's sends from 0."},
+    {"missed", T_ULONGLONG, offsetof(struct cell, missed), 0,
+     "How many of its producer's cells a `latest` consumer skipped to get to this one."},
+    {"deliveries", T_ULONGLONG, offsetof(struct cell, deliveries), 0,
+     "In a queue, how often it has been received, this time included; else 0."},
+    {"_fields", T_OBJECT, offsetof(struct cell, fields)},
+    {"_job", T_OBJECT, offsetof(struct cell, job)},
+    {0}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {Py_tp_members, members}, {0}};
+
+PyType_Spec cell_spec = {.name = "gpupool._core.Cell",
+                         .basicsize = sizeof(struct cell),
+                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                         .slots = slots};
+
+PyMethodDef cell_functions[] = {{"acquire", (PyCFunction)(void (*)(void))core_acquire, METH_FASTCALL},
+                                {"receive", (PyCFunction)(void (*)(void))core_receive, METH_FASTCALL},
+                                {0}};

@@ -1,0 +1,193 @@
+"""A cell as the program sees it. The extension acquires, sends and receives it."""
+
+from collections.abc import Iterator
+from typing import Any, SupportsIndex
+
+from gpupool import _core, _dtypes
+from gpupool._arguments import Shape, ShapeLike, shape_of, stream_handle, text
+from gpupool._array import Array
+from gpupool._channels import record
+from gpupool._errors import InvalidError
+from gpupool._sources import Source
+
+
+class Cell(_core.Cell, Array):
+    """One message on a channel: an array, a record of fields, or an array with fields.
+
+    A producer's is writable until it is sent, which the end of a `with` block does unless it raises or has called
+    discard(). A consumer's is read-only, and goes back to its producer when it is closed and every view of it is gone.
+    A queue's is done after close(), a `with` block that does not raise, or once the program has let go of it and asks
+    for another. Otherwise it is requeued.
+
+    `cell[name]` is a field: an Array in the cell, or a number, str, bytes or None. `cell[0]` is an item of the tuple or
+    list that was sent. Iterating gives what it would for the dict, tuple or list that was sent.
+    """
+
+    # ---- Endings ----
+
+    def send(self, *, stream: object = None) -> None:
+        """Sends a producer's cell, and closes it. Views of it must not be written to any more.
+
+        With a stream this returns at once, and consumers see the cell when the work on that stream has finished.
+        Without, a GPU cell first waits for every stream.
+        """
+        if self._readonly:
+            raise InvalidError("a received cell cannot be sent; give it to Producer.send(), which copies it")
+        self._send(None if stream is None else stream_handle(stream))
+
+    def discard(self) -> None:
+        """Gives a producer's cell back unsent, and closes it. Views of it must not be written to any more.
+
+        A GPU cell first waits for every stream. It does nothing to a cell that is closed already.
+        """
+        if self._readonly:
+            raise InvalidError("only an acquired cell can be discarded; close() or requeue() a received one")
+        if self._held is not None:
+            self._discard()
+
+    def requeue(self) -> None:
+        """Closes a received cell that could not be processed.
+
+        Once every view of it is gone, a queue delivers it again, or drops it if that was its third delivery.
+        """
+        if not self._readonly:
+            raise InvalidError("only a received cell can be requeued; discard() gives an acquired one back unsent")
+        if self._handle and self._job:
+            self._job.end(failed=True)
+        self.close()
+
+    def close(self) -> None:
+        if self._job:
+            self._job.end(failed=False)
+        _core.let_go(self)
+
+    def _end_block(self, has_raised: bool) -> None:
+        if self._job:
+            self._job.end(failed=has_raised)
+        if self._held is not None:
+            self.close()
+
+    # ---- The cell's own array ----
+
+    def _owner(self) -> _core.Handle:
+        owner = super()._owner()
+        if self._is_absent:
+            remedy = "use cell[name]" if self._readonly else "add() one as a field, or give acquire() a shape"
+            raise InvalidError(f"{self!r} has no array of its own; {remedy}")
+        return owner
+
+    def _whole(self) -> Array:
+        if self._fields:
+            raise InvalidError(f"{self!r} would lose its fields; give one of them, or dict() of it")
+        return self.view()
+
+    def __repr__(self) -> str:
+        names = f"fields {list(self._fields or ())}"
+        if self._is_absent:
+            return f"<gpupool.Cell of {names} on {self.device}{' closed' if self.closed else ''}>"
+        return f"{super().__repr__()[:-1]} with {names}>" if self._fields else super().__repr__()
+
+    # ---- Reading fields ----
+
+    def __getitem__(self, key: str | SupportsIndex) -> Any:
+        if not isinstance(key, str):
+            return self._item(range(self._length())[key])
+        try:
+            entry = (self._fields or {})[key]
+        except KeyError:
+            raise KeyError(f"{self!r} has no field {key!r}") from None
+        if type(entry) is not tuple:
+            return entry
+        return record.number_of(*entry) if len(entry) == 2 else self._array_at(*entry)
+
+    def _array_at(self, dtype: _dtypes.DType, shape: Shape, address: int) -> Array:
+        return Array(Array._owner(self), address, self._device, dtype, shape, self._readonly)
+
+    def _is_sequence(self) -> bool:
+        if self._fields:
+            return all(name == str(place) for place, name in enumerate(self._fields))
+        return not self._is_absent and bool(self._shape)
+
+    def _length(self) -> int:
+        if not self._is_sequence():
+            raise TypeError(f"{self!r} was not sent as a tuple or a list, so it has no numbered items")
+        return len(self._fields) if self._fields else self._shape[0]
+
+    def _item(self, place: int) -> Any:
+        """Arrays of one type and shape are stacked, which their consumer need not know."""
+        if self._fields:
+            return self[str(place)]
+        return self.view(None, self._shape[1:], offset=place * self._dtype.nbytes(self._shape[1:]))
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._item, range(self._length())) if self._is_sequence() else iter(self.keys())
+
+    def __contains__(self, name: object) -> bool:
+        return name in (self._fields or ())
+
+    def keys(self) -> list[str]:
+        """The names of the fields."""
+        return list(self._fields or ())
+
+    def values(self) -> list[Any]:
+        return [self[name] for name in self.keys()]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, self[name]) for name in self.keys()]
+
+    def get(self, name: str, default: object = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def _as_message(self) -> record.Message:
+        """For sending it on, with the types of its scalars as they are."""
+        fields = [
+            (
+                name,
+                record.scalar(*entry) if type(entry) is tuple and len(entry) == 2 else record.part_of(name, self[name]),
+            )
+            for name, entry in (self._fields or {}).items()
+        ]
+        own = None if self._is_absent else record.part_of("", self.view())
+        assert own is None or isinstance(own, Source)
+        return record.Message(own, fields)
+
+    # ---- Writing fields ----
+
+    def add(self, name: str, shape: ShapeLike, dtype: object = "uint8") -> Array:
+        """Gives a producer's cell an array field, to fill in place. It has the cell's old contents."""
+        return self._add(text("a field's name", name), _dtypes.parse(dtype), shape_of(shape))
+
+    def __setitem__(self, name: str, value: object) -> None:
+        """Copies a value or an array into a field. An array that the cell has already keeps its shape and type."""
+        self._put(name, record.part_of(name, value))
+
+    def _writable(self) -> _core.Handle:
+        if self._readonly:
+            raise InvalidError("a received cell is read-only; send {**cell, name: value} to pass it on with more")
+        return self._handle
+
+    def _note(self, name: str, entry: object) -> None:
+        fields = self._fields = self._fields or {}
+        fields.pop(name, None)  # a value that is replaced moves to the end, as its consumers see it
+        fields[name] = entry
+
+    def _add(self, name: str, dtype: _dtypes.DType, shape: Shape) -> Array:
+        address = _core.add_array(self._writable(), name, dtype.code, shape)
+        self._note(name, (dtype, shape, address))
+        return self._array_at(dtype, shape, address)
+
+    def _put(self, name: str, part: record.Value | Source) -> None:
+        if not isinstance(part, Source):
+            _core.set_value(self._writable(), name, part.kind, part.dtype.code, part.data)
+            self._note(name, part.entry)
+        elif isinstance(existing := self.get(name), Array):
+            existing._write(part)
+        else:
+            self._add(name, part.dtype, part.shape)._write(part)
+
+    def _fill(self, message: record.Message, meta: bytes) -> None:
+        if message.own is not None:
+            self._write(message.own)
+        for name, part in message.fields:
+            self._put(name, part)
+        self.meta = meta

@@ -1,0 +1,197 @@
+"""The sending end of a channel."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Self, TypeAlias, TypeVar
+
+from gpupool import _core, _dtypes, _handles, _sources
+from gpupool._arguments import Shape, ShapeLike, milliseconds, shape_of, text
+from gpupool._channels import jobs, record
+from gpupool._channels.cell import Cell
+from gpupool._channels.readiness import Waiters
+from gpupool._errors import InvalidError, TimedOutError
+
+_Result = TypeVar("_Result")
+
+#: A shape and a type for the name of each array field.
+Layout: TypeAlias = Mapping[str, tuple[ShapeLike, object]]
+
+# Each array of a record begins at a multiple of 256 bytes. With this much more, `cell_size` can be the plain sum of the
+# sizes of 17 arrays.
+ROOM_FOR_ALIGNMENT = 4096
+
+
+def _message_of(data: object) -> record.Message:
+    if isinstance(data, list | tuple):
+        return record.of_sequence(data)
+    if isinstance(data, Cell):
+        return data._as_message()
+    if not hasattr(data, "shape") and isinstance(data, Mapping):
+        return record.of_fields(data.items())
+    return record.Message(_sources.describe(data), [])
+
+
+class Producer(_handles.Holder):
+    """The sending end. The end of a `with` block finishes the stream unless it raises, and closes the producer."""
+
+    def __init__(self, handle: _core.Handle, dtype: _dtypes.DType, shape: Shape | None, cell_size: int) -> None:
+        self._held = handle
+        self._dtype = dtype
+        self._shape = shape
+        self._has_ended = False
+        self._waiters = Waiters(is_producer=True)
+        #: The most bytes that a cell's arrays hold together.
+        self.cell_size = cell_size
+
+    # ---- Cells ----
+
+    def acquire(
+        self, shape: ShapeLike | Layout | None = None, dtype: object = None, *, timeout: float | None = None
+    ) -> Cell:
+        """A free cell with its old contents, to fill in place: of the producer's shape and type, or others that fit.
+
+        In place of a shape, `{name: (shape, dtype)}` gives a record with those array fields. A producer that has no
+        shape gives an empty record. Either way, Cell.add() and `cell[name] = value` add more fields.
+        """
+        if shape is None and dtype is None:
+            if timeout is None and not jobs.consumers:
+                return _core.acquire(Cell, self._held or self._handle, -1, self._dtype, self._shape)
+            return self._acquire(self._dtype, self._shape, timeout)
+        if isinstance(shape, Mapping):
+            return self._acquire_record(shape, timeout)
+        element = self._dtype if dtype is None else _dtypes.parse(dtype)
+        extents = self._shape if shape is None else shape_of(shape)
+        if extents is None:
+            raise InvalidError("this producer has no shape of its own, so give acquire() one with the type")
+        self._check_array(element, extents)
+        return self._acquire(element, extents, timeout)
+
+    def _acquire_record(self, layout: Layout, timeout: float | None) -> Cell:
+        arrays = [
+            (text("a field's name", name), _dtypes.parse(dtype), shape_of(shape))
+            for name, (shape, dtype) in layout.items()
+        ]
+        self._check_record(sum(dtype.nbytes(shape) for _, dtype, shape in arrays))
+        cell = self._acquire(self._dtype, None, timeout)
+        try:
+            for array in arrays:
+                cell._add(*array)
+        except BaseException:
+            cell.close()
+            raise
+        return cell
+
+    def _check_array(self, dtype: _dtypes.DType, shape: Shape) -> None:
+        if (dtype is not self._dtype or shape != self._shape) and dtype.nbytes(shape) > self.cell_size:
+            raise InvalidError(f"{dtype.name}{list(shape)} does not fit in this producer's {self.cell_size} bytes")
+
+    def _check_record(self, nbytes: int) -> None:
+        if nbytes > self.cell_size:
+            raise InvalidError(
+                f"a record with {nbytes} bytes of arrays does not fit in this producer's {self.cell_size} bytes; "
+                "give producer() a larger cell_size"
+            )
+
+    def _acquire(self, dtype: _dtypes.DType, shape: Shape | None, timeout: float | None) -> Cell:
+        if not jobs.consumers:
+            return _core.acquire(Cell, self._handle, milliseconds(timeout), dtype, shape)
+        return self._wait(lambda handle, limit: _core.acquire(Cell, handle, limit, dtype, shape), timeout)
+
+    def _wait(self, call: Callable[[_core.Handle, int], _Result], timeout: float | None) -> _Result:
+        limit = milliseconds(timeout)
+        if jobs.any_are_open():
+            with contextlib.suppress(TimedOutError):
+                return call(self._handle, 0)
+            jobs.before_waiting_on(self._handle.channel)
+        return call(self._handle, limit)
+
+    def _acquire_for(self, message: record.Message, timeout: float | None) -> Cell:
+        own, fields = message
+        if fields:
+            self._check_record(message.nbytes)
+        if own is None:
+            return self._acquire(self._dtype, None, timeout)
+        self._check_array(own.dtype, own.shape)
+        return self._acquire(own.dtype, own.shape, timeout)
+
+    def send(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
+        """Copies into a cell, and sends it: an array of any shape and type that fits, a record, or a received cell.
+
+        A record is a dict, tuple or list of arrays, numbers, str, bytes and None. Only its arrays take room in the
+        cell; the rest travels in host memory.
+        """
+        message = _message_of(data)
+        with self._acquire_for(message, timeout) as cell:
+            cell._fill(message, meta)
+
+    # ---- Endings ----
+
+    def finish(self, *, timeout: float | None = None) -> None:
+        """Marks the end of this producer's stream. Waits for min_consumers."""
+        if not self._has_ended:
+            _core.producer_finish(self._handle, milliseconds(timeout))
+            self._has_ended = True
+
+    def abort(self, reason: str | BaseException) -> None:
+        """Ends the stream as a failure: consumers get what has been sent, and then an AbortedError with the reason.
+
+        It waits only for the work that sends with a stream are behind. The first 4,000 bytes of the reason are kept.
+        """
+        said = f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else text("a reason", reason)
+        _core.producer_abort(self._handle, said.replace("\0", "\\x00").encode("utf-8", "backslashreplace"))
+        self._has_ended = True
+        self._waiters.wake_soon()
+
+    def drain(self, *, timeout: float | None = None) -> None:
+        """Waits until every cell that was sent has been released or dropped."""
+        self._wait(_core.producer_drain, timeout)
+
+    @property
+    def dropped(self) -> list[int]:
+        """The sequence numbers of this producer's cells that a queue has dropped so far, after three deliveries."""
+        return list(memoryview(_core.producer_dropped(self._handle)).cast("Q"))
+
+    def close(self) -> None:
+        """Leaves, once every view of its cells is gone. Without a finish, consumers wait for another producer."""
+        if (handle := self._held) is None:
+            return
+        forked = handle.forked
+        _core.producer_stop(handle)
+        del handle
+        super().close()
+        if not forked:
+            self._waiters.wake_soon()
+
+    def _should_finish(self, raised: type[BaseException] | None) -> bool:
+        return raised is None and self._held is not None and not self._held.forked
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with contextlib.closing(self):
+            if self._should_finish(kind):
+                self.finish()
+
+    # ---- asyncio ----
+
+    async def acquire_async(
+        self, shape: ShapeLike | Layout | None = None, dtype: object = None, *, timeout: float | None = None
+    ) -> Cell:
+        return await self._waiters.repeat(self, lambda: self.acquire(shape, dtype, timeout=0), timeout)
+
+    async def send_async(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
+        message = _message_of(data)
+        with await self._waiters.repeat(self, lambda: self._acquire_for(message, 0), timeout) as cell:
+            cell._fill(message, meta)
+
+    async def finish_async(self, *, timeout: float | None = None) -> None:
+        await self._waiters.repeat(self, lambda: self.finish(timeout=0), timeout)
+
+    async def drain_async(self, *, timeout: float | None = None) -> None:
+        await self._waiters.repeat(self, lambda: self.drain(timeout=0), timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        with contextlib.closing(self):
+            if self._should_finish(kind):
+                await self.finish_async()
