@@ -4,15 +4,15 @@
 #include <structmember.h>
 
 enum {
-    MAX_DTYPES = 64
+    LONGEST_COPY_WITH_GIL = 65536 /* bytes */
 };
 
 PyTypeObject *array_type;
 
 /* These last as long as the process. */
-static PyObject *dtypes;                  /* by code */
-static PyObject *numpy_types[MAX_DTYPES]; /* by code, once a view has needed it */
-static PyObject *ndarray, *from_dlpack;
+static PyObject *dtypes;           /* by code */
+static PyTypeObject *python_array; /* gpupool.Array */
+static PyObject *from_dlpack;
 
 PyObject *dtype_by_code(gpupool_dtype code)
 {
@@ -90,44 +90,59 @@ void array_dealloc(PyObject *self)
     Py_DECREF((PyObject *)type);
 }
 
-/* ---- Views ---- */
-
-/* Borrowed. Imports it into *kept at the first call. */
-static PyObject *imported(PyObject **kept, const char *module_name, const char *name)
+PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype, PyObject *shape, void *data)
 {
-    if (!*kept) {
-        PyObject *module = PyImport_ImportModule(module_name);
-        *kept = module ? PyObject_GetAttrString(module, name) : NULL;
-        Py_XDECREF(module);
+    struct array *part = (struct array *)PyType_GenericAlloc(python_array, 0);
+
+    if (part) {
+        part->held = Py_NewRef(owner);
+        part->dtype = Py_NewRef(dtype);
+        part->shape = Py_NewRef(shape);
+        part->address = (uintptr_t)data;
+        part->device = whole->device;
+        part->readonly = whole->readonly;
     }
-    return *kept;
+    return (PyObject *)part;
 }
 
-/* Borrowed. */
-static PyObject *numpy_type_of(struct array *array)
+Py_ssize_t array_size(const struct array *array)
 {
-    PyObject **known = &numpy_types[(unsigned long)dtype_number(array->dtype, DTYPE_CODE) % MAX_DTYPES];
+    uint64_t extents[GPUPOOL_MAX_DIMS], count = 1, bits = (uint64_t)dtype_number(array->dtype, DTYPE_BITS);
 
-    if (*known && array->device == GPUPOOL_HOST)
-        return *known;
-    PyObject *type = PyObject_CallMethod(&array->base, "_numpy_type", NULL);
-    if (type)
-        *known = type;
-    return type;
+    int ndim = shape_read(array->shape, extents);
+    for (int i = 0; i < ndim; i++)
+        count *= extents[i];
+    return ndim < 0 ? -1 : (Py_ssize_t)(count * bits / 8);
 }
 
-static PyObject *array_numpy(PyObject *self, PyObject *unused)
+/* For a writable host array. The argument is the address of as many bytes. */
+static PyObject *array_copy_from(PyObject *self, PyObject *address)
 {
     struct array *array = (struct array *)self;
+    void *from;
 
-    (void)unused;
-    PyObject *owner = array_owner(array);
-    PyObject *type = owner ? numpy_type_of(array) : NULL;
-    PyObject *bytes = type && imported(&ndarray, "numpy", "ndarray") ? export_bytes(array, owner) : NULL;
-    PyObject *view = bytes ? PyObject_CallFunctionObjArgs(ndarray, array->shape, type, bytes, NULL) : NULL;
-    Py_XDECREF(bytes);
+    PyObject *owner = as_pointer(address, &from) ? array_owner(array) : NULL;
+    Py_ssize_t size = owner ? array_size(array) : -1;
+    PyThreadState *thread = size > LONGEST_COPY_WITH_GIL ? PyEval_SaveThread() : NULL;
+    if (size > 0)
+        memmove(array_data(array), from, (size_t)size);
+    if (thread)
+        PyEval_RestoreThread(thread);
     Py_XDECREF(owner);
-    return view;
+    return none_unless(size < 0);
+}
+
+/* ---- PyTorch views ---- */
+
+/* torch.from_dlpack() ends in this function, after checks that a capsule does not need. */
+static bool import_torch(void)
+{
+    if (!from_dlpack) {
+        PyObject *module = PyImport_ImportModule("torch._C");
+        from_dlpack = module ? PyObject_GetAttrString(module, "_from_dlpack") : NULL;
+        Py_XDECREF(module);
+    }
+    return from_dlpack != NULL;
 }
 
 static bool has_format(const struct array *array)
@@ -135,7 +150,6 @@ static bool has_format(const struct array *array)
     return PyUnicode_GetLength(PyTuple_GetItem(array->dtype, DTYPE_FORMAT)) > 0;
 }
 
-/* torch.from_dlpack() ends in the same function, after checks that a capsule does not need. */
 static PyObject *array_torch(PyObject *self, PyObject *unused)
 {
     struct array *array = (struct array *)self;
@@ -144,7 +158,7 @@ static PyObject *array_torch(PyObject *self, PyObject *unused)
     PyObject *owner = array_owner(array), *view = NULL;
     if (owner && (array->device != GPUPOOL_HOST || !has_format(array))) {
         view = PyObject_CallMethod(self, "_torch", NULL);
-    } else if (owner && imported(&from_dlpack, "torch._C", "_from_dlpack")) {
+    } else if (owner && import_torch()) {
         PyObject *capsule = export_capsule(array, owner);
         view = capsule ? PyObject_CallFunctionObjArgs(from_dlpack, capsule, NULL) : NULL;
         Py_XDECREF(capsule);
@@ -153,7 +167,10 @@ static PyObject *array_torch(PyObject *self, PyObject *unused)
     return view;
 }
 
+/* ---- The type ---- */
+
 static PyMethodDef methods[] = {
+    {"_copy_from", array_copy_from, METH_O},
     {"numpy", array_numpy, METH_NOARGS,
      "numpy($self, /)\n--\n\nA NumPy view of host memory. bfloat16 and the 8-bit floats need ml_dtypes."},
     {"torch", array_torch, METH_NOARGS,
@@ -185,10 +202,12 @@ PyType_Spec array_spec = {.name = "gpupool._core.Array",
                           .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                           .slots = slots};
 
-static PyObject *core_set_dtypes(PyObject *module, PyObject *by_code)
+static PyObject *core_set_array_types(PyObject *module, PyObject *args)
 {
     (void)module;
-    dtypes = Py_NewRef(by_code);
+    if (!PyArg_ParseTuple(args, "O!O!", &PyType_Type, &python_array, &PyTuple_Type, &dtypes))
+        return NULL;
+    Py_INCREF(args);
     return Py_NewRef(Py_None);
 }
 
@@ -205,4 +224,5 @@ static PyObject *core_address_of(PyObject *module, PyObject *object)
     return PyLong_FromVoidPtr(address);
 }
 
-PyMethodDef array_functions[] = {{"set_dtypes", core_set_dtypes, METH_O}, {"address_of", core_address_of, METH_O}, {0}};
+PyMethodDef array_functions[] = {
+    {"set_array_types", core_set_array_types, METH_VARARGS}, {"address_of", core_address_of, METH_O}, {0}};

@@ -53,8 +53,18 @@ static inline void *array_data(const struct array *array)
 /* A new reference to the owner of the memory, or NULL with an exception that says why the array cannot be used. */
 PyObject *array_owner(struct array *array);
 
+/* A gpupool.Array in the memory of `whole`. */
+PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype, PyObject *shape, void *data);
+
+/* In bytes. Returns -1 with an exception. */
+Py_ssize_t array_size(const struct array *array);
+
 /* For the destructor of a subtype. */
 void array_dealloc(PyObject *self);
+
+/* ---- In numpy.c ---- */
+
+PyObject *array_numpy(PyObject *self, PyObject *unused);
 
 /* ---- In export.c ---- */
 

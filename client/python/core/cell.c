@@ -1,18 +1,18 @@
 /* The path that every cell takes: acquiring, sending and receiving, and the part of gpupool.Cell that those need. */
-#include "client/python/core/array.h"
 #include "client/python/core/channel.h"
 
 #include <structmember.h>
 
-struct cell {
-    struct array array;
-    PyObject *meta;   /* NULL for none */
-    PyObject *fields; /* see fields_of(); NULL for none */
-    PyObject *job;    /* a queue's: see _jobs.py */
-    unsigned long long producer_id, sequence, missed, deliveries;
-};
-
 PyTypeObject *cell_type;
+
+gpupool_cell *cell_check_open(const struct handle *handle)
+{
+    if (handle && handle->object)
+        return handle->object;
+    gpupool_set_last_error("this cell is closed");
+    raise_status(GPUPOOL_E_CLOSED);
+    return NULL;
+}
 
 static void cell_dealloc(PyObject *self)
 {
@@ -22,7 +22,7 @@ static void cell_dealloc(PyObject *self)
     Py_CLEAR(cell->array.held);
     Py_CLEAR(cell->array.kept);
     Py_XDECREF(cell->meta);
-    Py_XDECREF(cell->fields);
+    Py_XDECREF(cell->entries);
     Py_XDECREF(cell->job);
     array_dealloc(self);
 }
@@ -158,7 +158,7 @@ static int read_description(struct cell *cell, const gpupool_cell *taken)
     }
     if (meta_size > 0 && !(cell->meta = PyBytes_FromStringAndSize(meta, (Py_ssize_t)meta_size)))
         return -1;
-    if (gpupool_field_count(taken) > 0 && !(cell->fields = fields_of(taken)))
+    if (gpupool_field_count(taken) > 0 && !(cell->entries = entries_of(taken)))
         return -1;
     if (rc == GPUPOOL_E_NOT_FOUND)
         return set_absent(cell);
@@ -201,12 +201,11 @@ static PyObject *bytes_of_meta(PyObject *meta)
 /* A cell with no array of its own still needs the header that says how long its meta is. */
 static int write_meta(struct cell *cell, struct handle *handle)
 {
-    gpupool_cell *open;
-
     if (!cell->meta && !cell->array.is_absent)
         return 0;
     PyObject *bytes = cell->meta ? bytes_of_meta(cell->meta) : PyBytes_FromString("");
-    int rc = bytes && as_open_cell(&handle->base, &open) ? 0 : -1;
+    gpupool_cell *open = bytes ? cell_check_open(handle) : NULL;
+    int rc = open ? 0 : -1;
     if (rc == 0 && (rc = gpupool_cell_set_meta(open, PyBytes_AsString(bytes), (size_t)PyBytes_Size(bytes))) != 0)
         raise_status(rc);
     Py_XDECREF(bytes);
@@ -247,13 +246,12 @@ static int call_locked(struct handle *producer, gpupool_cell *open, struct parti
 /* Views may outlive this, and then keep the producer's memory mapped, but not the cell. */
 static int part_with(struct cell *cell, struct handle *handle, struct parting parting)
 {
-    gpupool_cell *open;
-
     if ((parting.how != DISCARD && write_meta(cell, handle) != 0) || deferred_before_using(handle->parent) < 0)
         return -1;
     if (parting.how != SEND_BEHIND_STREAM && handle->uses_gpu && device_await(handle->pool, handle->device) < 0)
         return -1;
-    if (!as_open_cell(&handle->base, &open))
+    gpupool_cell *open = cell_check_open(handle);
+    if (!open)
         return -1;
 
     handle->object = NULL;
@@ -272,12 +270,14 @@ static int part_with(struct cell *cell, struct handle *handle, struct parting pa
 static PyObject *cell_part(struct cell *cell, struct parting parting)
 {
     struct handle *handle = array_handle(&cell->array);
-    PyObject *held = handle ? Py_NewRef(&handle->base) : PyObject_GetAttrString(&cell->array.base, "_handle");
 
-    if (held && (!handle || handle->parent->kind != HANDLE_PRODUCER))
-        PyErr_SetString(PyExc_ValueError, "this cell was not acquired");
-    int failed = PyErr_Occurred() ? -1 : part_with(cell, handle, parting);
-    Py_XDECREF(held);
+    if (!cell_check_open(handle))
+        return NULL;
+    if (handle->parent->kind != HANDLE_PRODUCER)
+        return PyErr_Format(PyExc_ValueError, "this cell was not acquired");
+    Py_INCREF(&handle->base);
+    int failed = part_with(cell, handle, parting);
+    Py_DECREF(&handle->base);
     return none_unless(failed);
 }
 
@@ -355,19 +355,23 @@ static int set_meta(PyObject *self, PyObject *meta, void *unused)
     PyObject *old = cell->meta;
 
     (void)unused;
-    cell->meta = Py_XNewRef(meta);
+    cell->meta = meta && PyBytes_CheckExact(meta) && PyBytes_Size(meta) == 0 ? NULL : Py_XNewRef(meta);
     Py_XDECREF(old);
     return 0;
 }
 
 static PyMethodDef methods[] = {{"_send", cell_send, METH_O},
                                 {"_discard", cell_discard, METH_NOARGS},
+                                {"_add_array", FAST_FUNCTION(record_add_array)},
+                                {"_set_value", FAST_FUNCTION(record_set_value)},
                                 {"__enter__", cell_enter, METH_NOARGS},
-                                {"__exit__", (PyCFunction)(void (*)(void))cell_exit, METH_FASTCALL},
+                                {"__exit__", FAST_FUNCTION(cell_exit)},
                                 {0}};
 
 static PyGetSetDef properties[] = {
-    {"meta", get_meta, set_meta, "Up to 120 bytes of the producer's. Of a cell that nobody described, all 256."}, {0}};
+    {"_entries", record_get_entries},
+    {"meta", get_meta, set_meta, "Up to 120 bytes of the producer's. Of a cell that nobody described, all 256."},
+    {0}};
 
 static PyMemberDef members[] = {
     {"producer_id", T_ULONGLONG, offsetof(struct cell, producer_id), 0, "New each time a producer joins."},
@@ -376,18 +380,17 @@ static PyMemberDef members[] = {
      "How many of its producer's cells a `latest` consumer skipped to get to this one."},
     {"deliveries", T_ULONGLONG, offsetof(struct cell, deliveries), 0,
      "In a queue, how often it has been received, this time included; else 0."},
-    {"_fields", T_OBJECT, offsetof(struct cell, fields)},
     {"_job", T_OBJECT, offsetof(struct cell, job)},
     {0}};
 
 static PyType_Slot slots[] = {
-    {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, methods}, {Py_tp_getset, properties}, {Py_tp_members, members}, {0}};
+    {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, methods}, {Py_mp_subscript, record_subscript},
+    {Py_tp_getset, properties},    {Py_tp_members, members}, {0}};
 
 PyType_Spec cell_spec = {.name = "gpupool._core.Cell",
                          .basicsize = sizeof(struct cell),
                          .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                          .slots = slots};
 
-PyMethodDef cell_functions[] = {{"acquire", (PyCFunction)(void (*)(void))core_acquire, METH_FASTCALL},
-                                {"receive", (PyCFunction)(void (*)(void))core_receive, METH_FASTCALL},
-                                {0}};
+PyMethodDef cell_functions[] = {
+    {"acquire", FAST_FUNCTION(core_acquire)}, {"receive", FAST_FUNCTION(core_receive)}, {0}};

@@ -1,7 +1,7 @@
 /* What the files of producers, consumers and cells share. */
 #pragma once
 
-#include "client/python/core/core.h"
+#include "client/python/core/array.h"
 
 /* ---- In waits.c ---- */
 
@@ -16,6 +16,17 @@ int wait_after_glance(struct handle *party, attempt_fn *attempt, int timeout_ms,
 
 /* ---- In cell.c ---- */
 
+struct cell {
+    struct array array;
+    PyObject *meta;    /* NULL for none */
+    PyObject *entries; /* see entries_of(); NULL for none, and in an acquired cell until they are next asked for */
+    PyObject *job;     /* a queue's: see jobs.py */
+    unsigned long long producer_id, sequence, missed, deliveries;
+};
+
+/* The library's cell, which must not have been sent or discarded. NULL with an exception. */
+gpupool_cell *cell_check_open(const struct handle *handle);
+
 extern PyTypeObject *cell_type;
 extern PyType_Spec cell_spec;
 
@@ -28,10 +39,15 @@ void cell_set_failed(struct handle *cell, bool failed);
 
 /* ---- In record.c ---- */
 
-/* A dict of what _record.py calls entries. NULL with an exception. */
-PyObject *fields_of(const gpupool_cell *cell);
+/* A dict of what record.py calls entries, by name. NULL with an exception. */
+PyObject *entries_of(const gpupool_cell *cell);
 
-/* A converter for "O&": the gpupool_cell of a handle, which must not have been sent or discarded. */
-int as_open_cell(PyObject *object, gpupool_cell **out);
+/* Members of the cell's type. */
+PyObject *record_get_entries(PyObject *self, void *unused);
+PyObject *record_subscript(PyObject *self, PyObject *key);
+PyObject *record_add_array(PyObject *self, PyObject *const *args, Py_ssize_t n_args);
+PyObject *record_set_value(PyObject *self, PyObject *const *args, Py_ssize_t n_args);
 
-extern PyMethodDef cell_functions[], return_functions[], record_functions[];
+#define FAST_FUNCTION(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+extern PyMethodDef cell_functions[], return_functions[];

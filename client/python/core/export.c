@@ -148,17 +148,6 @@ static PyObject *core_dlpack(PyObject *module, PyObject *args)
 
 /* ---- The buffer protocol ---- */
 
-/* For a type of whole bytes. Returns -1 with an exception. */
-static Py_ssize_t size_of(const struct array *array)
-{
-    uint64_t extents[GPUPOOL_MAX_DIMS], size = (uint64_t)dtype_number(array->dtype, DTYPE_BITS) / 8;
-
-    int ndim = shape_read(array->shape, extents);
-    for (int i = 0; i < ndim; i++)
-        size *= extents[i];
-    return ndim < 0 ? -1 : (Py_ssize_t)size;
-}
-
 static int check_request(struct array *array, const char *format, int flags)
 {
     PyObject *name = PyTuple_GetItem(array->dtype, 0);
@@ -196,7 +185,7 @@ int export_get_buffer(PyObject *self, Py_buffer *view, int flags)
     bool shaped = (flags & PyBUF_ND) == PyBUF_ND;
     view->obj = Py_NewRef(self);
     view->buf = array->address ? array_data(array) : loan; /* an empty array has no address, but a buffer needs one */
-    view->len = size_of(array);
+    view->len = array_size(array);
     view->readonly = array->readonly;
     view->format = flags & PyBUF_FORMAT ? (char *)format : NULL;
     view->ndim = shaped ? loan->ndim : 1;
@@ -227,7 +216,7 @@ PyTypeObject *bytes_type;
 
 PyObject *export_bytes(const struct array *array, PyObject *owner)
 {
-    Py_ssize_t size = size_of(array);
+    Py_ssize_t size = array_size(array);
     struct bytes *bytes = size < 0 ? NULL : PyObject_New(struct bytes, bytes_type);
 
     if (bytes) {

@@ -11,10 +11,11 @@ static int add_type(PyObject *module, PyTypeObject **out, PyType_Spec *spec, PyT
 
 static int fill_module(PyObject *module)
 {
-    PyMethodDef *const tables[] = {blocking_functions, context_functions,   memory_functions,  bundle_functions,
-                                   mapping_functions,  channel_functions,   export_functions,  hook_functions,
-                                   deferred_functions, residence_functions, modules_functions, array_functions,
-                                   cell_functions,     return_functions,    record_functions};
+    PyMethodDef *const tables[] = {
+        blocking_functions, context_functions, memory_functions, bundle_functions,   mapping_functions,
+        channel_functions,  export_functions,  hook_functions,   deferred_functions, residence_functions,
+        modules_functions,  array_functions,   cell_functions,   return_functions,
+    };
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
         if (PyModule_AddFunctions(module, tables[i]) < 0)

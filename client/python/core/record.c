@@ -1,20 +1,7 @@
-/* A cell's fields. The library lays them out; _record.py chooses each one's kind. */
-#include "client/python/core/array.h"
+/* A cell's fields. The library lays them out, and record.py turns whatever is not plain into something that is. */
 #include "client/python/core/channel.h"
 
-int as_open_cell(PyObject *object, gpupool_cell **out)
-{
-    struct handle *handle;
-
-    if (!as_cell(object, &handle))
-        return 0;
-    *out = handle->object;
-    if (!*out) {
-        gpupool_set_last_error("this cell is closed");
-        raise_status(GPUPOOL_E_CLOSED);
-    }
-    return *out != NULL;
-}
+/* ---- Reading ---- */
 
 /* Python's own types come as they are. */
 static PyObject *entry_of(const gpupool_field *field)
@@ -29,6 +16,8 @@ static PyObject *entry_of(const gpupool_field *field)
         return PyLong_FromLongLong(*(const int64_t *)field->data);
     if (is_scalar && field->dtype == GPUPOOL_DTYPE_F64)
         return PyFloat_FromDouble(*(const double *)field->data);
+    if (is_scalar && field->dtype == GPUPOOL_DTYPE_BOOL)
+        return PyBool_FromLong(*(const uint8_t *)field->data);
     if (!is_scalar && field->kind != GPUPOOL_FIELD_ARRAY)
         return PyBytes_FromStringAndSize(field->data, (Py_ssize_t)field->size);
 
@@ -40,7 +29,7 @@ static PyObject *entry_of(const gpupool_field *field)
     return Py_BuildValue("ONN", dtype, shape_new(field->shape, field->ndim), PyLong_FromVoidPtr(field->data));
 }
 
-static int add_entry(PyObject *fields, const gpupool_cell *cell, unsigned index)
+static int add_entry(PyObject *entries, const gpupool_cell *cell, unsigned index)
 {
     gpupool_field field;
 
@@ -50,54 +39,130 @@ static int add_entry(PyObject *fields, const gpupool_cell *cell, unsigned index)
         return -1;
     }
     PyObject *name = text_from(field.name), *entry = name ? entry_of(&field) : NULL;
-    rc = entry ? PyDict_SetItem(fields, name, entry) : -1;
+    rc = entry ? PyDict_SetItem(entries, name, entry) : -1;
     Py_XDECREF(entry);
     Py_XDECREF(name);
     return rc;
 }
 
-PyObject *fields_of(const gpupool_cell *cell)
+PyObject *entries_of(const gpupool_cell *cell)
 {
-    PyObject *fields = PyDict_New();
+    PyObject *entries = PyDict_New();
 
-    for (unsigned index = 0; fields && index < gpupool_field_count(cell); index++)
-        if (add_entry(fields, cell, index) < 0)
-            Py_CLEAR(fields);
-    return fields;
+    for (unsigned index = 0; entries && index < gpupool_field_count(cell); index++)
+        if (add_entry(entries, cell, index) < 0)
+            Py_CLEAR(entries);
+    return entries;
 }
 
-static PyObject *core_add_array(PyObject *module, PyObject *args)
+PyObject *record_get_entries(PyObject *self, void *unused)
 {
-    uint64_t extents[GPUPOOL_MAX_DIMS];
-    gpupool_cell *cell;
-    const char *name;
-    PyObject *shape;
-    void *data;
-    int code;
+    struct cell *cell = (struct cell *)self;
+    struct handle *handle = array_handle(&cell->array);
 
-    (void)module;
-    if (!PyArg_ParseTuple(args, "O&siO!", as_open_cell, &cell, &name, &code, &PyTuple_Type, &shape))
+    (void)unused;
+    if (!cell->entries && !cell->array.readonly && handle && handle->object) {
+        PyObject *entries = entries_of(handle->object);
+        if (!entries || cell->entries)
+            return entries;
+        cell->entries = entries;
+    }
+    return cell->entries ? Py_NewRef(cell->entries) : PyDict_New();
+}
+
+/* Numbered items, rare scalars and every error are left to the Python class. */
+PyObject *record_subscript(PyObject *self, PyObject *key)
+{
+    struct cell *cell = (struct cell *)self;
+    struct handle *handle = array_handle(&cell->array);
+
+    PyObject *entries = record_get_entries(self, NULL), *result;
+    if (!entries)
         return NULL;
-    int ndim = shape_read(shape, extents);
+    PyObject *entry = PyUnicode_CheckExact(key) ? PyDict_GetItem(entries, key) : NULL;
+    if (entry && !PyTuple_CheckExact(entry))
+        result = Py_NewRef(entry);
+    else if (entry && PyTuple_Size(entry) == 3 && handle && !gpupool_is_forked(handle->pool))
+        result = array_part(&cell->array, &handle->base, PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1),
+                            PyLong_AsVoidPtr(PyTuple_GetItem(entry, 2)));
+    else
+        result = PyObject_CallMethod(self, "_look_up", "(O)", key);
+    Py_DECREF(entries);
+    return result;
+}
+
+/* ---- Writing ---- */
+
+/* The first argument is the field's name. NULL with an exception. */
+static gpupool_cell *begin_writing(PyObject *self, PyObject *const *args, bool has_all_args, const char **name)
+{
+    struct cell *cell = (struct cell *)self;
+
+    if (!has_all_args || cell->array.readonly)
+        return (gpupool_cell *)PyErr_Format(PyExc_TypeError, "this is no way to write a field");
+    Py_CLEAR(cell->entries);
+    return PyArg_Parse(args[0], "s", name) ? cell_check_open(array_handle(&cell->array)) : NULL;
+}
+
+/* The arguments are a name, a type and a shape. Gives the array. */
+PyObject *record_add_array(PyObject *self, PyObject *const *args, Py_ssize_t n_args)
+{
+    struct array *whole = (struct array *)self;
+    uint64_t extents[GPUPOOL_MAX_DIMS];
+    const char *name;
+    void *data;
+
+    gpupool_cell *cell = begin_writing(self, args, n_args == 3, &name);
+    int ndim = cell ? shape_read(args[2], extents) : -1;
     if (ndim < 0)
         return NULL;
-    int rc = gpupool_field_add_array(cell, name, (gpupool_dtype)code, (unsigned)ndim, extents, &data);
-    return rc != 0 ? raise_status(rc) : PyLong_FromVoidPtr(data);
+    gpupool_dtype dtype = (gpupool_dtype)dtype_number(args[1], DTYPE_CODE);
+    int rc = gpupool_field_add_array(cell, name, dtype, (unsigned)ndim, extents, &data);
+    return rc != 0 ? raise_status(rc) : array_part(whole, whole->held, args[1], args[2], data);
 }
 
-static PyObject *core_set_value(PyObject *module, PyObject *args)
+static int set_bytes(gpupool_cell *cell, const char *name, gpupool_field_kind kind, long dtype, PyObject *bytes)
 {
-    const char *name, *value;
-    gpupool_cell *cell;
     Py_ssize_t size;
-    int kind, code;
+    char *data;
 
-    (void)module;
-    if (!PyArg_ParseTuple(args, "O&siiy#", as_open_cell, &cell, &name, &kind, &code, &value, &size))
-        return NULL;
-    int rc = gpupool_field_set_value(cell, name, (gpupool_field_kind)kind, (gpupool_dtype)code, value, (size_t)size);
-    return rc != 0 ? raise_status(rc) : Py_NewRef(Py_None);
+    if (!bytes || PyBytes_AsStringAndSize(bytes, &data, &size) < 0)
+        return -1;
+    return gpupool_field_set_value(cell, name, kind, (gpupool_dtype)dtype, data, (size_t)size);
 }
 
-PyMethodDef record_functions[] = {
-    {"add_array", core_add_array, METH_VARARGS}, {"set_value", core_set_value, METH_VARARGS}, {0}};
+/* Returns a status, or -1 with an exception. */
+static int set_entry(gpupool_cell *cell, const char *name, PyObject *entry)
+{
+    if (Py_IsNone(entry))
+        return gpupool_field_set_value(cell, name, GPUPOOL_FIELD_NONE, GPUPOOL_DTYPE_U8, NULL, 0);
+    if (PyBool_Check(entry))
+        return gpupool_field_set_value(cell, name, GPUPOOL_FIELD_SCALAR, GPUPOOL_DTYPE_BOOL, &(bool){Py_IsTrue(entry)},
+                                       1);
+    if (PyLong_Check(entry)) {
+        long long value = PyLong_AsLongLong(entry);
+        return PyErr_Occurred() ? -1 : (int)gpupool_field_set_int(cell, name, value);
+    }
+    if (PyFloat_Check(entry))
+        return gpupool_field_set_float(cell, name, PyFloat_AsDouble(entry));
+    if (PyTuple_CheckExact(entry) && PyTuple_Size(entry) == 2)
+        return set_bytes(cell, name, GPUPOOL_FIELD_SCALAR, dtype_number(PyTuple_GetItem(entry, 0), DTYPE_CODE),
+                         PyTuple_GetItem(entry, 1));
+    if (!PyUnicode_Check(entry))
+        return set_bytes(cell, name, GPUPOOL_FIELD_BYTES, GPUPOOL_DTYPE_U8, entry);
+
+    PyObject *text = PyUnicode_AsEncodedString(entry, "utf-8", "surrogateescape");
+    int rc = set_bytes(cell, name, GPUPOOL_FIELD_TEXT, GPUPOOL_DTYPE_U8, text);
+    Py_XDECREF(text);
+    return rc;
+}
+
+/* The arguments are a name, and the entry of a value. */
+PyObject *record_set_value(PyObject *self, PyObject *const *args, Py_ssize_t n_args)
+{
+    const char *name;
+
+    gpupool_cell *cell = begin_writing(self, args, n_args == 2, &name);
+    int rc = cell ? set_entry(cell, name, args[1]) : -1;
+    return rc > 0 ? raise_status(rc) : none_unless(rc);
+}

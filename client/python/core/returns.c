@@ -1,4 +1,4 @@
-/* How a cell goes back when the program has let go of it, and what _jobs.py needs to decide that for a queue. */
+/* How a cell goes back when the program has let go of it, and what jobs.py needs to decide that for a queue. */
 #include "client/python/core/channel.h"
 
 /* A GPU cell gets here after a wait for every stream, so that work queued on it cannot write into its next use. */

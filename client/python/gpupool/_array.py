@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _DLPACK_READ_ONLY, _DLPACK_COPIED = 1, 2
 _NO_STREAM, _LEGACY_STREAM = -1, 1
+_NUMPY_EXTENSIONS = {"1": "numpy.core._multiarray_umath", "2": "numpy._core._multiarray_umath"}
 
 
 class Array(_core.Array, _handles.Holder):
@@ -94,7 +95,7 @@ class Array(_core.Array, _handles.Holder):
         self._write(_sources.describe(data))
 
     def _write(self, source: _sources.Source) -> None:
-        owner = self._owner()
+        self._owner()
         if self._readonly:
             raise InvalidError(f"{self!r} cannot be written")
         if isinstance(source.value, bytes | bytearray):
@@ -103,23 +104,39 @@ class Array(_core.Array, _handles.Holder):
             fits = source.dtype is self._dtype and source.shape == self._shape
         if not fits:
             raise InvalidError(f"{source.dtype.name}{list(source.shape)} cannot be copied into {self!r}")
+        self._copy_in(source)
 
-        if source.host_address() is None:
+    def _copy_in(self, source: _sources.Source) -> None:
+        """For a source that is known to fit."""
+        address = source.host_address()
+        if address is None:
             with _mappings.InPlace(_sources.gpu_bundles_of(source.value)):
                 if self._device != HOST and source.copy_on_gpu(self):
-                    _core.finish_device(owner, self._device)
+                    _core.finish_device(self._owner(), self._device)
                     return
                 source = source.on_host()
-        _core.copy(owner, self._device, True, self._address, source.host_address() or 0, self.nbytes)
+                address = source.host_address() or 0
+        if self._device == HOST:
+            self._copy_from(address)
+        else:
+            _core.copy(self._owner(), self._device, True, self._address, address, self.nbytes)
 
-    def _numpy_type(self) -> object:
+    def _prepare_numpy(self) -> tuple[object, object]:
+        """For numpy(): the type, and NumPy's table of C functions if the extension knows that version's."""
         import numpy
 
         if self._device != HOST:
             raise InvalidError(f"NumPy cannot view {self!r}; use torch() or cupy(), or read() for a copy")
         if self._dtype.bits < 8:
             raise InvalidError(f"NumPy has no packed {self.dtype}; use view('uint8').numpy()")
-        return numpy.dtype(self._dtype.typestr or getattr(importlib.import_module("ml_dtypes"), self.dtype))
+        dtype = numpy.dtype(self._dtype.typestr or getattr(importlib.import_module("ml_dtypes"), self.dtype))
+        module = _NUMPY_EXTENSIONS.get(numpy.__version__.partition(".")[0])
+        return dtype, module and importlib.import_module(module)._ARRAY_API
+
+    def _numpy_over(self, dtype: Any, buffer: Any) -> object:
+        import numpy
+
+        return numpy.ndarray(self._shape, dtype, buffer)
 
     def _torch(self) -> "Tensor":
         """For torch(), which itself does only the types that NumPy has too, on the host."""
@@ -204,3 +221,6 @@ class Array(_core.Array, _handles.Holder):
         duplicate = Array(owner, owner.pointer, device, self._dtype, self._shape, False)
         duplicate.write(self.view())
         return duplicate
+
+
+_core.set_array_types(Array, tuple(map(_dtypes.BY_CODE.get, range(max(_dtypes.BY_CODE) + 1))))

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from gpupool import _core
 from gpupool._errors import InvalidError
 
 
@@ -56,7 +55,6 @@ BY_CODE = {dtype.code: dtype for dtype in _ALL}
 BYTE = BY_NAME["uint8"]
 FLOAT4 = BY_NAME["float4_e2m1fn"]
 TORCH_FLOAT4 = "float4_e2m1fn_x2"  # PyTorch counts pairs
-_core.set_dtypes(tuple(map(BY_CODE.get, range(max(BY_CODE) + 1))))
 
 # Naming a NumPy type is slow, so what has been parsed is remembered here too.
 _known: dict[object, DType] = {int: BY_NAME["int64"], float: BY_NAME["float64"], complex: BY_NAME["complex128"]}

@@ -17,11 +17,18 @@ _LARGEST_EXACT = 1 << 53  # of the integers, in a float64
 # pandas, xarray, Polars, Arrow and Pint have one of these.
 _MORE_THAN_ELEMENTS = ("isna", "coords", "null_count", "units")
 
+# Those that have been found fit, so far.
+_numpy_types: dict[object, _dtypes.DType] = {}
+
 
 class Source:
     dtype: _dtypes.DType
     shape: Shape
     value: Any
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.shape)
 
     def host_address(self) -> int | None:
         """Where its bytes are, if they lie in order in host memory."""
@@ -42,11 +49,21 @@ class Source:
 
 class _NumPySource(Source):
     def __init__(self, value: Any) -> None:
-        self.value = value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
-        self.dtype = _dtypes.parse(self.value.dtype)
+        dtype = _numpy_types.get(value.dtype)
+        if dtype is None:
+            value = value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+            dtype = _dtypes.parse(value.dtype)
+            if dtype.bits < 8:
+                raise InvalidError(f"NumPy spends a byte on each {dtype.name}; pack the elements, and give uint8")
+            _numpy_types[value.dtype] = dtype
+        self.value = value
+        self.dtype = dtype
         self.shape = value.shape if value.ndim <= MAX_DIMS else shape_of(value.shape)
-        if self.dtype.bits < 8:
-            raise InvalidError(f"NumPy spends a byte on each {self.dtype.name}; pack the elements, and give uint8")
+
+    @property
+    def nbytes(self) -> int:
+        nbytes: int = self.value.nbytes
+        return nbytes
 
     def host_address(self) -> int | None:
         return _core.address_of(self.value) if self.value.flags.c_contiguous else None
@@ -229,16 +246,16 @@ def _as_numpy(value: Any) -> Any:
         array = numpy.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidError(f"this {type(value).__name__} is not one array: {error}") from None
+    if array.dtype.kind in "fc" and any(_has_long_integers(leaf, numpy) for leaf in leaves):
+        raise InvalidError(
+            f"as one array of {array.dtype}, the integers in this {type(value).__name__} would be rounded"
+        )
     for leaf in leaves:
         if is_array(leaf) and (own := numpy.asarray(leaf).dtype).newbyteorder("=") != array.dtype.newbyteorder("="):
             raise InvalidError(
                 f"as one array of {array.dtype}, the {own} in this {type(value).__name__} would be converted; "
                 "convert it yourself, or keep the arrays apart"
             )
-    if array.dtype.kind in "fc" and any(_has_long_integers(leaf, numpy) for leaf in leaves):
-        raise InvalidError(
-            f"as one array of {array.dtype}, the integers in this {type(value).__name__} would be rounded"
-        )
     return array
 
 

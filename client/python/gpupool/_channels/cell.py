@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
-from gpupool import _core, _dtypes
-from gpupool._arguments import Shape, ShapeLike, shape_of, stream_handle, text
+from gpupool import _core, _dtypes, _sources
+from gpupool._arguments import ShapeLike, shape_of, stream_handle, text
 from gpupool._array import Array
 from gpupool._channels import record
 from gpupool._errors import InvalidError
@@ -77,45 +77,46 @@ class Cell(_core.Cell, Array):
         return owner
 
     def _whole(self) -> Array:
-        if self._fields:
+        if self._entries:
             raise InvalidError(f"{self!r} would lose its fields; give one of them, or dict() of it")
         return self.view()
 
     def __repr__(self) -> str:
-        names = f"fields {list(self._fields or ())}"
+        names = f"fields {list(self._entries)}"
         if self._is_absent:
             return f"<gpupool.Cell of {names} on {self.device}{' closed' if self.closed else ''}>"
-        return f"{super().__repr__()[:-1]} with {names}>" if self._fields else super().__repr__()
+        return f"{super().__repr__()[:-1]} with {names}>" if self._entries else super().__repr__()
 
     # ---- Reading fields ----
 
-    def __getitem__(self, key: str | SupportsIndex) -> Any:
+    def _look_up(self, key: str | SupportsIndex) -> Any:
+        """For `cell[key]`, which itself gives only the arrays and the plain values of an open cell."""
         if not isinstance(key, str):
             return self._item(range(self._length())[key])
-        try:
-            entry = (self._fields or {})[key]
-        except KeyError:
-            raise KeyError(f"{self!r} has no field {key!r}") from None
+        if key not in self._entries:
+            _ = self._readonly or self._handle
+            raise KeyError(f"{self!r} has no field {key!r}")
+        entry = self._entries[key]
         if type(entry) is not tuple:
             return entry
-        return record.number_of(*entry) if len(entry) == 2 else self._array_at(*entry)
-
-    def _array_at(self, dtype: _dtypes.DType, shape: Shape, address: int) -> Array:
-        return Array(Array._owner(self), address, self._device, dtype, shape, self._readonly)
+        if len(entry) == 2:
+            return record.number_of(*entry)
+        dtype, shape, address = entry
+        return Array(super()._owner(), address, self._device, dtype, shape, self._readonly)
 
     def _is_sequence(self) -> bool:
-        if self._fields:
-            return all(name == str(place) for place, name in enumerate(self._fields))
+        if self._entries:
+            return all(name == str(place) for place, name in enumerate(self._entries))
         return not self._is_absent and bool(self._shape)
 
     def _length(self) -> int:
         if not self._is_sequence():
             raise TypeError(f"{self!r} was not sent as a tuple or a list, so it has no numbered items")
-        return len(self._fields) if self._fields else self._shape[0]
+        return len(self._entries) if self._entries else self._shape[0]
 
     def _item(self, place: int) -> Any:
         """Arrays of one type and shape are stacked, which their consumer need not know."""
-        if self._fields:
+        if self._entries:
             return self[str(place)]
         return self.view(None, self._shape[1:], offset=place * self._dtype.nbytes(self._shape[1:]))
 
@@ -123,11 +124,11 @@ class Cell(_core.Cell, Array):
         return map(self._item, range(self._length())) if self._is_sequence() else iter(self.keys())
 
     def __contains__(self, name: object) -> bool:
-        return name in (self._fields or ())
+        return name in self._entries
 
     def keys(self) -> list[str]:
         """The names of the fields."""
-        return list(self._fields or ())
+        return list(self._entries)
 
     def values(self) -> list[Any]:
         return [self[name] for name in self.keys()]
@@ -140,54 +141,41 @@ class Cell(_core.Cell, Array):
 
     def _as_message(self) -> record.Message:
         """For sending it on, with the types of its scalars as they are."""
-        fields = [
-            (
-                name,
-                record.scalar(*entry) if type(entry) is tuple and len(entry) == 2 else record.part_of(name, self[name]),
-            )
-            for name, entry in (self._fields or {}).items()
-        ]
-        own = None if self._is_absent else record.part_of("", self.view())
-        assert own is None or isinstance(own, Source)
-        return record.Message(own, fields)
+        fields = {
+            name: _sources.describe(self[name]) if type(entry) is tuple and len(entry) == 3 else entry
+            for name, entry in self._entries.items()
+        }
+        return None if self._is_absent else _sources.describe(self.view()), fields
 
     # ---- Writing fields ----
 
+    def _check_writable(self) -> None:
+        if self._readonly:
+            raise InvalidError("a received cell is read-only; send {**cell, name: value} to pass it on with more")
+
     def add(self, name: str, shape: ShapeLike, dtype: object = "uint8") -> Array:
         """Gives a producer's cell an array field, to fill in place. It has the cell's old contents."""
-        return self._add(text("a field's name", name), _dtypes.parse(dtype), shape_of(shape))
+        self._check_writable()
+        return self._add_array(text("a field's name", name), _dtypes.parse(dtype), shape_of(shape))
 
     def __setitem__(self, name: str, value: object) -> None:
         """Copies a value or an array into a field. An array that the cell has already keeps its shape and type."""
-        self._put(name, record.part_of(name, value))
-
-    def _writable(self) -> _core.Handle:
-        if self._readonly:
-            raise InvalidError("a received cell is read-only; send {**cell, name: value} to pass it on with more")
-        return self._handle
-
-    def _note(self, name: str, entry: object) -> None:
-        fields = self._fields = self._fields or {}
-        fields.pop(name, None)  # a value that is replaced moves to the end, as its consumers see it
-        fields[name] = entry
-
-    def _add(self, name: str, dtype: _dtypes.DType, shape: Shape) -> Array:
-        address = _core.add_array(self._writable(), name, dtype.code, shape)
-        self._note(name, (dtype, shape, address))
-        return self._array_at(dtype, shape, address)
-
-    def _put(self, name: str, part: record.Value | Source) -> None:
+        self._check_writable()
+        part = record.part_of(name, value)
         if not isinstance(part, Source):
-            _core.set_value(self._writable(), name, part.kind, part.dtype.code, part.data)
-            self._note(name, part.entry)
-        elif isinstance(existing := self.get(name), Array):
+            self._set_value(name, part)
+        elif name in self._entries and isinstance(existing := self[name], Array):
             existing._write(part)
         else:
-            self._add(name, part.dtype, part.shape)._write(part)
+            self._add_array(name, part.dtype, part.shape)._copy_in(part)
 
     def _fill(self, message: record.Message, meta: bytes) -> None:
-        if message.own is not None:
-            self._write(message.own)
-        for name, part in message.fields:
-            self._put(name, part)
+        own, fields = message
+        if own is not None:
+            self._copy_in(own)
+        for name, part in fields.items():
+            if isinstance(part, Source):
+                self._add_array(name, part.dtype, part.shape)._copy_in(part)
+            else:
+                self._set_value(name, part)
         self.meta = meta

@@ -1,6 +1,7 @@
 """The sending end of a channel."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Self, TypeAlias, TypeVar
 
@@ -10,6 +11,7 @@ from gpupool._channels import jobs, record
 from gpupool._channels.cell import Cell
 from gpupool._channels.readiness import Waiters
 from gpupool._errors import InvalidError, TimedOutError
+from gpupool._sources import Source
 
 _Result = TypeVar("_Result")
 
@@ -20,15 +22,19 @@ Layout: TypeAlias = Mapping[str, tuple[ShapeLike, object]]
 # sizes of 17 arrays.
 ROOM_FOR_ALIGNMENT = 4096
 
+_MAPPINGS = dict, Mapping  # the first is quick to check
+_acquire_cell = functools.partial(_core.acquire, Cell)
+
 
 def _message_of(data: object) -> record.Message:
-    if isinstance(data, list | tuple):
-        return record.of_sequence(data)
     if isinstance(data, Cell):
         return data._as_message()
-    if not hasattr(data, "shape") and isinstance(data, Mapping):
-        return record.of_fields(data.items())
-    return record.Message(_sources.describe(data), [])
+    if not hasattr(data, "shape"):
+        if isinstance(data, _MAPPINGS):
+            return record.of_fields(data.items())
+        if isinstance(data, list | tuple):
+            return record.of_sequence(data)
+    return _sources.describe(data), {}
 
 
 class Producer(_handles.Holder):
@@ -57,13 +63,14 @@ class Producer(_handles.Holder):
             if timeout is None and not jobs.consumers:
                 return _core.acquire(Cell, self._held or self._handle, -1, self._dtype, self._shape)
             return self._acquire(self._dtype, self._shape, timeout)
-        if isinstance(shape, Mapping):
+        if isinstance(shape, _MAPPINGS):
             return self._acquire_record(shape, timeout)
         element = self._dtype if dtype is None else _dtypes.parse(dtype)
         extents = self._shape if shape is None else shape_of(shape)
         if extents is None:
             raise InvalidError("this producer has no shape of its own, so give acquire() one with the type")
-        self._check_array(element, extents)
+        if element.nbytes(extents) > self.cell_size:
+            raise self._too_large(element, extents)
         return self._acquire(element, extents, timeout)
 
     def _acquire_record(self, layout: Layout, timeout: float | None) -> Cell:
@@ -75,15 +82,14 @@ class Producer(_handles.Holder):
         cell = self._acquire(self._dtype, None, timeout)
         try:
             for array in arrays:
-                cell._add(*array)
+                cell._add_array(*array)
         except BaseException:
             cell.close()
             raise
         return cell
 
-    def _check_array(self, dtype: _dtypes.DType, shape: Shape) -> None:
-        if (dtype is not self._dtype or shape != self._shape) and dtype.nbytes(shape) > self.cell_size:
-            raise InvalidError(f"{dtype.name}{list(shape)} does not fit in this producer's {self.cell_size} bytes")
+    def _too_large(self, dtype: _dtypes.DType, shape: Shape) -> InvalidError:
+        return InvalidError(f"{dtype.name}{list(shape)} does not fit in this producer's {self.cell_size} bytes")
 
     def _check_record(self, nbytes: int) -> None:
         if nbytes > self.cell_size:
@@ -94,24 +100,26 @@ class Producer(_handles.Holder):
 
     def _acquire(self, dtype: _dtypes.DType, shape: Shape | None, timeout: float | None) -> Cell:
         if not jobs.consumers:
-            return _core.acquire(Cell, self._handle, milliseconds(timeout), dtype, shape)
-        return self._wait(lambda handle, limit: _core.acquire(Cell, handle, limit, dtype, shape), timeout)
+            limit = -1 if timeout is None else milliseconds(timeout)
+            return _core.acquire(Cell, self._held or self._handle, limit, dtype, shape)
+        return self._wait(_acquire_cell, timeout, dtype, shape)
 
-    def _wait(self, call: Callable[[_core.Handle, int], _Result], timeout: float | None) -> _Result:
+    def _wait(self, call: Callable[..., _Result], timeout: float | None, *arguments: object) -> _Result:
         limit = milliseconds(timeout)
         if jobs.any_are_open():
             with contextlib.suppress(TimedOutError):
-                return call(self._handle, 0)
+                return call(self._handle, 0, *arguments)
             jobs.before_waiting_on(self._handle.channel)
-        return call(self._handle, limit)
+        return call(self._handle, limit, *arguments)
 
     def _acquire_for(self, message: record.Message, timeout: float | None) -> Cell:
         own, fields = message
         if fields:
-            self._check_record(message.nbytes)
+            self._check_record(sum([part.nbytes for part in (own, *fields.values()) if isinstance(part, Source)]))
         if own is None:
             return self._acquire(self._dtype, None, timeout)
-        self._check_array(own.dtype, own.shape)
+        if own.nbytes > self.cell_size:
+            raise self._too_large(own.dtype, own.shape)
         return self._acquire(own.dtype, own.shape, timeout)
 
     def send(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
