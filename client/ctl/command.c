@@ -2,6 +2,9 @@
 
 #include <assert.h>
 #include <gpupool/binding.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "client/lib/session/device.h"
 #include "common/units.h"
@@ -13,6 +16,40 @@ const char *option_value(const struct invocation *ctl, const char *name)
             return ctl->values[i];
     assert(!"the command does not declare this option");
     return NULL;
+}
+
+int refuse_empty_values(const struct invocation *ctl, struct error *err)
+{
+    for (size_t i = 0; i < MAX_OPTIONS; i++)
+        if (ctl->values[i] && ctl->command->options[i].value && !*ctl->values[i])
+            return usage_error(err, "--%s needs a value", ctl->command->options[i].name);
+    return 0;
+}
+
+int option_count(const struct invocation *ctl, const char *name, uint64_t max, uint64_t *out, struct error *err)
+{
+    const char *typed = option_value(ctl, name);
+    struct error cause;
+
+    return typed && parse_count(typed, max, out, &cause) != 0 ? usage_error(err, "--%s: %s", name, cause.text) : 0;
+}
+
+int parse_mode(const char *typed, uint32_t *out, struct error *err)
+{
+    char *end;
+    unsigned long mode = strtoul(typed, &end, 8);
+
+    if (*end || mode > 0777 || !(mode & S_IRUSR))
+        return usage_error(err, "--mode takes an octal mode that lets the owner read, such as 640, not \"%s\"", typed);
+    *out = (uint32_t)mode;
+    return 0;
+}
+
+int refuse_terminal_output(struct error *err)
+{
+    if (isatty(STDOUT_FILENO))
+        return usage_error(err, "raw bytes would garble the terminal: redirect them to a file, or pipe them to od");
+    return 0;
 }
 
 int ctl_connect(struct invocation *ctl, struct error *err)

@@ -51,6 +51,17 @@ static inline bool option_given(const struct invocation *ctl, const char *name)
     return option_value(ctl, name) != NULL;
 }
 
+/* An unset shell variable must not pass for a choice. */
+int refuse_empty_values(const struct invocation *ctl, struct error *err);
+
+/* Leaves *out as it is if the option was not given. */
+int option_count(const struct invocation *ctl, const char *name, uint64_t max, uint64_t *out, struct error *err);
+
+int parse_mode(const char *typed, uint32_t *out, struct error *err);
+
+/* For a command that is about to write raw bytes to standard output. */
+int refuse_terminal_output(struct error *err);
+
 /* Passes on the status of a public call, with gpupool_last_error() as its sentence. */
 static inline int library_result(gpupool_status status, struct error *err)
 {

@@ -29,6 +29,7 @@ _gpupoolctl_value() {
     --name) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names) ;;
     --user) _gpupoolctl_offer < <(compgen -u) ;;
     --group) _gpupoolctl_offer < <(compgen -g) ;;
+    --dtype) _gpupoolctl_offer < <(printf '%s\n' bool {u,}int{8,16,32,64} float{16,32,64} bfloat16 complex{64,128}) ;;
     --variant) _gpupoolctl_offer < <(printf '%s\n' fp16 bf16) ;;
     esac
     # Bash replaces only what follows the colon of cuda:N.
@@ -43,6 +44,7 @@ _gpupoolctl_argument() {
     limit/1) _gpupoolctl_offer < <(_gpupoolctl_jobs) ;;
     limit/2) _gpupoolctl_offer <<<unlimited ;;
     ls/1 | cat/1 | save/1 | spill/* | rm/*) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names) ;;
+    send/1 | receive/1) _gpupoolctl_offer < <(_gpupoolctl_ask ls --channel-names) ;;
     cat/2) _gpupoolctl_offer < <(_gpupoolctl_ask ls --names -- "${arguments[1]}") ;;
     esac
 }

@@ -22,6 +22,7 @@ _gpupoolctl_value() {
     --name) _gpupoolctl_offer ls --names ;;
     --user) _users ;;
     --group) _groups ;;
+    --dtype) compadd bool {u,}int{8,16,32,64} float{16,32,64} bfloat16 complex{64,128} ;;
     --variant) compadd fp16 bf16 ;;
     esac
 }
@@ -74,6 +75,7 @@ _gpupoolctl() {
         limit/2) compadd unlimited ;;
         load/1 | save/2) _files ;;
         ls/1 | cat/1 | save/1 | spill/* | rm/*) _gpupoolctl_offer ls --names ;;
+        send/1 | receive/1) _gpupoolctl_offer ls --channel-names ;;
         cat/2) _gpupoolctl_offer ls --names -- $arguments[2] ;;
         esac
     fi

@@ -13,7 +13,8 @@ gpupoolctl - inspect and control the GPU memory pool
 *gpupoolctl* shows who holds the memory of *gpupoold*, gives idle memory back,
 runs unmodified CUDA programs as _jobs_ under the pool's rules, and loads models
 into _bundles_: named, read-only groups of blocks that any number of processes
-open without a copy.
+open without a copy. It also joins shell pipelines to _channels_, which stream
+frames between processes.
 
 It is an ordinary client. It reads files and sends signals with your own rights.
 Root and the daemon's user see everything; others see their own clients, and the
@@ -254,6 +255,9 @@ stopped. *LOADED+host* marks a bundle that keeps a copy in host memory.
 *--names*
 	Print only the bundles' names or, with _NAME_, its tags, one on each line.
 
+*--channel-names*
+	Print only the channels' names, one on each line.
+
 ## cat NAME TAG
 
 Write a block's bytes to standard output, which must not be a terminal.
@@ -277,6 +281,85 @@ or consumer, it is removed with the cells that wait in it.
 *--channel*
 	Remove only channels, even if a bundle has the name.
 
+## send NAME
+
+Cut standard input, which must not be a terminal, into frames, and send each as
+a cell of the channel _NAME_. Nothing is read until a consumer has joined. If the
+last consumer leaves before the end, *send* fails, unless the channel is a queue.
+
+The end of the input ends the stream. A partial last frame, any other failure,
+SIGINT, SIGTERM or SIGHUP aborts it: consumers get the whole frames, and then
+fail with the reason. If standard error is a terminal, it shows the rate.
+
+*--shape* _SHAPE_
+	Of a frame, in NumPy's order: 720,1280,3 or 720x1280x3 for RGB video that is
+	1280 wide and 720 high. Required.
+
+*--dtype* _TYPE_
+	Of an element, as NumPy or safetensors names it, such as float32 or F32. By
+	default uint8.
+
+*--device* _DEVICE_
+	Where the cells are; by default *host*.
+
+*--cells* _N_
+	How many frames may be on their way at once; by default 4.
+
+*--queue*
+	Give each frame to one consumer, and keep it until that one is done with it.
+
+*--consumers* _N_
+	Start once this many have joined; by default 1.
+
+*--pause*
+	If the last consumer leaves, wait for another. The frames that were on their
+	way to it are lost.
+
+*--no-wait*
+	Send whether or not there is a consumer. A frame that is sent to nobody is
+	lost, unless the channel is a queue.
+
+*--leave-open*
+	Neither end nor abort the stream, whatever happens. Consumers wait for the
+	next producer.
+
+*--group* _GROUP_
+	Let this group, of which you are a member, open the channel.
+
+*--mode* _MODE_
+	In octal. Read lets others receive, and write lets them send. By default 600,
+	or 640 with *--group*.
+
+*--quiet*
+	Show no rate and no notes on a terminal.
+
+## receive NAME
+
+Write the array of each cell of the channel _NAME_ to standard output, until the
+stream ends. If a producer aborts it, write what was sent, and fail with the
+reason. Raw bytes are never written to a terminal. A queue's cell that is not
+written whole is requeued. If standard error is a terminal, it shows the rate.
+
+*--latest*
+	Skip to the newest frame, and never hold a producer back.
+
+*--count* _N_
+	Stop after this many frames.
+
+*--field* _NAME_
+	Write this field of each record. An array or bytes are written as they are.
+	Text and scalars take one line each, and none an empty line.
+
+*--group* _GROUP_
+	Let this group, of which you are a member, open the channel.
+
+*--mode* _MODE_
+	In octal. Read lets others receive, and write lets them send. By default 600,
+	or 640 with *--group*.
+
+*--quiet*
+	Show no rate and no notes on a terminal.
+
 # ENVIRONMENT
 
 *GPUPOOL_SOCKET*
@@ -298,6 +381,9 @@ or consumer, it is removed with the cells that wait in it.
 it fails itself or is used wrongly, 126 if the program cannot be run, and 127 if
 there is no such program.
 
+*send* and *receive* end by the signal that they get, and *receive* by SIGPIPE
+when its reader has gone.
+
 # EXAMPLES
 
 Load a model onto the first GPU, unless it is there already:
@@ -307,6 +393,12 @@ Load a model onto the first GPU, unless it is there already:
 Start a simulation once 40 GiB are its own, unless that takes over two hours:
 
 	gpupoolctl run --reserve 40GiB --wait 2h -- ./simulate
+
+Stream a video to other programs, and watch it from another shell:
+
+	ffmpeg -i in.mp4 -f rawvideo -pix_fmt rgb24 - | gpupoolctl send camera --shape 720,1280,3
+
+	gpupoolctl receive camera | ffplay -f rawvideo -pixel_format rgb24 -video_size 1280x720 -
 
 Find who holds the memory, and end a forgotten job:
 
@@ -318,4 +410,5 @@ gpupoolctl evict --pid 4242
 *gpupoold*(8), *nvidia-smi*(1)
 
 The manual's cli.md gives the JSON keys, the metrics and the limits. jobs.md is
-the guide to *run*, and turns.md to bundles that take turns on a GPU.
+the guide to *run*, turns.md to bundles that take turns on a GPU, and channels.md
+to channels.

@@ -1,6 +1,8 @@
 add_executable(cli-holder holder.c)
 target_link_libraries(cli-holder PRIVATE gpupool-client)
 add_dependencies(cli-holder gpupoold gpupoolctl)
+add_executable(cli-records records.c)
+target_link_libraries(cli-records PRIVATE gpupool-client)
 
 find_program(PYTEST NAMES pytest-3 pytest)
 if(NOT PYTEST)
@@ -10,12 +12,12 @@ endif()
 
 set(pytest ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
-# gpupoolctl's own code has a second thread only in top, and in reservations, which need a GPU.
+# gpupoolctl's own code has a second thread only in top, in the rate of send and receive, and in reservations, which need a GPU.
 # And FFmpeg cannot load a fake driver that was built with ThreadSanitizer.
 set(selection "")
 set(gpu_selection "")
 if(GPUPOOL_SANITIZE MATCHES thread)
-    set(selection ";-k;test_top")
+    set(selection ";-k;test_top or two_rates")
     set(gpu_selection ";-k;not test_ffmpeg")
 endif()
 gpupool_add_test(cli/host "${pytest};-m;not gpu${selection}" "cli;host" ${environment})

@@ -16,6 +16,7 @@ def daemon():
         path = write(daemon.folder / "m.safetensors", {"wte.weight": tensor(), "wpe.weight": tensor()})
         daemon.load(path, name="gpt2")
         daemon.load(path, name="two $(words)")
+        daemon.run("send", "camera", "--shape", "1", "--queue", "--no-wait", stdin=None, input=b"x")
         if LIBRARY.exists():
             Runner(daemon, "--label", "trainer", *SITTER).line()
         yield daemon
@@ -42,6 +43,24 @@ def daemon():
         ("load file --name a --mode 1777", "octal"),
         ("load file --name a --ttl soon", "soon"),
         ("load file --name a --spillable", "add --device"),
+        ("send c", "needs --shape"),
+        ("send c --shape=", "--shape needs a value"),
+        *((f"send c --shape {shape}", "takes whole numbers") for shape in ("-1", "2,,3", "2x", "(2", "2)", "1.5", "4k")),
+        ("send c --shape 720,0", "has a 0"),
+        ("send c --shape " + "1," * 17, "16 dimensions"),
+        ("send c --shape 99999999999999999999", "too large"),
+        ("send c --shape 4294967296,4294967296", "too large"),
+        ("send c --shape 3 --dtype F4", "does not fill whole bytes"),
+        ("send c --shape 2 --dtype f4", "float4_e2m1fn or, as in NumPy, float32"),
+        ("send c --shape 2 --dtype raw", "there are bool, uint8"),
+        ("send c --shape 2 --cells 0", "at least 1"),
+        ("send c --shape 2 --cells 5000", "the most is 4096"),
+        ("send c --shape 2 --consumers 0", "give --no-wait"),
+        ("send c --shape 2 --no-wait --pause", "neither"),
+        ("send c --shape 2 --device tpu", "tpu"),
+        ("receive c --count -1", "--count: "),
+        ("receive c --field=", "--field needs a value"),
+        ("ls --channel-names --json", "neither"),
         ("top --interval 1ms", "at least 50ms"),
         ("limit job", "needs JOB SIZE"),
         ("limit job 12", "did you mean 12GiB"),
@@ -86,6 +105,8 @@ COMPLETIONS = {
     r"cat two\ \$\(words\) wt": r"cat two\ \$\(words\) wte.weight",
     "--socket socket ls --json g": "--socket socket ls --json gpt2",
     "load --name x m.s": "load --name x m.safetensors",
+    "receive ca": "receive camera",
+    "send x --dtype bf": "send x --dtype bfloat16",
     "run --max-s": "run --max-size",
     "run --wait f": "run --wait forever",
     "run --label x -- sha256s": "run --label x -- sha256sum",

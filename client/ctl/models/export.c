@@ -2,7 +2,6 @@
 
 #include <assert.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "client/ctl/output.h"
 
@@ -27,10 +26,8 @@ gpupool_block export_block_at(gpupool_bundle *bundle, size_t index)
 
 int sink_open_stdout(struct sink *out, struct error *err)
 {
-    if (isatty(STDOUT_FILENO))
-        return usage_error(err, "raw bytes would garble the terminal: redirect them to a file, or pipe them to od");
     *out = (struct sink){.stream = stdout, .name = "standard output"};
-    return 0;
+    return refuse_terminal_output(err);
 }
 
 int sink_write(struct sink *sink, const void *bytes, size_t size, struct error *err)

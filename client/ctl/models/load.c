@@ -30,17 +30,6 @@ struct load {
     uint64_t done; /* by the files before the one being read */
 };
 
-static int parse_mode(const char *typed, uint32_t *out, struct error *err)
-{
-    char *end;
-    unsigned long mode = strtoul(typed, &end, 8);
-
-    if (*end || mode > 0777 || !(mode & S_IRUSR))
-        return usage_error(err, "--mode takes an octal mode that lets the owner read, such as 640, not \"%s\"", typed);
-    *out = (uint32_t)mode;
-    return 0;
-}
-
 static int parse_ttl(const char *typed, int64_t *out, struct error *err)
 {
     uint64_t ms;
@@ -79,10 +68,8 @@ static int read_options(const struct invocation *ctl, struct load *load, struct 
                           (option_given(ctl, "ready") ? GPUPOOL_BUNDLE_COMMIT_READY : 0);
     if (!load->name)
         return usage_error(err, "load needs --name NAME");
-    /* An unset shell variable must not pass for a choice. */
-    for (size_t i = 0; i < MAX_OPTIONS; i++)
-        if (ctl->values[i] && ctl->command->options[i].value && !*ctl->values[i])
-            return usage_error(err, "--%s needs a value", ctl->command->options[i].name);
+    if (refuse_empty_values(ctl, err) != 0)
+        return WRONG_USAGE;
     if (!device && !may_replace && load->options.flags & (GPUPOOL_BUNDLE_SPILLABLE | GPUPOOL_BUNDLE_COMMIT_READY))
         return usage_error(err, GPU_OPTIONS_ADVICE);
 

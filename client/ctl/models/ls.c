@@ -61,15 +61,27 @@ static void print_tables(const struct found *found)
         puts("No bundles or channels.");
 }
 
-/* As another command of this user would take them. */
+/* As another command of this user would take it. */
+static void print_name(const char *name, uint32_t owner, uint32_t own_uid)
+{
+    if (owner == own_uid)
+        print_line(stdout, "%s", name);
+    else
+        print_line(stdout, "~%s/%s", user_text(owner).chars, name);
+}
+
+static void print_channel_names(const struct found *found, uint32_t own_uid)
+{
+    for (size_t i = 0; i < found->n_channels; i++)
+        print_name(found->channels[i].name, found->channels[i].uid, own_uid);
+}
+
 static void print_names(const gpupool_bundle_listing *listing, uint32_t own_uid)
 {
     for (size_t i = 0; i < listing->count; i++) {
         const gpupool_bundle_info *info = listing->bundles[i];
-        if (bundle_is_published(info) && info->owner == own_uid)
-            print_line(stdout, "%s", info->name);
-        else if (bundle_is_published(info))
-            print_line(stdout, "~%s/%s", user_text(info->owner).chars, info->name);
+        if (bundle_is_published(info))
+            print_name(info->name, info->owner, own_uid);
     }
 }
 
@@ -83,6 +95,8 @@ static void print(const struct invocation *ctl, const struct found *found)
 {
     if (option_given(ctl, "json"))
         print_json(found);
+    else if (option_given(ctl, "channel-names"))
+        print_channel_names(found, rpc_session(ctl->pool).uid);
     else if (!option_given(ctl, "names"))
         print_tables(found);
     else if (ctl->n_args == 0)
@@ -97,6 +111,8 @@ static int run_ls(struct invocation *ctl, struct error *err)
 
     if (option_given(ctl, "json") && option_given(ctl, "names"))
         return usage_error(err, "give --json or --names, not both");
+    if (option_given(ctl, "channel-names") && (option_given(ctl, "json") || option_given(ctl, "names")))
+        return usage_error(err, "--channel-names goes with neither --json nor --names");
     int rc = ctl_connect(ctl, err);
     if (rc != 0)
         return rc;
@@ -117,6 +133,8 @@ const struct command ls_command = {
     .details = "Lists the bundles and channels that you may read. With a NAME it lists only that\n"
                "one, and a bundle's metadata and blocks too. Another user's is ~USER/NAME, in\n"
                "quotes so that the shell leaves it alone.\n",
-    .options = {OPTION_JSON, {"names", NULL, "print only bundles' names, or with NAME its tags, one a line"}},
+    .options = {OPTION_JSON,
+                {"names", NULL, "print only bundles' names, or with NAME its tags, one a line"},
+                {"channel-names", NULL, "print only channels' names, one a line"}},
     .run = run_ls,
 };
