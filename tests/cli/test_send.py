@@ -234,7 +234,8 @@ def test_non_blocking_input_is_waited_for(host):
 
 def test_input_must_be_open_and_no_terminal(host):
     assert "standard input is closed" in host.error("send", "c", "--shape", "4", preexec_fn=lambda: os.close(0))
-    with open(os.openpty()[0]) as terminal:
+    master, slave = os.openpty()
+    with open(master), open(slave) as terminal:
         assert "is a terminal" in host.error("send", "c", "--shape", "4", stdin=terminal, status=2)
 
 

@@ -165,7 +165,7 @@ const struct command receive_command = {
                "      ffplay -f rawvideo -pixel_format rgb24 -video_size 1280x720 -\n",
     .options =
         {
-            {"latest", NULL, "skip to the newest frame, and never hold the producer back"},
+            {"latest", NULL, "skip to the newest frame, and hold no producer back"},
             {"count", "N", "stop after this many frames"},
             {"field", "NAME", "write this field of a record; text and numbers as lines"},
             OPTIONS_OF_JOINING,
