@@ -14,9 +14,9 @@ LARGER_THAN_A_PIPE = 2 * MIB
 
 # What the values of records.c give, but for the last.
 LINES = (
-    "true -128 65535 -7 -9223372036854775808 18446744073709551615 0.1 0.30000000000000004 100 1.5-2j 0+0.25j "
-    "65504 5.9604645e-08 -inf -3.140625 57344 448 nan 8 240 nan  two\\x0alines "
-).replace(" ", "\n").encode()
+    b"true -128 65535 -7 -9223372036854775808 18446744073709551615 0.1 0.30000000000000004 100 1.5-2j 0+0.25j "
+    b"65504 5.9604645e-08 -inf -3.140625 57344 448 nan 8 240 nan  two\\x0alines "
+).replace(b" ", b"\n")
 
 
 def with_records(daemon):

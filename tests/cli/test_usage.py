@@ -45,7 +45,7 @@ def daemon():
         ("load file --name a --spillable", "add --device"),
         ("send c", "needs --shape"),
         ("send c --shape=", "--shape needs a value"),
-        *((f"send c --shape {shape}", "takes whole numbers") for shape in ("-1", "2,,3", "2x", "(2", "2)", "1.5", "4k")),
+        *((f"send c --shape {each}", "takes whole numbers") for each in ("-1", "2,,3", "2x", "(2", "2)", "1.5", "4k")),
         ("send c --shape 720,0", "has a 0"),
         ("send c --shape " + "1," * 17, "16 dimensions"),
         ("send c --shape 99999999999999999999", "too large"),
