@@ -80,14 +80,12 @@ static int array_init(PyObject *self, PyObject *args, PyObject *keywords)
 void array_dealloc(PyObject *self)
 {
     struct array *array = (struct array *)self;
-    PyTypeObject *type = Py_TYPE(self);
 
     Py_XDECREF(array->held);
     Py_XDECREF(array->kept);
     Py_XDECREF(array->dtype);
     Py_XDECREF(array->shape);
-    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
-    Py_DECREF((PyObject *)type);
+    object_free(self);
 }
 
 PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype, PyObject *shape, void *data)
@@ -107,12 +105,10 @@ PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype
 
 Py_ssize_t array_size(const struct array *array)
 {
-    uint64_t extents[GPUPOOL_MAX_DIMS], count = 1, bits = (uint64_t)dtype_number(array->dtype, DTYPE_BITS);
+    uint64_t extents[GPUPOOL_MAX_DIMS], bits = (uint64_t)dtype_number(array->dtype, DTYPE_BITS);
 
     int ndim = shape_read(array->shape, extents);
-    for (int i = 0; i < ndim; i++)
-        count *= extents[i];
-    return ndim < 0 ? -1 : (Py_ssize_t)(count * bits / 8);
+    return ndim < 0 ? -1 : (Py_ssize_t)(shape_count(extents, ndim) * bits / 8);
 }
 
 /* For a writable host array. The argument is the address of as many bytes. */

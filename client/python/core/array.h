@@ -39,6 +39,15 @@ PyObject *dtype_by_code(gpupool_dtype code);
 int shape_read(PyObject *shape, uint64_t extents[GPUPOOL_MAX_DIMS]);
 PyObject *shape_new(const uint64_t *extents, unsigned ndim);
 
+static inline uint64_t shape_count(const uint64_t *extents, int ndim)
+{
+    uint64_t count = 1;
+
+    for (int i = 0; i < ndim; i++)
+        count *= extents[i];
+    return count;
+}
+
 /* NULL if the array is closed. */
 static inline struct handle *array_handle(const struct array *array)
 {
@@ -59,12 +68,24 @@ PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype
 /* In bytes. Returns -1 with an exception. */
 Py_ssize_t array_size(const struct array *array);
 
+/* The last step of a destructor. */
+static inline void object_free(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF((PyObject *)type);
+}
+
 /* For the destructor of a subtype. */
 void array_dealloc(PyObject *self);
 
 /* ---- In numpy.c ---- */
 
 PyObject *array_numpy(PyObject *self, PyObject *unused);
+
+extern PyTypeObject *bytes_type;
+extern PyType_Spec bytes_spec;
 
 /* ---- In export.c ---- */
 
@@ -73,9 +94,3 @@ PyObject *export_capsule(const struct array *array, PyObject *owner);
 
 int export_get_buffer(PyObject *self, Py_buffer *view, int flags);
 void export_release_buffer(PyObject *self, Py_buffer *view);
-
-/* An object that has the host array's bytes as its buffer, and holds only their owner. */
-PyObject *export_bytes(const struct array *array, PyObject *owner);
-
-extern PyTypeObject *bytes_type;
-extern PyType_Spec bytes_spec;

@@ -30,20 +30,14 @@ static void cell_dealloc(PyObject *self)
 /* ---- Taking a cell from the library ---- */
 
 /* All that can fail for want of memory comes before the wait, where it also adds nothing to the cell's latency. */
-static struct cell *take_cell(PyObject *const *args, int (*as_party)(PyObject *, struct handle **), attempt_fn *attempt)
+static struct cell *take_cell(PyTypeObject *type, struct handle *party, attempt_fn *attempt, int timeout_ms,
+                              int *status)
 {
-    struct handle *party;
-
-    long timeout_ms = PyLong_AsLong(args[2]);
-    if ((timeout_ms == -1 && PyErr_Occurred()) || !as_party(args[1], &party))
-        return NULL;
-    if (!PyType_Check(args[0]) || !PyType_IsSubtype((PyTypeObject *)args[0], cell_type))
-        return (struct cell *)PyErr_Format(PyExc_TypeError, "not a type of cell");
-    struct cell *cell = (struct cell *)PyType_GenericAlloc((PyTypeObject *)args[0], 0);
+    struct cell *cell = (struct cell *)PyType_GenericAlloc(type, 0);
     struct handle *handle = cell ? handle_new(HANDLE_CELL, party, NULL) : NULL;
     gpupool_cell *taken = handle ? malloc(sizeof(*taken)) : NULL;
 
-    if (!taken || wait_after_glance(party, attempt, (int)timeout_ms, taken) != 0) {
+    if (!taken || (*status = wait_after_glance(party, attempt, timeout_ms, taken)) != 0) {
         Py_XDECREF((PyObject *)handle);
         Py_XDECREF((PyObject *)cell);
         free(taken);
@@ -87,18 +81,13 @@ static int attempt_acquire(struct handle *producer, int timeout_ms, uint32_t fla
     return gpupool_acquire(producer->object, timeout_ms, out);
 }
 
-/* The arguments are the cell's class, the producer, the timeout, and the type and shape of its own array, or None. */
-static PyObject *core_acquire(PyObject *module, PyObject *const *args, Py_ssize_t n_args)
+PyObject *cell_acquire(PyTypeObject *type, struct handle *producer, int timeout_ms, PyObject *dtype, PyObject *shape)
 {
     uint64_t extents[GPUPOOL_MAX_DIMS];
 
-    (void)module;
-    if (n_args != 5)
-        return PyErr_Format(PyExc_TypeError, "acquire() takes 5 arguments");
-    PyObject *dtype = args[3], *shape = args[4];
     int ndim = Py_IsNone(shape) ? 0 : shape_read(shape, extents);
     long code = ndim < 0 ? -1 : dtype_number(dtype, DTYPE_CODE);
-    struct cell *cell = code < 0 ? NULL : take_cell(args, as_producer, attempt_acquire);
+    struct cell *cell = code < 0 ? NULL : take_cell(type, producer, attempt_acquire, timeout_ms, &(int){0});
     if (!cell)
         return NULL;
 
@@ -167,13 +156,9 @@ static int read_description(struct cell *cell, const gpupool_cell *taken)
     return cell->array.shape ? 0 : -1;
 }
 
-/* The arguments are the cell's class, the consumer and the timeout. A queue's cell has failed until it is told not. */
-static PyObject *core_receive(PyObject *module, PyObject *const *args, Py_ssize_t n_args)
+PyObject *cell_receive(PyTypeObject *type, struct handle *consumer, int timeout_ms, int *status)
 {
-    (void)module;
-    if (n_args != 3)
-        return PyErr_Format(PyExc_TypeError, "receive() takes 3 arguments");
-    struct cell *cell = take_cell(args, as_consumer, attempt_receive);
+    struct cell *cell = take_cell(type, consumer, attempt_receive, timeout_ms, status);
     if (!cell)
         return NULL;
 
@@ -311,14 +296,8 @@ static PyObject *close_after_failure(PyObject *self)
 
     PyErr_Fetch(&kind, &value, &traceback);
     PyObject *result = PyObject_CallMethod(self, "close", NULL);
-    if (result) {
-        Py_DECREF(result);
-        PyErr_Restore(kind, value, traceback);
-    } else {
-        Py_XDECREF(kind);
-        Py_XDECREF(value);
-        Py_XDECREF(traceback);
-    }
+    Py_XDECREF(result);
+    restore_exception_if(result != NULL, kind, value, traceback);
     return NULL;
 }
 
@@ -391,6 +370,3 @@ PyType_Spec cell_spec = {.name = "gpupool._core.Cell",
                          .basicsize = sizeof(struct cell),
                          .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                          .slots = slots};
-
-PyMethodDef cell_functions[] = {
-    {"acquire", FAST_FUNCTION(core_acquire)}, {"receive", FAST_FUNCTION(core_receive)}, {0}};

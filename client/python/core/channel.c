@@ -214,15 +214,6 @@ static PyObject *core_consumer_done(PyObject *module, PyObject *object)
     return Py_NewRef(Py_None);
 }
 
-/* It does not change once a receive has said so. */
-static PyObject *core_abort_reason(PyObject *module, PyObject *object)
-{
-    struct handle *consumer;
-
-    (void)module;
-    return as_consumer(object, &consumer) ? text_from(gpupool_consumer_abort_reason(consumer->object)) : NULL;
-}
-
 /* The part that matters, letting the producers go on, cannot fail; the daemon may be away. */
 static PyObject *core_consumer_stop(PyObject *module, PyObject *object)
 {
@@ -271,7 +262,6 @@ PyMethodDef channel_functions[] = {{"producer_open", core_producer_open, METH_VA
                                    {"producer_stop", core_producer_stop, METH_O},
                                    {"consumer_open", core_consumer_open, METH_VARARGS},
                                    {"consumer_done", core_consumer_done, METH_O},
-                                   {"abort_reason", core_abort_reason, METH_O},
                                    {"consumer_stop", core_consumer_stop, METH_O},
                                    {"party_fd", core_party_fd, METH_O},
                                    {0}};

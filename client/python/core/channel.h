@@ -27,8 +27,19 @@ struct cell {
 /* The library's cell, which must not have been sent or discarded. NULL with an exception. */
 gpupool_cell *cell_check_open(const struct handle *handle);
 
+/* These make an instance of `type`, which derives from cell_type. With a shape of None, it has no array of its own. */
+PyObject *cell_acquire(PyTypeObject *type, struct handle *producer, int timeout_ms, PyObject *dtype, PyObject *shape);
+
+/* A queue's cell has failed until it is told otherwise. *status is set if the library has refused. */
+PyObject *cell_receive(PyTypeObject *type, struct handle *consumer, int timeout_ms, int *status);
+
 extern PyTypeObject *cell_type;
 extern PyType_Spec cell_spec;
+
+/* ---- In party.c ---- */
+
+extern PyTypeObject *producer_type, *consumer_type;
+extern PyType_Spec producer_spec, consumer_spec;
 
 /* ---- In returns.c: what becomes of a cell's handle when its last reference goes ---- */
 
@@ -48,6 +59,18 @@ PyObject *record_subscript(PyObject *self, PyObject *key);
 PyObject *record_add_array(PyObject *self, PyObject *const *args, Py_ssize_t n_args);
 PyObject *record_set_value(PyObject *self, PyObject *const *args, Py_ssize_t n_args);
 
+/* After PyErr_Fetch(). Otherwise it drops that exception. */
+static inline void restore_exception_if(bool wanted, PyObject *kind, PyObject *value, PyObject *traceback)
+{
+    if (wanted) {
+        PyErr_Restore(kind, value, traceback);
+        return;
+    }
+    Py_XDECREF(kind);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+}
+
 #define FAST_FUNCTION(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
 
-extern PyMethodDef cell_functions[], return_functions[];
+extern PyMethodDef party_functions[], return_functions[];

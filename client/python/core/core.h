@@ -66,6 +66,7 @@ struct handle {
     pthread_mutex_t turnstile, lock; /* see handle_lock() */
     pthread_mutex_t release_lock;    /* a consumer's: no release may run during a stop */
     atomic_bool closed;              /* a producer's or consumer's: ends the waits of other threads */
+    int n_receiving;                 /* a consumer's: the calls that are in progress; under the GIL */
     PyObject *stream_owner;          /* a consumer's: keeps `stream` alive; NULL to wait for every stream */
     gpupool_stream stream;
 };

@@ -7,20 +7,20 @@ PyTypeObject *handle_type;
 struct handle *handle_new(enum handle_kind kind, struct handle *parent, void (*end)(struct handle *))
 {
     /* Not from Python's heap, since a deferred handle is freed without the GIL. */
-    struct handle *handle = calloc(1, sizeof(*handle));
+    struct handle *handle = malloc(sizeof(*handle));
     if (!handle)
         return (struct handle *)PyErr_NoMemory();
 
+    *handle = (struct handle){.kind = kind,
+                              .parent = (struct handle *)Py_XNewRef((PyObject *)parent),
+                              .pool = parent ? parent->pool : NULL,
+                              .end = end,
+                              .device = GPUPOOL_HOST,
+                              .channel = parent ? parent->channel : NO_CHANNEL,
+                              .turnstile = PTHREAD_MUTEX_INITIALIZER,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .release_lock = PTHREAD_MUTEX_INITIALIZER};
     PyObject_Init(&handle->base, handle_type);
-    handle->kind = kind;
-    handle->parent = (struct handle *)Py_XNewRef((PyObject *)parent);
-    handle->pool = parent ? parent->pool : NULL;
-    handle->end = end;
-    handle->device = GPUPOOL_HOST;
-    handle->channel = parent ? parent->channel : NO_CHANNEL;
-    pthread_mutex_init(&handle->turnstile, NULL);
-    pthread_mutex_init(&handle->lock, NULL);
-    pthread_mutex_init(&handle->release_lock, NULL);
     return handle;
 }
 
@@ -188,6 +188,7 @@ static PyGetSetDef properties[] = {{"forked", get_forked},   {"uses_gpu", get_us
 
 static PyMemberDef members[] = {{"__weaklistoffset__", T_PYSSIZET, offsetof(struct handle, weak_references), READONLY},
                                 {"device", T_INT, offsetof(struct handle, device), READONLY},
+                                {"n_receiving", T_INT, offsetof(struct handle, n_receiving), READONLY},
                                 {"channel", T_PYSSIZET, offsetof(struct handle, channel), READONLY},
                                 {0}};
 

@@ -14,7 +14,7 @@ static int fill_module(PyObject *module)
     PyMethodDef *const tables[] = {
         blocking_functions, context_functions, memory_functions, bundle_functions,   mapping_functions,
         channel_functions,  export_functions,  hook_functions,   deferred_functions, residence_functions,
-        modules_functions,  array_functions,   cell_functions,   return_functions,
+        modules_functions,  array_functions,   party_functions,  return_functions,
     };
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
@@ -24,7 +24,9 @@ static int fill_module(PyObject *module)
         return -1;
     if (add_type(module, &handle_type, &handle_spec, NULL) < 0 ||
         add_type(module, &bytes_type, &bytes_spec, NULL) < 0 || add_type(module, &array_type, &array_spec, NULL) < 0 ||
-        add_type(module, &cell_type, &cell_spec, array_type) < 0)
+        add_type(module, &cell_type, &cell_spec, array_type) < 0 ||
+        add_type(module, &producer_type, &producer_spec, NULL) < 0 ||
+        add_type(module, &consumer_type, &consumer_spec, NULL) < 0)
         return -1;
     return PyModule_AddStringConstant(module, "version", PACKAGE_VERSION);
 }

@@ -1,13 +1,15 @@
 """The C extension. Devices are ordinals or -1, addresses and streams are integers, and timeouts are in milliseconds."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias, TypeVar, final
+from typing import Any, Self, TypeAlias, final
 
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpupool import _array
+from gpupool import _array, _channels
+from gpupool._arguments import ShapeLike
 from gpupool._channels.jobs import Job
+from gpupool._channels.producer import Layout
 from gpupool._dtypes import DType
 
 Shape: TypeAlias = tuple[int, ...]
@@ -26,7 +28,6 @@ Holder: TypeAlias = tuple[int, str, int, int]
 BundleInfo: TypeAlias = tuple[str, int, int, str, int, str, int, int, int, int, int, bool, int, int, int, list[Holder]]
 # group, mode, delivery, pinned, spin_us, min_consumers, keep_consumers, latest, max_held, min_producers
 ChannelOptions: TypeAlias = tuple[str | None, int, int, bool, int, int, int, bool, int, int]
-_Cell = TypeVar("_Cell", bound=Cell)
 
 version: str
 
@@ -40,6 +41,8 @@ class Handle:
     @property
     def has_slept(self) -> bool:
         """Whether a bundle's sleeps need no request to the daemon any more."""
+    @property
+    def n_receiving(self) -> int: ...
     @property
     def channel(self) -> int: ...
     @property
@@ -85,6 +88,24 @@ class Cell(Array):
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: type[BaseException] | None, /, *details: object) -> None: ...
 
+class Producer:
+    _held: Handle | None
+    _dtype: DType
+    _shape: Shape | None
+    def acquire(
+        self, shape: ShapeLike | Layout | None = None, dtype: object = None, *, timeout: float | None = None
+    ) -> _channels.Cell:
+        """A free cell with its old contents, to fill in place. `{name: (shape, dtype)}` gives a record."""
+    # Without a shape, the cell has no array of its own.
+    def _take(self, timeout: int, dtype: DType, shape: Shape | None, /) -> _channels.Cell: ...
+
+class Consumer:
+    _held: Handle | None
+    def receive(self, *, timeout: float | None = None) -> _channels.Cell:
+        """The next cell. Raises ClosedError at the end of the stream, AbortedError after an abort, or TimedOutError."""
+    def _receive_at_once(self, task: object, /) -> _channels.Cell: ...
+
+def set_channel_parts(cell: type[Cell], queue_consumers: set[Any], milliseconds: Callable[[float], int], /) -> None: ...
 def set_array_types(array: type[Array], by_code: tuple[DType | None, ...], /) -> None: ...
 def address_of(contiguous: object, /) -> int: ...
 def set_main_thread(ident: int, /) -> None: ...
@@ -158,9 +179,6 @@ def source_key(*paths: bytes) -> str: ...
 def producer_open(
     context: Handle, name: str, device: int, size: int, cells: int, options: ChannelOptions, /
 ) -> Handle: ...
-
-# Without a shape, the cell has no array of its own.
-def acquire(kind: type[_Cell], producer: Handle, timeout: int, dtype: DType, shape: Shape | None, /) -> _Cell: ...
 def producer_abort(producer: Handle, reason: bytes, /) -> None: ...
 def producer_finish(producer: Handle, timeout: int, /) -> None: ...
 def producer_drain(producer: Handle, timeout: int, /) -> None: ...
@@ -171,8 +189,6 @@ def producer_stop(producer: Handle, /) -> None: ...
 def consumer_open(
     context: Handle, name: str, options: ChannelOptions, stream_owner: object, stream: int, /
 ) -> Handle: ...
-def receive(kind: type[_Cell], consumer: Handle, timeout: int, /) -> _Cell: ...
-def abort_reason(consumer: Handle, /) -> str: ...
 def set_failed(cell: Handle, failed: bool, /) -> None: ...
 def lend(cell: Handle, /) -> Handle: ...
 def end_at_exit(cell: Handle, /) -> None: ...

@@ -6,14 +6,13 @@ import weakref
 from typing import Self
 
 from gpupool import _core, _handles
-from gpupool._arguments import milliseconds
 from gpupool._channels.cell import Cell
-from gpupool._channels.jobs import Job, Jobs, consumers
+from gpupool._channels.jobs import Job, Jobs
 from gpupool._channels.readiness import Waiters
 from gpupool._errors import AbortedError, ClosedError
 
 
-class Consumer(_handles.Holder):
+class Consumer(_core.Consumer, _handles.Holder):
     """The receiving end: an iterator of cells, for `for` and `async for`, that stops at the end of the stream."""
 
     def __init__(self, handle: _core.Handle) -> None:
@@ -23,36 +22,24 @@ class Consumer(_handles.Holder):
         # Cells whose loops have raised. A loop's variable may still hold one, so the next loop closes them.
         self._failed: list[weakref.ref[Cell]] = []
 
-    def receive(self, *, timeout: float | None = None) -> Cell:
-        """The next cell.
+    # ---- For receive(), which is the extension's ----
 
-        Raises ClosedError at the end of the stream, AbortedError if a producer has aborted it, and TimedOutError after
-        `timeout` seconds.
-        """
-        return self._receive(-1 if timeout is None else milliseconds(timeout))
+    def _come_back(self) -> None:
+        self._jobs.come_back()
 
-    def _receive(self, timeout_ms: int, task: object = None) -> Cell:
-        jobs = self._jobs
-        try:
-            jobs.asking.append(None)
-            if consumers:
-                jobs.come_back()
-            cell = _core.receive(Cell, self._held or self._handle, timeout_ms)
-            if cell.deliveries:
-                cell._job, cell._held = jobs.begin(cell._handle)
-            return cell
-        except ClosedError:
-            if self._held is not None:
-                jobs.end_of_stream(task)
-            raise
-        except AbortedError as error:
-            if (handle := self._held) is not None:
-                error.reason = _core.abort_reason(handle)
-            del handle  # the traceback would keep it
-            self._done()
-            raise
-        finally:
-            jobs.asking.pop()
+    def _begin_job(self, cell: Cell) -> None:
+        cell._job, cell._held = self._jobs.begin(cell._handle)
+
+    def _on_closed(self, task: object) -> None:
+        if self._held is not None:
+            self._jobs.end_of_stream(task)
+
+    def _on_aborted(self, error: AbortedError, reason: str) -> None:
+        """No job counts as done for being the last: the exception skips whatever would have followed its loop."""
+        error.reason = reason
+        self._done()
+
+    # ---- The rest ----
 
     def _done(self) -> None:
         """A loop's variable keeps its last cell, for which the other workers of a queue must not wait."""
@@ -90,7 +77,7 @@ class Consumer(_handles.Holder):
 
     def __next__(self) -> Cell:
         try:
-            return self._receive(-1)
+            return self.receive()
         except ClosedError:
             self._done()
             raise StopIteration from None
@@ -101,10 +88,10 @@ class Consumer(_handles.Holder):
 
         jobs = self._jobs
         try:
-            jobs.asking.append(None)
-            cell = await self._waiters.repeat(self, lambda: self._receive(0, asyncio.current_task()), timeout)
+            jobs.tasks_asking.append(None)
+            cell = await self._waiters.repeat(self, lambda: self._receive_at_once(asyncio.current_task()), timeout)
         finally:
-            jobs.asking.pop()
+            jobs.tasks_asking.pop()
         if cell._job:
             jobs.give_to_task(cell._job, asyncio.current_task())
         return cell

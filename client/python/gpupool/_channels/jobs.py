@@ -62,10 +62,11 @@ class Job:
             _core.set_failed(cell, False)
 
     def on_let_go(self, _: object) -> None:
-        jobs, successor = self._jobs(), self.successor
+        jobs, cell, successor = self._jobs(), self._cell(), self.successor
+        is_asking = jobs is not None and cell is not None and (jobs.tasks_asking or cell.parent.n_receiving)
         # After an exception the loop has gone before its variables go.
         is_replaced = successor is not None and successor.is_in_loop and successor.is_held
-        if self.is_last or is_replaced or (jobs is not None and jobs.asking and not self.is_in_loop):
+        if self.is_last or is_replaced or (is_asking and not self.is_in_loop):
             self.end(failed=False)
         else:
             wake_producers(self.channel)  # a task of this thread's that waits there ends the job at its next attempt
@@ -86,8 +87,8 @@ class Jobs:
     def __init__(self, channel: int) -> None:
         self._channel = channel
         self.open: dict[Job, tuple[_core.Handle, weakref.ref[_core.Handle]]] = {}
-        #: An item for each receive that is in progress. A list, since threads can change that without a lock.
-        self.asking: list[None] = []
+        #: An item for each task that waits for a cell. A list, since threads can change that without a lock.
+        self.tasks_asking: list[None] = []
         self._tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._is_watched = False
 

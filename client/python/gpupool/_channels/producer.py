@@ -1,7 +1,6 @@
 """The sending end of a channel."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Self, TypeAlias, TypeVar
 
@@ -23,7 +22,6 @@ Layout: TypeAlias = Mapping[str, tuple[ShapeLike, object]]
 ROOM_FOR_ALIGNMENT = 4096
 
 _MAPPINGS = dict, Mapping  # the first is quick to check
-_acquire_cell = functools.partial(_core.acquire, Cell)
 
 
 def _message_of(data: object) -> record.Message:
@@ -37,7 +35,7 @@ def _message_of(data: object) -> record.Message:
     return _sources.describe(data), {}
 
 
-class Producer(_handles.Holder):
+class Producer(_core.Producer, _handles.Holder):
     """The sending end. The end of a `with` block finishes the stream unless it raises, and closes the producer."""
 
     def __init__(self, handle: _core.Handle, dtype: _dtypes.DType, shape: Shape | None, cell_size: int) -> None:
@@ -51,17 +49,11 @@ class Producer(_handles.Holder):
 
     # ---- Cells ----
 
-    def acquire(
+    def _acquire_as(
         self, shape: ShapeLike | Layout | None = None, dtype: object = None, *, timeout: float | None = None
     ) -> Cell:
-        """A free cell with its old contents, to fill in place: of the producer's shape and type, or others that fit.
-
-        In place of a shape, `{name: (shape, dtype)}` gives a record with those array fields. A producer that has no
-        shape gives an empty record. Either way, Cell.add() and `cell[name] = value` add more fields.
-        """
+        """For acquire(), when it has arguments or this process has jobs."""
         if shape is None and dtype is None:
-            if timeout is None and not jobs.consumers:
-                return _core.acquire(Cell, self._held or self._handle, -1, self._dtype, self._shape)
             return self._acquire(self._dtype, self._shape, timeout)
         if isinstance(shape, _MAPPINGS):
             return self._acquire_record(shape, timeout)
@@ -100,17 +92,16 @@ class Producer(_handles.Holder):
 
     def _acquire(self, dtype: _dtypes.DType, shape: Shape | None, timeout: float | None) -> Cell:
         if not jobs.consumers:
-            limit = -1 if timeout is None else milliseconds(timeout)
-            return _core.acquire(Cell, self._held or self._handle, limit, dtype, shape)
-        return self._wait(_acquire_cell, timeout, dtype, shape)
+            return self._take(-1 if timeout is None else milliseconds(timeout), dtype, shape)
+        return self._wait(self._take, timeout, dtype, shape)
 
     def _wait(self, call: Callable[..., _Result], timeout: float | None, *arguments: object) -> _Result:
         limit = milliseconds(timeout)
         if jobs.any_are_open():
             with contextlib.suppress(TimedOutError):
-                return call(self._handle, 0, *arguments)
+                return call(0, *arguments)
             jobs.before_waiting_on(self._handle.channel)
-        return call(self._handle, limit, *arguments)
+        return call(limit, *arguments)
 
     def _acquire_for(self, message: record.Message, timeout: float | None) -> Cell:
         own, fields = message
@@ -152,7 +143,7 @@ class Producer(_handles.Holder):
 
     def drain(self, *, timeout: float | None = None) -> None:
         """Waits until every cell that was sent has been released or dropped."""
-        self._wait(_core.producer_drain, timeout)
+        self._wait(lambda limit: _core.producer_drain(self._handle, limit), timeout)
 
     @property
     def dropped(self) -> list[int]:
