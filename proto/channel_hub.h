@@ -65,8 +65,10 @@ struct hub {
     struct hub_consumer consumers[GPUPOOL_MAX_CONSUMERS];
 };
 
+#define REASON_SEAL 0x54524241U
+
 struct hub_reason {
-    uint32_t number; /* of its abort, which tells that from a stray write */
+    uint32_t seal; /* REASON_SEAL plus the number of its abort, which tells that from a stray write */
     char text[GPUPOOL_MAX_REASON + 1];
 };
 

@@ -125,8 +125,8 @@ GPUPOOL_API gpupool_status gpupool_producer_dropped(gpupool_producer *producer, 
 
 /*
  * An eventfd for poll, epoll or asyncio. After an acquire, a finish or a drain has timed out, it becomes readable when
- * that may be worth repeating. Read its 8 bytes, and then repeat each call that you wait for, with a timeout of 0. The
- * producer owns it, and has a thread for it from the first call on.
+ * that may be worth repeating. Read its 8 bytes, and then repeat each call that you wait for, with a timeout of 0. It
+ * begins readable. The producer owns it, and has a thread for it from the first call on.
  */
 GPUPOOL_API gpupool_status gpupool_producer_fd(gpupool_producer *producer, int *out);
 

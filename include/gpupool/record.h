@@ -57,7 +57,10 @@ typedef struct gpupool_field {
 GPUPOOL_API gpupool_status gpupool_cell_set_array(gpupool_cell *cell, gpupool_dtype dtype, unsigned ndim,
                                                   const uint64_t *shape);
 
-/* Bytes that nobody has described count as an array of GPUPOOL_DTYPE_U8. GPUPOOL_E_NOT_FOUND if it has only fields. */
+/*
+ * Bytes that nobody has described count as an array of GPUPOOL_DTYPE_U8. GPUPOOL_E_NOT_FOUND if it has only fields.
+ * Values leave the cell's size as it is, so set that to 0 in a record that has no array.
+ */
 GPUPOOL_API gpupool_status gpupool_cell_get_array(const gpupool_cell *cell, gpupool_field *out);
 
 /* Up to GPUPOOL_MAX_USER_META bytes of your own, beside that description. They are `cell.meta` in Python. */
@@ -75,7 +78,10 @@ GPUPOOL_API gpupool_status gpupool_cell_get_meta(const gpupool_cell *cell, const
 GPUPOOL_API gpupool_status gpupool_field_add_array(gpupool_cell *cell, const char *name, gpupool_dtype dtype,
                                                    unsigned ndim, const uint64_t *shape, void **data);
 
-/* These copy a value, in place of any that has the name. GPUPOOL_E_LIMIT if GPUPOOL_RECORD_ROOM has no room for it. */
+/*
+ * These copy a value, in place of any that has the name. GPUPOOL_E_LIMIT if GPUPOOL_RECORD_ROOM has no room for it,
+ * beside the one that it replaces.
+ */
 GPUPOOL_API gpupool_status gpupool_field_set_int(gpupool_cell *cell, const char *name, int64_t value);
 GPUPOOL_API gpupool_status gpupool_field_set_float(gpupool_cell *cell, const char *name, double value);
 GPUPOOL_API gpupool_status gpupool_field_set_text(gpupool_cell *cell, const char *name, const char *text);
@@ -86,7 +92,7 @@ GPUPOOL_API gpupool_status gpupool_field_set_value(gpupool_cell *cell, const cha
 
 /* ---- Reading fields. For a missing one, GPUPOOL_E_NOT_FOUND names those that there are. ---- */
 
-/* 0 unless the cell is a record. */
+/* 0 unless the cell is a record, and never above GPUPOOL_MAX_FIELDS. */
 GPUPOOL_API unsigned gpupool_field_count(const gpupool_cell *cell);
 
 /* In the order in which they were last written. */

@@ -3,6 +3,7 @@
 #include <gpupool/bundle.h>
 
 #include "common/text.h"
+#include "proto/channel_requeue.h"
 
 /* A finish shows on the producer's board, so a stream can end while the daemon is away. */
 bool ending_all_have_finished(const gpupool_consumer *consumer, uint64_t readable)
@@ -53,8 +54,12 @@ bool ending_may_get_more(gpupool_consumer *consumer, uint64_t readable)
 
 static bool may_send_more(const gpupool_consumer *consumer, unsigned port)
 {
-    const struct board_head *head = consumer->ports[port].source->cells.board.head;
+    const struct cells *cells = &consumer->ports[port].source->cells;
+    const struct board_head *head = cells->board.head;
 
+    /* The background thread has attached it since we read the roster. */
+    if (cells->producer != consumer->roster.ids[port])
+        return true;
     return (consumer->roster.joined & port_bit(port)) && atomic_load(&head->stage) != BOARD_FINISHED &&
            !atomic_load(&head->aborted);
 }
@@ -72,6 +77,14 @@ static bool concerns(const gpupool_consumer *consumer, uint64_t readable, uint32
     return true;
 }
 
+/* A later abort may have taken the place since. */
+static bool is_sealed(const struct hub_reason *reason, uint32_t number)
+{
+    uint32_t later = reason->seal - REASON_SEAL - number;
+
+    return later % GPUPOOL_MAX_PRODUCERS == 0 && later <= UINT16_MAX;
+}
+
 bool ending_note_abort(gpupool_consumer *consumer, uint64_t readable, uint32_t number)
 {
     static const char lost[] = "(the reason is lost, as this channel was made by a daemon that had no room for one)";
@@ -79,7 +92,7 @@ bool ending_note_abort(gpupool_consumer *consumer, uint64_t readable, uint32_t n
 
     if (consumer->is_aborted || !concerns(consumer, readable, number))
         return true;
-    if (reason && reason->number < number)
+    if (reason && !is_sealed(reason, number))
         return false;
     consumer->is_aborted = true;
     memcpy(consumer->reason, reason ? reason->text : lost, reason ? GPUPOOL_MAX_REASON : sizeof(lost));
@@ -93,15 +106,15 @@ bool ending_note_abort(gpupool_consumer *consumer, uint64_t readable, uint32_t n
     return true;
 }
 
-uint64_t ending_to_drain(const gpupool_consumer *consumer, uint64_t readable)
+enum board_result ending_take(struct source *source, struct board_taken *out)
 {
-    for_each_port(port, readable) {
-        const struct source *source = consumer->ports[port].source;
+    const struct board *board = &source->cells.board;
+    struct board_reader *reader = &source->reader;
 
-        if (atomic_load(&source->reader.next) >= source->drain_end)
-            readable &= ~port_bit(port);
-    }
-    return readable;
+    if (atomic_load(&reader->next) < source->drain_end)
+        return board_take(board, reader, out);
+    bool may_have_requeued = board->queue && source->drain_end > 0 && board_has_requeue_news(board, reader);
+    return may_have_requeued && board_take_requeued(board, reader, out) ? BOARD_OK : BOARD_NONE;
 }
 
 int ending_report(gpupool_consumer *consumer)
@@ -112,8 +125,8 @@ int ending_report(gpupool_consumer *consumer)
     if (!consumer->is_aborted)
         return error_set(err, GPUPOOL_E_CLOSED, "the stream on channel '%s' has ended", consumer->party.name);
     consumer->has_reason = true;
-    return error_set(err, GPUPOOL_E_ABORTED, "a producer aborted the stream on channel '%s': %s", consumer->party.name,
-                     text_printable(printable, sizeof(printable), consumer->reason));
+    return error_set(err, GPUPOOL_E_ABORTED, "a producer aborted the stream on channel '%s'%s%s", consumer->party.name,
+                     consumer->reason[0] ? ": " : "", text_printable(printable, sizeof(printable), consumer->reason));
 }
 
 const char *gpupool_consumer_abort_reason(const gpupool_consumer *consumer)

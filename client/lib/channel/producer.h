@@ -37,6 +37,7 @@ struct gpupool_producer {
     /* Sends wait here behind an asynchronous one. While it is empty, only the user's thread publishes. */
     struct list outbox; /* under the callback lock */
     _Atomic uint64_t n_published;
+    atomic_bool has_faulted; /* the outbox never empties now; party.failure may show an earlier failure instead */
 
     struct drops drops;
     bool has_finished, has_aborted;
@@ -56,6 +57,13 @@ static inline unsigned own_index(const struct own_cell *cell)
 }
 
 extern const struct party_type producer_type;
+
+/* After a call that may end the wait of another: one that has timed out, and is to be repeated on the descriptor. */
+static inline void producer_wake_self(gpupool_producer *producer)
+{
+    if (producer->watcher)
+        wake_sleepers(&producer->cells.board.head->sleeper);
+}
 
 static inline bool producer_has_lent(const gpupool_producer *producer, const gpupool_cell *cell)
 {

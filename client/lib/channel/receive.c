@@ -29,11 +29,17 @@ static bool knows_every_producer(const gpupool_consumer *consumer)
     return true;
 }
 
+/* After an abort it takes nothing from new ones, so it does not wait for the daemon to introduce them. */
+static bool has_producers_to_meet(const gpupool_consumer *consumer)
+{
+    return !consumer->is_aborted && !knows_every_producer(consumer);
+}
+
 /* While the daemon is away the known producers flow on, and the background thread attaches the others when it is back.
  */
 static int meet_producers(gpupool_consumer *consumer)
 {
-    if (knows_every_producer(consumer) || atomic_load(&consumer->party.failure))
+    if (!has_producers_to_meet(consumer) || atomic_load(&consumer->party.failure))
         return 0;
     int rc = sources_attach(consumer, thread_error());
     return rc == GPUPOOL_E_NO_DAEMON ? 0 : rc;
@@ -69,7 +75,8 @@ static int take_from(gpupool_consumer *consumer, unsigned port, gpupool_cell *ou
     int rc = cells_check_mapped(&source->cells, &consumer->party);
     if (rc != 0)
         return rc;
-    enum board_result result = board_take(&source->cells.board, &source->reader, &taken);
+    enum board_result result =
+        consumer->is_aborted ? ending_take(source, &taken) : board_take(&source->cells.board, &source->reader, &taken);
     if (result == BOARD_NONE)
         return NOT_YET;
     _Atomic uint64_t *receipts = atomic_load_explicit(&consumer->ports[port].receipts, memory_order_relaxed);
@@ -144,13 +151,12 @@ static int scan(gpupool_consumer *consumer, bool thorough, uint32_t abort, gpupo
     uint64_t readable = atomic_load(&consumer->readable);
 
     bool is_sound = !may_end || abort == 0 || ending_note_abort(consumer, readable, abort);
-    bool ended = thorough && may_end && (consumer->is_aborted || ending_all_have_finished(consumer, readable));
-    int rc = !is_sound || (thorough && !boards_are_sound(consumer, readable))
-                 ? party_damaged(&consumer->party)
-                 : take_from_any(consumer, consumer->is_aborted ? ending_to_drain(consumer, readable) : readable, out);
+    bool ended = thorough && (consumer->is_aborted || (may_end && ending_all_have_finished(consumer, readable)));
+    int rc = !is_sound || (thorough && !boards_are_sound(consumer, readable)) ? party_damaged(&consumer->party)
+                                                                              : take_from_any(consumer, readable, out);
     ended = ended && rc == NOT_YET && !ending_may_get_more(consumer, readable);
     atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
-    return ended && roster_is_current(consumer) ? ending_report(consumer) : rc;
+    return ended && (consumer->is_aborted || roster_is_current(consumer)) ? ending_report(consumer) : rc;
 }
 
 /* ---- Receiving ---- */
@@ -172,7 +178,7 @@ static int check_room(const gpupool_consumer *consumer)
 static bool has_slow_work(const gpupool_consumer *consumer, bool thorough)
 {
     return atomic_load_explicit(&consumer->retired, memory_order_relaxed) || !roster_is_current(consumer) ||
-           (thorough && !knows_every_producer(consumer));
+           (thorough && has_producers_to_meet(consumer));
 }
 
 static int do_slow_work(gpupool_consumer *consumer, bool thorough)
@@ -196,6 +202,8 @@ static int try_receive(struct party *party, void *out, bool thorough)
     /* What was sent on a channel that the daemon has forgotten is still delivered. */
     if (failure && failure != GPUPOOL_E_NOT_FOUND)
         return party_failure(party);
+    if (rc == 0 && consumer->has_reason)
+        return ending_report(consumer);
     if (rc == 0 && consumer->max_held)
         rc = check_room(consumer);
     if (rc == 0)

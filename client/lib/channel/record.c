@@ -79,8 +79,8 @@ int record_next(const struct record *record, size_t *at, gpupool_field *out)
         return nonsense(record);
     char *start = record->entries + *at;
     memcpy(&entry, start, sizeof(entry));
-    atomic_signal_fence(
-        memory_order_seq_cst); /* or the compiler may read the peer's memory again in place of the copy */
+    /* Without this, the compiler may read the peer's memory again in place of the copy. */
+    atomic_signal_fence(memory_order_seq_cst);
     bool is_array = entry.kind == GPUPOOL_FIELD_ARRAY;
     if (entry.ndim > GPUPOOL_MAX_DIMS || (!is_array && entry.size > left) || entry.length > left ||
         entry.length != entry_length(&entry))
@@ -89,7 +89,7 @@ int record_next(const struct record *record, size_t *at, gpupool_field *out)
     out->name = start + sizeof(entry) + entry.ndim * sizeof(uint64_t);
     out->size = entry.size;
     out->kind = (gpupool_field_kind)entry.kind;
-    out->dtype = (gpupool_dtype)entry.dtype;
+    out->dtype = entry.kind <= GPUPOOL_FIELD_SCALAR ? (gpupool_dtype)entry.dtype : GPUPOOL_DTYPE_U8;
     out->device = is_array ? record->cell->device : GPUPOOL_HOST;
     out->ndim = entry.ndim;
     memset(out->shape, 0, sizeof(out->shape));
@@ -99,6 +99,8 @@ int record_next(const struct record *record, size_t *at, gpupool_field *out)
     if (!entry_is_sound(&entry, record->cell, out->shape) || out->name[entry.name_length] != '\0')
         return nonsense(record);
     out->data = is_array ? (char *)record->cell->data + entry.offset : start + entry_value_offset(&entry);
+    if (!is_array && ((const char *)out->data)[entry.size] != '\0')
+        return nonsense(record);
     *at += entry.length;
     return 0;
 }
@@ -221,9 +223,10 @@ gpupool_status gpupool_cell_get_meta(const gpupool_cell *cell, const void **byte
 
 /* ---- Fields ---- */
 
+/* A peer wrote the count, and the caller may trust it with an array. The reading calls report one that is too large. */
 unsigned gpupool_field_count(const gpupool_cell *cell)
 {
-    return cell ? record_count(cell->reserved[CELL_RECORD]) : 0;
+    return cell ? (unsigned)min_u64(record_count(cell->reserved[CELL_RECORD]), GPUPOOL_MAX_FIELDS) : 0;
 }
 
 gpupool_status gpupool_field_at(const gpupool_cell *cell, unsigned index, gpupool_field *out)

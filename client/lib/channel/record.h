@@ -1,5 +1,4 @@
-/* What writing and reading a cell's description share. A peer can write to the annex, so an entry is copied and
- * checked. */
+/* What writing and reading a record share. A peer can write to the annex, so an entry is copied and checked. */
 #pragma once
 
 #include "client/lib/channel/cells.h"

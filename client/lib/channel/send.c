@@ -42,8 +42,10 @@ static void stream_reached(void *arg, bool failed)
     pthread_mutex_lock(&producer->party.callback_lock);
     if (!producer->party.closed) {
         cell->ready = !failed;
-        if (failed)
+        if (failed) {
             party_fail(&producer->party, GPUPOOL_E_DRIVER);
+            atomic_store(&producer->has_faulted, true);
+        }
         flush_outbox(producer);
     }
     pthread_mutex_unlock(&producer->party.callback_lock);
@@ -91,6 +93,7 @@ static void send_cell(gpupool_producer *producer, struct own_cell *own, gpupool_
     if (ready && atomic_load_explicit(&producer->n_published, memory_order_acquire) == own->sequence) {
         publish(producer, own);
         atomic_store_explicit(&producer->n_published, producer->n_sent, memory_order_relaxed);
+        producer_wake_self(producer); /* a cell that nobody is owed is free again at once */
     } else {
         enter_outbox(producer, own, ready);
     }
