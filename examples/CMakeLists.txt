@@ -14,7 +14,7 @@ if(GPUPOOL_HAVE_CUDA AND NVCC)
         OBJECT_DEPENDS ${fatbin} COMPILE_DEFINITIONS KERNELS_FATBIN="${fatbin}")
 endif()
 
-foreach(name ticket bundle wordcount camera turns)
+foreach(name ticket bundle records wordcount camera turns)
     add_executable(example-${name} ${name}.c)
     target_link_libraries(example-${name} PRIVATE example-support)
 endforeach()

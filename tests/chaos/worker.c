@@ -183,6 +183,8 @@ static void produce(void)
         cell.size = 1 + below(CELL_SIZE);
         stamp_write(cell.device, cell.data, cell.size, stamp);
         memcpy(cell.meta, &stamp, sizeof(stamp));
+        if (stamp % 2)
+            assert_ok(gpupool_field_set_int(&cell, "stamp", (int64_t)stamp));
         if (is_queue(self.produces_on))
             job_send(self.producer, self.produces_on, &cell);
         else
@@ -193,9 +195,15 @@ static void produce(void)
 static void check_cell(void)
 {
     uint64_t stamp = 0;
+    int64_t field = 0;
 
     memcpy(&stamp, self.cell.meta, sizeof(stamp));
     stamp_check(self.cell.device, self.cell.data, self.cell.size, stamp, "a cell");
+    assert_int_equal(gpupool_field_count(&self.cell), stamp % 2);
+    if (stamp % 2) {
+        assert_ok(gpupool_field_get_int(&self.cell, "stamp", &field));
+        assert_int_equal(field, stamp);
+    }
 }
 
 static void release_cell(void)

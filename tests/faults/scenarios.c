@@ -216,6 +216,39 @@ static bool pass_cell(gpupool_producer *producer, gpupool_consumer *consumer, un
            OK(stream ? gpupool_release_async(consumer, &cell, stream) : gpupool_release(consumer, &cell));
 }
 
+/* Its text takes more than the one page that the first field has backed. */
+static bool pass_record(gpupool_producer *producer, gpupool_consumer *consumer)
+{
+    char text[2 * SIZE] = {0};
+    gpupool_field field;
+    gpupool_cell cell;
+    const char *got;
+    void *data;
+
+    memset(text, 't', sizeof(text) - 1);
+    bool ok = OK(gpupool_acquire(producer, WAIT_MS, &cell)) &&
+              OK(gpupool_field_add_array(&cell, "frame", GPUPOOL_DTYPE_U8, 1, &(uint64_t){SIZE}, &data)) &&
+              fill(data, 12) && OK(gpupool_field_set_text(&cell, "text", text)) && OK(gpupool_send(producer, &cell)) &&
+              OK(gpupool_receive(consumer, WAIT_MS, &cell)) && OK(gpupool_field_find(&cell, "frame", &field)) &&
+              holds(field.data, 12) && OK(gpupool_field_get_text(&cell, "text", &got));
+    if (ok)
+        assert_string_equal(got, text);
+    return ok && OK(gpupool_release(consumer, &cell));
+}
+
+static bool pass_abort(gpupool_producer *producer, gpupool_consumer *consumer)
+{
+    if (!OK(gpupool_producer_abort(producer, "unplugged")))
+        return false;
+    gpupool_status status = gpupool_receive(consumer, WAIT_MS, &(gpupool_cell){0});
+    if (status != GPUPOOL_E_ABORTED) {
+        assert_false(OK(status));
+        return false;
+    }
+    assert_string_equal(gpupool_consumer_abort_reason(consumer), "unplugged");
+    return true;
+}
+
 static bool channels(struct contexts *contexts)
 {
     gpupool_channel_options options = {.struct_size = sizeof(options), .min_consumers = 1};
@@ -228,12 +261,13 @@ static bool channels(struct contexts *contexts)
     int fd = -1;
 
     snprintf(name, sizeof(name), "frames-%d-%u", getpid(), runs++);
-    bool ok =
-        OK(gpupool_consumer_open(contexts->second, name, NULL, &consumer)) && OK(gpupool_consumer_fd(consumer, &fd)) &&
-        OK(gpupool_producer_open(contexts->first, name, test_device, SIZE, CELLS, &options, &producer)) &&
-        pass_cell(producer, consumer, 8, NULL) && pass_cell(producer, consumer, 9, stream_new()) &&
-        pass_cell(producer, consumer, 10, NULL) && OK(gpupool_channel_list(contexts->first, NULL, &list, &count)) &&
-        OK(gpupool_producer_finish(producer, WAIT_MS));
+    bool ok = OK(gpupool_consumer_open(contexts->second, name, NULL, &consumer)) &&
+              OK(gpupool_consumer_fd(consumer, &fd)) &&
+              OK(gpupool_producer_open(contexts->first, name, test_device, SIZE, CELLS, &options, &producer)) &&
+              OK(gpupool_producer_fd(producer, &fd)) && pass_record(producer, consumer) &&
+              pass_cell(producer, consumer, 8, NULL) && pass_cell(producer, consumer, 9, stream_new()) &&
+              pass_cell(producer, consumer, 10, NULL) &&
+              OK(gpupool_channel_list(contexts->first, NULL, &list, &count)) && pass_abort(producer, consumer);
     gpupool_channel_list_free(list);
     gpupool_producer_close(producer);
     gpupool_consumer_close(consumer);

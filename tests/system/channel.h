@@ -2,7 +2,10 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
 
+#include "proto/channel_annex.h"
 #include "tests/support/harness.h"
 
 #define CHANNEL "frames"
@@ -83,6 +86,14 @@ static inline bool receive_nothing_if_ipc(gpupool_consumer *consumer)
 #define assert_acquire(producer, timeout_ms, status)                                                                   \
     assert_status(gpupool_acquire(producer, timeout_ms, &(gpupool_cell){0}), status)
 
+/* At this receive, and at the next. */
+static inline void assert_aborted(gpupool_consumer *consumer, const char *reason)
+{
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_ABORTED);
+    assert_receive(consumer, 0, GPUPOOL_E_ABORTED);
+    assert_string_equal(gpupool_consumer_abort_reason(consumer), reason);
+}
+
 /* The counts only: its pointers are no longer valid. All zero if there is no such channel. */
 static inline gpupool_channel_info channel_counts(gpupool *pool)
 {
@@ -99,6 +110,39 @@ static inline gpupool_channel_info channel_counts(gpupool *pool)
 static inline bool is_readable(int fd, int timeout_ms)
 {
     return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, timeout_ms) == 1;
+}
+
+/* Waits for a producer's descriptor, and lowers it. */
+static inline void assert_raised(int fd)
+{
+    assert_true(is_readable(fd, PATIENCE_MS));
+    MUST(eventfd_read(fd, &(eventfd_t){0}) == 0);
+}
+
+/* A producer's call times out, and is repeated until its descriptor has no more old news. */
+#define assert_quiet(fd, call)                                                                                         \
+    WAIT_UNTIL((eventfd_read(fd, &(eventfd_t){0}), assert_status(call, GPUPOOL_E_TIMEOUT), !is_readable(fd, 5)))
+
+static inline int producer_fd(gpupool_producer *producer)
+{
+    int fd;
+
+    assert_ok(gpupool_producer_fd(producer, &fd));
+    return fd;
+}
+
+/* The file of a hub or a board in a managed daemon's store, found by its size. Borrowed. */
+static inline int stored_with_annex(struct daemon *daemon, size_t size, size_t annex_size)
+{
+    struct stat file;
+
+    for (unsigned i = 0; i < manager_stored(daemon->manager); i++) {
+        int fd = manager_stored_fd(daemon->manager, manager_stored_name(daemon->manager, i));
+
+        if (fstat(fd, &file) == 0 && (size_t)file.st_size == annex_offset(size) + annex_size)
+            return fd;
+    }
+    die("the store has no file of %zu bytes with an annex of %zu", size, annex_size);
 }
 
 /* Starts a daemon, and connects to it. */

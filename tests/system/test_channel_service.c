@@ -1,7 +1,11 @@
 /* Channels under a daemon that is restarted, that has quotas, and that serves several users. */
+#include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include "proto/channel_board.h"
+#include "proto/channel_record.h"
 #include "tests/support/raw.h"
 #include "tests/system/channel.h"
 
@@ -111,6 +115,56 @@ TEST_ON(SURVIVING, the_cells_and_the_finish_of_a_producer_that_has_left_survive)
     consume_value(consumer, 1);
     assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_CLOSED);
     assert_int_equal(channel_counts(pool).mode, 0640);
+}
+
+/* Puts a copy in the stored file's place that ends where the first release's did. */
+static void cut_off_annex(struct daemon *daemon, size_t size, size_t annex_size)
+{
+    int stored = stored_with_annex(daemon, size, annex_size);
+    int copy = memfd_create("gpupool-channel", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    char *bytes = malloc(size);
+
+    MUST(pread(stored, bytes, size, 0) == (ssize_t)size && write(copy, bytes, size) == (ssize_t)size);
+    MUST(fcntl(copy, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0);
+    MUST(dup3(copy, stored, O_CLOEXEC) == stored);
+    close(copy);
+    free(bytes);
+}
+
+TEST_ON(SURVIVING, a_hub_and_a_board_without_an_annex_are_restored_and_work)
+{
+    struct daemon *daemon = start_managed();
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 2, QUEUE);
+    int64_t id;
+
+    send_value(producer, 1);
+    gpupool_producer_close(producer);
+    gpupool_disconnect(pool);
+    daemon_terminate(daemon);
+    cut_off_annex(daemon, sizeof(struct hub), sizeof(struct hub_annex));
+    cut_off_annex(daemon, board_size(2), board_annex_size(2));
+    daemon_launch(daemon);
+
+    pool = test_connect(NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_cell cell = receive(consumer);
+    assert_int_equal(cell.meta[0], 1);
+    assert_status(gpupool_field_get_int(&cell, "id", &id), GPUPOOL_E_NOT_FOUND);
+    assert_ok(gpupool_release(consumer, &cell));
+
+    /* A new producer's board has an annex, but the hub has no place for its reason. */
+    producer = open_producer(pool, 2, NULL);
+    cell = acquire(producer);
+    assert_ok(gpupool_field_set_int(&cell, "id", 17));
+    assert_ok(gpupool_send(producer, &cell));
+    assert_ok(gpupool_producer_abort(producer, "unplugged"));
+    cell = receive(consumer);
+    assert_ok(gpupool_field_get_int(&cell, "id", &id));
+    assert_int_equal(id, 17);
+    assert_ok(gpupool_release(consumer, &cell));
+    assert_receive(consumer, PATIENCE_MS, GPUPOOL_E_ABORTED);
+    assert_error_mentions("the reason is lost");
 }
 
 ROLE(consumer_that_misses_an_introduction)

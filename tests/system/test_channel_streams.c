@@ -1,4 +1,6 @@
 /* Sends and releases that follow the work on a stream. */
+#include <pthread.h>
+
 #include "tests/system/channel.h"
 
 static void *new_stream(void)
@@ -117,6 +119,55 @@ TEST_ON(ON_GPU, three_frames_are_in_three_stages_at_once)
     device_gate_open(gates[2]);
     consume_value(consumer, 3);
     device_gate_open(gates[0]);
+}
+
+static void *abort_producer(void *producer)
+{
+    assert_ok(gpupool_producer_abort(producer, "unplugged"));
+    return NULL;
+}
+
+TEST_ON(ON_GPU, an_abort_follows_the_sends_under_way_and_a_record_stays_with_its_cell)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    void *stream = new_stream();
+    struct device_gate *gate = device_gate_close(0, stream);
+    pthread_t thread;
+    int64_t id;
+
+    for (int64_t i = 0; i < 2; i++) {
+        gpupool_cell cell = acquire(producer);
+
+        assert_ok(gpupool_field_set_int(&cell, "id", i));
+        assert_ok(gpupool_send_async(producer, &cell, stream));
+    }
+    assert_int_equal(pthread_create(&thread, NULL, abort_producer, producer), 0);
+    assert_receive(consumer, 20, GPUPOOL_E_TIMEOUT);
+    device_gate_open(gate);
+    for (int64_t i = 0; i < 2; i++) {
+        gpupool_cell cell = receive(consumer);
+
+        assert_ok(gpupool_field_get_int(&cell, "id", &id));
+        assert_int_equal(id, i);
+    }
+    assert_aborted(consumer, "unplugged");
+    pthread_join(thread, NULL);
+}
+
+TEST_ON(ON_GPU, a_send_that_completes_raises_the_producers_descriptor)
+{
+    gpupool_producer *producer = open_producer(start_pool(), 1, NULL);
+    void *stream = new_stream();
+    struct device_gate *gate = device_gate_close(0, stream);
+    int fd = producer_fd(producer);
+
+    send_on(producer, 1, stream);
+    assert_quiet(fd, gpupool_producer_finish(producer, 0));
+    device_gate_open(gate);
+    assert_raised(fd);
+    assert_ok(gpupool_producer_finish(producer, 0));
 }
 
 TEST_ON(ON_GPU, closing_delivers_the_sends_under_way)
@@ -248,6 +299,51 @@ TEST_ON(ON_FAKE, a_cell_whose_gpu_work_failed_is_never_delivered)
     child_finish(child_start("producer_whose_gpu_work_faults", NULL));
     consume_value(consumer, 1);
     assert_receive(consumer, 20, GPUPOOL_E_TIMEOUT);
+}
+
+ROLE(producer_that_aborts_after_a_fault)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    void *stream = new_stream();
+    bool loses_its_channel;
+
+    send_value(producer, 1);
+    gpupool_cell cell = acquire(producer);
+    struct device_gate *gate = device_gate_close(0, stream);
+    launch_faulting_kernel(stream);
+    assert_ok(gpupool_send_async(producer, &cell, stream));
+    child_signal(parent);
+    RECEIVE(parent, loses_its_channel);
+    if (loses_its_channel)
+        WAIT_UNTIL(gpupool_producer_drain(producer, 0) == GPUPOOL_E_NOT_FOUND);
+    device_gate_open(gate);
+    assert_ok(gpupool_producer_abort(producer, "a kernel faulted"));
+    gpupool_disconnect(pool);
+}
+
+static void abort_after_a_fault(bool loses_its_channel)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool_consumer *consumer = open_consumer(test_connect(NULL), NULL);
+    struct child *child = start_stuck("producer_that_aborts_after_a_fault");
+
+    consume_value(consumer, 1);
+    if (loses_its_channel)
+        daemon_restart(daemon, SIGTERM);
+    SEND(child, loses_its_channel);
+    child_finish(child);
+    assert_aborted(consumer, "a kernel faulted");
+}
+
+TEST_ON(ON_FAKE, an_abort_does_not_wait_for_a_send_whose_gpu_work_failed)
+{
+    abort_after_a_fault(false);
+}
+
+TEST_ON(ON_VMM | NEEDS_FAKE, nor_does_it_if_another_failure_came_first)
+{
+    abort_after_a_fault(true);
 }
 
 ROLE(worker_whose_gpu_work_faults)

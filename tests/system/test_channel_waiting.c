@@ -1,5 +1,7 @@
 /* Sleeping, waking, polling a descriptor, and long runs between processes and threads. */
+#include <gpupool/binding.h>
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include "tests/system/channel.h"
 
@@ -137,6 +139,233 @@ TEST_ON(ON_HOST, an_interrupt_ends_a_sleep_and_a_spin)
     assert_acquire(producer, -1, GPUPOOL_E_INTERRUPTED);
     consume_value(consumer, 1);
     assert_receive(consumer, 1, GPUPOOL_E_TIMEOUT);
+}
+
+/* ---- The producer's descriptor. Its thread raises it only for news, so a lost wake-up is a hang. ---- */
+
+static gpupool_status try_acquire(gpupool_producer *producer)
+{
+    return gpupool_acquire(producer, 0, &(gpupool_cell){0});
+}
+
+TEST(joins_releases_and_deaths_raise_the_producers_descriptor)
+{
+    gpupool *pool = start_pool();
+    gpupool_producer *producer = open_producer(pool, 1, OPTIONS(.min_consumers = 1));
+    int fd = producer_fd(producer);
+
+    assert_int_equal(producer_fd(producer), fd);
+    assert_true(is_readable(fd, 0));
+    assert_quiet(fd, gpupool_producer_finish(producer, 0));
+    struct child *victim = start_stuck("stuck_consumer");
+    assert_raised(fd);
+    send_value(producer, 1);
+    child_await(victim);
+
+    assert_quiet(fd, gpupool_acquire(producer, 1, &(gpupool_cell){0}));
+    child_kill(victim);
+    assert_raised(fd);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    send_value(producer, 2);
+
+    assert_ok(gpupool_producer_finish(producer, 0));
+    assert_quiet(fd, gpupool_producer_drain(producer, 0));
+    assert_false(is_readable(fd, 2 * LOOK_AGAIN_NS / NS_PER_MS));
+    consume_value(consumer, 2);
+    assert_raised(fd);
+    assert_ok(gpupool_producer_drain(producer, 0));
+}
+
+/* As when one task of an event loop waits to acquire, and another has the cell. */
+TEST_ON(ON_HOST, the_producers_own_calls_raise_its_descriptor)
+{
+    gpupool *pool = start_pool();
+
+    for (int aborts = 0; aborts < 2; aborts++) {
+        gpupool_producer *producer = open_producer(pool, 1, NULL);
+        int fd = producer_fd(producer);
+
+        for (int sends = 0; sends < 2; sends++) {
+            gpupool_cell cell = acquire(producer);
+
+            assert_quiet(fd, try_acquire(producer));
+            assert_ok(sends ? gpupool_send(producer, &cell) : gpupool_discard(producer, &cell));
+            assert_raised(fd);
+        }
+        assert_ok(try_acquire(producer));
+        assert_quiet(fd, try_acquire(producer));
+        assert_ok(aborts ? gpupool_producer_abort(producer, "") : gpupool_producer_finish(producer, 0));
+        assert_raised(fd);
+        assert_acquire(producer, 0, GPUPOOL_E_CLOSED);
+    }
+}
+
+TEST_ON(ON_HOST, a_forgotten_channel_raises_the_producers_descriptor)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool_producer *producer = open_producer(test_connect(NULL), 1, OPTIONS(.min_consumers = 1));
+    int fd = producer_fd(producer);
+
+    assert_quiet(fd, try_acquire(producer));
+    daemon_restart(daemon, SIGKILL);
+    assert_raised(fd);
+    assert_acquire(producer, 0, GPUPOOL_E_NOT_FOUND);
+}
+
+static void *consume_all(void *consumer)
+{
+    gpupool_status status;
+    gpupool_cell cell;
+
+    while ((status = gpupool_receive(consumer, PATIENCE_MS, &cell)) == GPUPOOL_OK)
+        assert_ok(gpupool_release(consumer, &cell));
+    assert_status(status, GPUPOOL_E_CLOSED);
+    return NULL;
+}
+
+/* The release comes at any point among the calls, and one that follows it must not swallow the news for an earlier. */
+TEST_ON(ON_HOST, no_wake_up_is_lost_with_several_calls_waiting_on_the_producers_descriptor)
+{
+    gpupool *pool = start_pool();
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+    gpupool_consumer *slow = open_consumer(pool, OPTIONS(.latest = 1));
+    int fd = producer_fd(producer);
+    uint64_t random = 15;
+    pthread_t thread;
+    gpupool_cell cell;
+
+    /* This cell stays out, so every drain times out. */
+    send_value(producer, 1);
+    gpupool_cell held = receive(slow);
+    assert_int_equal(pthread_create(&thread, NULL, consume_all, open_consumer(pool, NULL)), 0);
+    for (unsigned sent = 0; sent < test_rounds(5000);) {
+        gpupool_status status = gpupool_acquire(producer, 0, &cell);
+
+        for (unsigned drains = next_random(&random) % 4; drains > 0; drains--)
+            assert_status(gpupool_producer_drain(producer, 0), GPUPOOL_E_TIMEOUT);
+        if (status == GPUPOOL_E_TIMEOUT) {
+            assert_raised(fd);
+        } else {
+            assert_ok(status);
+            assert_ok(gpupool_send(producer, &cell));
+            sent++;
+        }
+    }
+    assert_ok(gpupool_producer_finish(producer, 0));
+    pthread_join(thread, NULL);
+    assert_ok(gpupool_release(slow, &held));
+    assert_ok(gpupool_producer_drain(producer, 0));
+}
+
+TEST_ON(ON_HOST, the_producers_descriptor_and_thread_go_at_a_close_and_are_not_inherited)
+{
+    gpupool *pool = start_pool();
+    uint64_t threads = process_status(getpid(), "Threads:");
+    unsigned files = process_files(getpid(), "eventfd");
+
+    for (int is_armed = 0; is_armed < 2; is_armed++) {
+        gpupool_producer *producer = open_producer(pool, 1, OPTIONS(.min_consumers = 1));
+        int fd = producer_fd(producer);
+
+        if (is_armed)
+            assert_quiet(fd, try_acquire(producer));
+        pid_t child = fork();
+        if (child == 0) {
+            assert_int_equal(process_files(getpid(), "eventfd"), 0);
+            assert_status(gpupool_producer_fd(producer, &fd), GPUPOOL_E_FORKED);
+            assert_status(gpupool_producer_abort(producer, "forked"), GPUPOOL_E_FORKED);
+            gpupool_producer_close(producer);
+            _exit(0);
+        }
+        assert_int_equal(process_wait(child), 0);
+        assert_int_equal(is_readable(fd, 0), !is_armed);
+        gpupool_producer_close(producer);
+        assert_int_equal(process_files(getpid(), "eventfd"), files);
+        WAIT_UNTIL(process_status(getpid(), "Threads:") == threads);
+    }
+}
+
+/* ---- The flags of a binding ---- */
+
+/* A wait that polls never sleeps, however little of the CPU it gets. */
+static bool sleeps_in_a_wait(gpupool_consumer *consumer, uint32_t flags, int timeout_ms)
+{
+    struct rusage before, after;
+
+    gpupool_consumer_set_waits(consumer, flags);
+    getrusage(RUSAGE_THREAD, &before);
+    assert_receive(consumer, timeout_ms, GPUPOOL_E_TIMEOUT);
+    getrusage(RUSAGE_THREAD, &after);
+    return after.ru_nvcsw > before.ru_nvcsw;
+}
+
+TEST_ON(ON_HOST, a_continued_wait_polls_only_for_the_rest_of_its_time)
+{
+    gpupool *pool = start_pool();
+    gpupool_consumer *patient = open_consumer(pool, OPTIONS(.spin_us = INT32_MAX));
+    gpupool_consumer *brief = open_consumer(pool, OPTIONS(.spin_us = 20000));
+
+    if (!sleeps_in_a_wait(open_consumer(pool, NO_SPIN), 0, 100))
+        skip_because("this system does not count a thread's sleeps");
+    /* A page fault may sleep too, so a wait that should poll has more tries. */
+    WAIT_UNTIL(!sleeps_in_a_wait(patient, 0, 5) && !sleeps_in_a_wait(patient, GPUPOOL_WAIT_CONTINUED, 5));
+    sleeps_in_a_wait(brief, 0, 20);
+    WAIT_UNTIL(sleeps_in_a_wait(brief, GPUPOOL_WAIT_CONTINUED, 5) &&
+               sleeps_in_a_wait(brief, GPUPOOL_WAIT_CONTINUED, 5) &&
+               sleeps_in_a_wait(brief, GPUPOOL_WAIT_CONTINUED, 5));
+    WAIT_UNTIL(!sleeps_in_a_wait(brief, 0, 5));
+}
+
+TEST_ON(ON_HOST, a_glance_finds_a_cell_and_else_leaves_no_trace)
+{
+    gpupool *pool = start_pool();
+    gpupool_producer *producer = open_producer(pool, 1, NULL);
+    gpupool_consumer *consumer = open_consumer(pool, NULL);
+    int fd = producer_fd(producer), consumer_fd;
+    gpupool_cell cell;
+
+    assert_raised(fd);
+    assert_ok(gpupool_consumer_fd(consumer, &consumer_fd));
+    gpupool_producer_set_waits(producer, GPUPOOL_WAIT_GLANCE);
+    gpupool_consumer_set_waits(consumer, GPUPOOL_WAIT_GLANCE);
+    send_value(producer, 1);
+    assert_ok(gpupool_receive(consumer, 0, &cell));
+
+    assert_status(gpupool_producer_fd(producer, NULL), GPUPOOL_E_INVALID);
+    assert_receive(consumer, 0, GPUPOOL_E_TIMEOUT);
+    assert_acquire(producer, 0, GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("NULL pointer");
+    assert_true(is_readable(consumer_fd, 0));
+    assert_ok(gpupool_release(consumer, &cell));
+    assert_false(is_readable(fd, 20));
+    assert_ok(try_acquire(producer));
+
+    assert_receive(consumer, 1, GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("no cell has arrived");
+    assert_acquire(producer, 1, GPUPOOL_E_TIMEOUT);
+    assert_error_mentions("has acquired 1");
+}
+
+/* A `latest` consumer meets a producer only in a receive. */
+TEST_ON(ON_HOST, a_local_receive_does_not_wait_for_the_daemon)
+{
+    struct daemon *daemon = daemon_start(NULL);
+    gpupool *pool = test_connect(NULL);
+    gpupool_consumer *consumer = open_consumer(pool, OPTIONS(.latest = 1));
+    gpupool_producer *producer = open_producer(pool, 2, NULL);
+
+    send_value(producer, 1);
+    process_pause(daemon->pid);
+    gpupool_consumer_set_waits(consumer, GPUPOOL_WAIT_LOCAL);
+    assert_receive(consumer, -1, GPUPOOL_E_INTERRUPTED);
+    process_resume(daemon->pid);
+    gpupool_consumer_set_waits(consumer, 0);
+    consume_value(consumer, 1);
+
+    gpupool_consumer_set_waits(consumer, GPUPOOL_WAIT_LOCAL);
+    assert_receive(consumer, 1, GPUPOOL_E_TIMEOUT);
+    send_value(producer, 2);
+    consume_value(consumer, 2);
 }
 
 /* ---- Long runs ---- */
