@@ -190,3 +190,23 @@ def test_arrays_that_are_only_their_elements_are_taken(pool, tmp_path):
     mapped = np.memmap(tmp_path / "file", "i8", "w+", shape=2)
     for value in mapped, [2**53 + 1, 1], [2**53, 0.5], memoryview(b"ab"), range(2):
         assert pool.array(value).numpy().tolist() == list(value)
+
+
+@pytest.mark.parametrize("version", ["numpy.__version__", "'3.0.0'"])
+def test_numpy_views_are_the_same_through_its_c_interface_and_without(daemon, version):
+    assert (
+        run_python(f"""
+        import numpy
+        numpy.__version__ = {version}
+        pool = gpupool.connect()
+        view = pool.array(numpy.arange(6, dtype="i2").reshape(2, 3)).numpy()
+        view.flags.writeable = False
+        view.flags.writeable = True
+        block = pool.publish("b", {{"a": view}})["a"].numpy()
+        try:
+            block.flags.writeable = True
+        except ValueError:
+            print(block.tolist(), block.dtype, view.flags.carray, view.flags.owndata, pool.empty((0, 2)).numpy().shape)
+        """)
+        == "[[0, 1, 2], [3, 4, 5]] int16 True False (0, 2)"
+    )

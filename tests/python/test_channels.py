@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import ctypes
 import json
 import struct
 import subprocess
@@ -8,8 +9,9 @@ import threading
 import gpupool
 import numpy as np
 import pytest
-from gpupool import _core
 from support import PATIENCE_S, ctl, is_asleep, start_python, wait_until
+
+META_OFFSET = 96  # in a gpupool_cell
 
 
 def test_arrays_keep_shape_type_and_order_across_processes(pool, device):
@@ -96,7 +98,8 @@ def test_cells_as_a_c_producer_describes_them(pool):
     consumer, producer = pool.consumer("c"), pool.producer("c", 16)
 
     def send(meta):
-        _core.send(producer.acquire()._handle, 12, meta, False, 0)
+        with producer.acquire(12) as cell:
+            ctypes.memmove(cell._handle.pointer + META_OFFSET, meta.ljust(256, b"\0"), 256)
 
     send(b"its own")
     cell = consumer.receive()
@@ -107,6 +110,14 @@ def test_cells_as_a_c_producer_describes_them(pool):
     send(b"GPA1" + struct.pack("=BBHQ", 5, 1, 0, 7))
     with pytest.raises(gpupool.ProtocolError, match="12 bytes"):
         consumer.receive()
+
+
+def test_cells_are_described_as_the_first_release_did(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 16)
+    producer.send(np.zeros((2, 3), "i2"), meta=b"hi")
+    cell = consumer.receive()
+    expected = b"GPA1" + struct.pack("=BBH16Q", 5, 2, 2, 2, 3, *[0] * 14) + b"hi"
+    assert ctypes.string_at(cell._handle.pointer + META_OFFSET, 256) == expected.ljust(256, b"\0")
 
 
 def test_closing_the_context_ends_another_threads_loop(pool):

@@ -171,9 +171,10 @@ def test_jax_uses_the_memory_without_a_copy(daemon):
     )
 
 
-def test_the_benchmark_runs():
-    command = [sys.executable, ROOT / "tests/python/bench.py", "--quick"]
-    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.count("times faster") == 2
+@pytest.mark.parametrize(("name", "targets"), [("bench", 1), ("bench_channels", 4)])
+def test_the_benchmark_runs(name, targets):
+    command = [sys.executable, ROOT / f"tests/python/{name}.py", "--quick"]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout.count("(target") == targets
 
 
 def test_the_gpu_tests_pass_their_rehearsal(monkeypatch):
