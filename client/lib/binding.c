@@ -49,6 +49,14 @@ gpupool_status gpupool_catch_up(gpupool *pool)
     return rc != 0 ? rc : upkeep_catch_up(pool, thread_error());
 }
 
+gpupool_status gpupool_finish_work(uint64_t *moment)
+{
+    if (!moment)
+        return refuse_null(__func__);
+    *moment = 0;
+    return barrier_await(moment, thread_error());
+}
+
 void gpupool_count_deferred(gpupool *pool, int device, int64_t bytes)
 {
     if (!pool || pool->forked)
@@ -82,7 +90,7 @@ static int copy(int device, bool upload, void *to, const void *from, size_t size
     }
     int rc = find_default_stream(device, &stream, err);
     if (rc == 0)
-        rc = barrier_wait(err);
+        rc = barrier_await(&(uint64_t){0}, err);
     if (rc != 0)
         return rc;
     const struct gpu_ops *ops = stream.context.gpu->ops;

@@ -76,8 +76,8 @@ int upkeep_trim(struct allocator *allocator, struct error *err)
         rc = shares_collect(pool, true, err);
     if (rc == 0)
         rc = allocator_await_frees(allocator, 0, true, err);
-    if (rc == 0 && deferred_bytes(allocator) > 0)
-        rc = barrier_check_capture(err);
+    if (rc == 0 && deferred_bytes(allocator) > 0 && (rc = barrier_check_capture(err)) == 0)
+        rc = barrier_await_ahead(err);
 
     hand_back_in_call(allocator, rc == 0 ? RECLAIM_MAY_CLOSE : 0);
     /* What the background thread took first is not back until it has finished. */
@@ -90,7 +90,11 @@ int upkeep_trim(struct allocator *allocator, struct error *err)
 
 static int trim_if_wanted(struct allocator *allocator, struct error *err)
 {
-    return allocator->wanted && atomic_exchange(&allocator->wanted, false) ? upkeep_trim(allocator, err) : 0;
+    int rc = allocator->wanted && atomic_exchange(&allocator->wanted, false) ? upkeep_trim(allocator, err) : 0;
+
+    if (rc == GPUPOOL_E_INTERRUPTED)
+        allocator->pool->deferrals->due = allocator->wanted = true;
+    return rc;
 }
 
 static int trim_wanted(gpupool *pool, struct error *err)
@@ -118,8 +122,10 @@ static void hand_back_idle_deferred(struct allocator *allocator)
 
 int upkeep_synchronize(gpupool *pool, struct error *err)
 {
-    pool->deferrals->due = false;
-    int rc = deferrals_run(pool, err);
+    bool was_due = atomic_exchange(&pool->deferrals->due, false);
+    int rc = deferrals_synchronize(pool, err);
+    if (rc == GPUPOOL_E_INTERRUPTED && was_due)
+        pool->deferrals->due = true;
     if (rc != 0)
         return rc;
     for_each_allocator(allocator, pool)

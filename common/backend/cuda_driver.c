@@ -141,6 +141,7 @@ static int describe(int ordinal, struct cuda_gpu *out, struct error *err)
         rc = CUDA_CALL(err, cuDeviceGetAttribute, &pins_read_only,
                        CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, out->device);
     gpu->pins_read_only = pins_read_only;
+    gpu->records_all = cuda.cuCtxRecordEvent != NULL;
     memcpy(gpu->uuid.bytes, uuid.bytes, sizeof(gpu->uuid.bytes));
     gpu->size = size;
     return rc == 0 ? describe_vmm(out, err) : rc;

@@ -22,6 +22,7 @@ struct gpu {
     uint64_t granularity; /* of a node: a multiple of 2 MiB */
     bool has_vmm;
     bool pins_read_only; /* it can page-lock host memory that is mapped read-only */
+    bool records_all;    /* event_record_all() does not wait */
     int compute_mode;    /* a CUcomputemode; anything but 0 lets at most one process have a context */
 };
 

@@ -59,7 +59,33 @@ GPUPOOL_API gpupool_status gpupool_synchronize(gpupool *pool);
  */
 GPUPOOL_API gpupool_status gpupool_catch_up(gpupool *pool);
 
-/* Like gpupool_open(), but without that, for a caller who may know of a capture and catches up by itself. */
+/*
+ * Nothing can end a wait inside the driver, so a binding can have its waits for the GPU cut into slices of 20 ms. It
+ * gives each call a place for a *mark*, which stands for the work that the call waits for. If that work outlasts a
+ * slice, the call gives GPUPOOL_E_INTERRUPTED and has no effect. The binding then polls the mark, and does what it
+ * likes in between. Once the mark is no longer pending it repeats the call, with the same mark. Or it gives up.
+ *
+ * This holds for the waits of allocating, opening, sharing, committing, trimming, and the calls in this header. Closing
+ * cannot fail, so call gpupool_finish_work() first: a close with the same mark does not wait again. Before driver 555,
+ * a wait for all work is in slices only for as long as the default stream or a blocking stream is busy.
+ */
+typedef struct gpupool_mark gpupool_mark;
+
+/* Sets the place for this thread's calls; NULL takes it away. *mark begins as NULL. Without `in_slices`, they block. */
+GPUPOOL_API void gpupool_keep_mark(gpupool_mark **mark, int in_slices);
+
+/* These accept NULL. A poll lasts one slice at most. */
+GPUPOOL_API int gpupool_mark_is_pending(const gpupool_mark *mark);
+GPUPOOL_API void gpupool_mark_poll(gpupool_mark *mark);
+GPUPOOL_API void gpupool_mark_free(gpupool_mark *mark);
+
+/* A number that is higher than all that any thread has been given before. */
+GPUPOOL_API uint64_t gpupool_moment(void);
+
+/* Waits for this process's work on every GPU that it uses: that queued before *moment, which a failure sets too. */
+GPUPOOL_API gpupool_status gpupool_finish_work(uint64_t *moment);
+
+/* Like gpupool_open(), but without gpupool_catch_up(), for a caller who may know of a capture. */
 GPUPOOL_API gpupool_status gpupool_open_only(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size);
 
 /*

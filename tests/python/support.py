@@ -92,6 +92,7 @@ class Driver:
     def __init__(self, library):
         self.library = library
         self.context = ctypes.c_void_p()
+        self.gate = ctypes.POINTER(ctypes.c_uint32)()
         self.call("cuInit", 0)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(self.context), 0)
         self.call("cuCtxSetCurrent", self.context)
@@ -110,6 +111,10 @@ class Driver:
         """How often this process has made a call."""
         return self.library.fakecuda_calls(0, name.encode())
 
+    def barriers(self):
+        """How often this process has waited for a whole context."""
+        return self.calls("cuCtxSynchronize") + self.calls("cuCtxRecordEvent")
+
     @contextlib.contextmanager
     def capture(self, stream=None):
         """Captures a graph as PyTorch does, in the global mode. Fails if anything in the block spoils the capture."""
@@ -120,6 +125,23 @@ class Driver:
         finally:
             self.call("cuStreamEndCapture", stream, ctypes.byref(graph))
             self.call("cuGraphDestroy", graph)
+
+    @contextlib.contextmanager
+    def busy(self, stream=None):
+        """Work that does not finish before the block does, or before the function that it gives is called."""
+        if not self.gate:
+            self.call("cuMemHostAlloc", ctypes.byref(self.gate), 4, 2)
+            self.gate[0] = 0
+        turn = self.gate[0] + 1
+
+        def finish():
+            self.gate[0] = max(self.gate[0], turn)
+
+        self.call("cuStreamWaitValue32_v2", self.stream() if stream is None else stream, self.gate, turn, 0)
+        try:
+            yield finish
+        finally:
+            finish()
 
     def queue_fill(self, address, value, size, stream):
         self.call("cuMemsetD8Async", address, value, size, stream)

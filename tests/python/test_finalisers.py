@@ -326,11 +326,11 @@ def test_a_consumer_with_a_stream_never_waits_for_the_gpu(pool, fake):
 
 @pytest.mark.parametrize(("size", "turns"), [(256, 20_000), (MIB, 300), (300 * MIB, 10)])
 def test_a_loop_of_dropped_buffers_stays_bounded(pool, fake, size, turns):
-    waits = fake.calls("cuCtxSynchronize")
+    waits = fake.barriers()
     for _ in range(turns):
         pool.empty(size, device=GPU)
     assert leased_bytes() <= max(2 * size, min(64 * MIB, 16384 * size))
-    assert fake.calls("cuCtxSynchronize") - waits <= 2 * max(turns // 1024, min(turns, turns * size // (32 * MIB))) + 2
+    assert fake.barriers() - waits <= 2 * max(turns // 1024, min(turns, turns * size // (32 * MIB))) + 2
 
 
 @pytest.mark.parametrize(("size", "turns"), [(256, 1500), (100 * MIB, 15)])

@@ -351,6 +351,10 @@ static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct 
     int rc = mapping_check(mapping, "bundle", bundle->info->name, err);
     if (rc == 0)
         rc = stream_finish(bundle->home->gpu, stream, err);
+    if (rc == GPUPOOL_E_INTERRUPTED) {
+        bundle->stage = STAGE_FILLING; /* a slice has ended, and the commit will be repeated */
+        return rc;
+    }
     if (rc == 0)
         rc = backend_of(mapping->kind)->set_access(&mapping->view, &handle, MAP_NODE_READ_ONLY | MAP_NODE_PEERS, err);
     if (!bundle->keeps_node_fd) {

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "client/lib/fence/mark.h"
+
 typedef int visit_fn(const struct gpu_context *context, void *arg, struct error *err);
 
 /* Goes on after a failure, so that one broken GPU does not leave the others' work running. */
@@ -34,9 +36,14 @@ static int wait_for(const struct gpu_context *context, void *arg, struct error *
     return context->gpu->ops->context_sync(context, err);
 }
 
-int barrier_wait(struct error *err)
+int barrier_wait_anew(struct error *err)
 {
     return for_each_context(wait_for, NULL, err);
+}
+
+int barrier_wait(struct error *err)
+{
+    return mark_covers_all(mark_find(true, 0)) ? 0 : barrier_wait_anew(err);
 }
 
 bool barrier_covers_created_context(struct gpu *gpu)
@@ -63,6 +70,52 @@ static int check_capture(const struct gpu_context *context, void *arg, struct er
 int barrier_check_capture(struct error *err)
 {
     return for_each_context(check_capture, NULL, err);
+}
+
+static int add_to_mark(const struct gpu_context *context, void *mark, struct error *err)
+{
+    int rc = check_capture(context, NULL, err);
+
+    if (rc == 0)
+        mark_add_context(mark, context);
+    return rc;
+}
+
+static struct gpupool_mark *mark_all_work(void)
+{
+    struct gpupool_mark *mark = mark_renew(true, (unsigned)gpu_count_if_loaded() + 1);
+    struct error ignored;
+
+    if (mark && (!marks_are_polled() || for_each_context(add_to_mark, mark, &ignored) != 0))
+        mark->has_gaps = true;
+    return mark;
+}
+
+int barrier_await(uint64_t *moment, struct error *err)
+{
+    struct gpupool_mark *mark = mark_find(true, *moment);
+
+    /* With no driver there is no work, and one that is loaded meanwhile would overfill the mark. */
+    if (!mark && gpu_count_if_loaded() > 0)
+        mark = mark_all_work();
+    *moment = mark ? mark->moment : moment_now();
+    if (!mark)
+        return barrier_wait_anew(err);
+
+    int rc = mark_wait(mark, err);
+    if (rc == 0 && mark->has_gaps)
+        rc = barrier_wait_anew(err);
+    mark->has_gaps &= rc != 0;
+    return rc;
+}
+
+int barrier_await_ahead(struct error *err)
+{
+    struct error failure;
+
+    if (!marks_are_polled() || barrier_await(&(uint64_t){0}, &failure) != GPUPOOL_E_INTERRUPTED)
+        return 0;
+    return error_set(err, GPUPOOL_E_INTERRUPTED, "%s", failure.text);
 }
 
 static int record_in(const struct gpu_context *context, void *arg, struct error *err)

@@ -8,7 +8,19 @@
 #include "common/backend/gpu.h"
 
 /* Covers the primary contexts that exist, and the caller's current one. Loads no driver and makes no context. */
+int barrier_wait_anew(struct error *err);
+
+/* The same for the work queued before the call of the program's began, which the call's mark may show to be done. */
 int barrier_wait(struct error *err);
+
+/*
+ * For a caller that can fail with GPUPOOL_E_INTERRUPTED and be repeated: see mark.h. Waits at least for the work queued
+ * before *moment, where 0 is the beginning of the call, and sets that to what it has waited for.
+ */
+int barrier_await(uint64_t *moment, struct error *err);
+
+/* For such a caller, before a driver call that is a barrier itself. Does nothing unless waits go in slices. */
+int barrier_await_ahead(struct error *err);
 
 /* Whether this thread has a context from cuCtxCreate current on the GPU. Only then does its barrier cover one. */
 bool barrier_covers_created_context(struct gpu *gpu);

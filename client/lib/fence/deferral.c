@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/lib/fence/barrier.h"
+#include "client/lib/fence/mark.h"
 #include "client/lib/session/device.h"
 
 /* The first bounds what they keep on the device, and the second their own records and the leases that tiny ones pin. */
@@ -28,13 +29,26 @@ void deferrals_free(gpupool *pool)
     free(pool->deferrals);
 }
 
+/* These two need the lock. The list is in the order of the moments. */
+static void append(struct deferrals *deferrals, struct waiter *waiter)
+{
+    waiter->deferred_at = moment_now();
+    list_append(&deferrals->waiters, &waiter->link);
+}
+
+static uint64_t oldest_moment(struct deferrals *deferrals)
+{
+    return list_is_empty(&deferrals->waiters) ? UINT64_MAX
+                                              : container_of(deferrals->waiters.next, struct waiter, link)->deferred_at;
+}
+
 void deferrals_add(gpupool *pool, struct waiter *waiter)
 {
     struct deferrals *deferrals = pool->deferrals;
 
     device_count_deferred(pool, waiter->device, (int64_t)waiter->size);
     pthread_mutex_lock(&deferrals->lock);
-    list_append(&deferrals->waiters, &waiter->link);
+    append(deferrals, waiter);
     deferrals->bytes += waiter->size;
     if (++deferrals->count >= DEFERRED_COUNT_DUE || deferrals->bytes >= DEFERRED_BYTES_DUE)
         deferrals->due = true;
@@ -57,22 +71,31 @@ bool deferrals_can_run(gpupool *pool)
     return can_run;
 }
 
-/* Runs the oldest waiters. Unless `regardless`, those that this thread's barrier misses go to the end of the list. */
-static void run(gpupool *pool, size_t count, bool regardless)
+/* Takes the oldest waiter, if that is from before `moment`. */
+static struct waiter *take(struct deferrals *deferrals, uint64_t moment)
+{
+    struct waiter *waiter = NULL;
+
+    pthread_mutex_lock(&deferrals->lock);
+    if (oldest_moment(deferrals) < moment)
+        waiter = list_pop(&deferrals->waiters, struct waiter, link);
+    pthread_mutex_unlock(&deferrals->lock);
+    return waiter;
+}
+
+/* Runs the waiters from before `moment`. Unless `regardless`, those that this thread's barrier misses begin anew. */
+static void run(gpupool *pool, uint64_t moment, bool regardless)
 {
     struct deferrals *deferrals = pool->deferrals;
 
-    for (; count > 0; count--) {
-        pthread_mutex_lock(&deferrals->lock);
-        struct waiter *waiter = list_pop(&deferrals->waiters, struct waiter, link);
-        pthread_mutex_unlock(&deferrals->lock);
+    for (struct waiter *waiter; (waiter = take(deferrals, moment));) {
         bool is_done = regardless || is_covered(waiter);
 
         pthread_mutex_lock(&deferrals->lock);
         if (is_done)
             deferrals->bytes -= waiter->size;
         else
-            list_append(&deferrals->waiters, &waiter->link);
+            append(deferrals, waiter);
         pthread_mutex_unlock(&deferrals->lock);
         if (!is_done)
             continue;
@@ -83,20 +106,42 @@ static void run(gpupool *pool, size_t count, bool regardless)
     }
 }
 
-int deferrals_run(gpupool *pool, struct error *err)
+static int run_after(gpupool *pool, uint64_t moment, struct error *err)
 {
     struct deferrals *deferrals = pool->deferrals;
+    uint64_t began = moment_now();
+
+    int rc = barrier_await(&moment, err);
+    if (rc != 0)
+        return rc;
 
     pthread_mutex_lock(&deferrals->running);
-    size_t count = deferrals->count;
-    int rc = barrier_wait(err);
-    if (rc == 0)
-        run(pool, count, false);
+    run(pool, moment, false);
     pthread_mutex_unlock(&deferrals->running);
-    return rc;
+
+    /* Somebody may have asked for what a mark from earlier in the call has missed. */
+    pthread_mutex_lock(&deferrals->lock);
+    if (oldest_moment(deferrals) < began)
+        deferrals->due = true;
+    pthread_mutex_unlock(&deferrals->lock);
+    return 0;
+}
+
+/* A mark that covers any waiter will do. Else a thread that keeps freeing would keep the call from ever ending. */
+int deferrals_run(gpupool *pool, struct error *err)
+{
+    pthread_mutex_lock(&pool->deferrals->lock);
+    uint64_t oldest = oldest_moment(pool->deferrals);
+    pthread_mutex_unlock(&pool->deferrals->lock);
+    return run_after(pool, oldest == UINT64_MAX ? 0 : oldest, err);
+}
+
+int deferrals_synchronize(gpupool *pool, struct error *err)
+{
+    return run_after(pool, 0, err);
 }
 
 void deferrals_flush(gpupool *pool)
 {
-    run(pool, pool->deferrals->count, true);
+    run(pool, moment_now(), true);
 }

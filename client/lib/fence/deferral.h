@@ -13,7 +13,7 @@ struct deferrals {
     _Atomic size_t count; /* each waiter counts until it has run */
     _Atomic size_t n_in_created_contexts;
 
-    pthread_mutex_t running; /* held across the barrier, so never by the background thread */
+    pthread_mutex_t running; /* held while waiters run */
     pthread_mutex_t lock;    /* for the rest */
     struct list waiters;
     uint64_t bytes;
@@ -27,8 +27,11 @@ void deferrals_add(gpupool *pool, struct waiter *waiter);
 /* Whether a barrier made by this thread would cover any of them. */
 bool deferrals_can_run(gpupool *pool);
 
-/* Makes a barrier, and then runs the waiters that came before it and that it covers. */
+/* Makes a barrier, and then runs the waiters that came before it and that it covers. See barrier_await(). */
 int deferrals_run(gpupool *pool, struct error *err);
+
+/* The same, but the barrier need only cover what came before the call of the program's began. */
+int deferrals_synchronize(gpupool *pool, struct error *err);
 
 /* Runs them all with no barrier, for a context that is ending. */
 void deferrals_flush(gpupool *pool);

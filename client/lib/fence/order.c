@@ -3,6 +3,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "client/lib/fence/mark.h"
+
 /* Streams and contexts are numbered separately, so their orders take turns. */
 static uint64_t id_of_stream(uint64_t stream)
 {
@@ -82,6 +84,16 @@ int order_check_capture(const struct order *order, struct error *err)
     return rc == 0 && capturing ? refuse_capture(err) : rc;
 }
 
+static struct gpupool_mark *mark_of(const struct order *order)
+{
+    struct gpupool_mark *mark = mark_find(false, 0);
+
+    if (!mark && order->n_streams > 0 && marks_are_polled() && (mark = mark_renew(false, order->n_streams)))
+        for (unsigned i = 0; i < order->n_streams; i++)
+            mark_add_stream(mark, &order->streams[i]);
+    return mark;
+}
+
 int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err)
 {
     struct order order;
@@ -89,7 +101,10 @@ int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err)
     int rc = order_of(gpu, stream, &order, err);
     if (rc == 0)
         rc = order_check_capture(&order, err);
-    for (unsigned i = 0; rc == 0 && i < order.n_streams; i++)
+    struct gpupool_mark *mark = rc == 0 ? mark_of(&order) : NULL;
+    if (mark)
+        rc = mark_wait(mark, err);
+    for (unsigned i = 0; rc == 0 && !mark_covers_all(mark) && i < order.n_streams; i++)
         rc = gpu->ops->stream_sync(&order.streams[i], err);
     return rc;
 }

@@ -42,7 +42,7 @@ static inline bool order_is_in_created_context(const struct order *order, const 
 /* Work on the default stream spoils the capture of any blocking stream, so ask this before queuing any. */
 int order_check_capture(const struct order *order, struct error *err);
 
-/* Waits for the stream. Makes no context, since a GPU without one has no work. */
+/* Waits for the stream. Makes no context, since a GPU without one has no work. May go in slices: see mark.h. */
 int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err);
 
 /* Has fn run once on a driver thread, after the order's work, or with `failed` after a fault. It may not call CUDA. */

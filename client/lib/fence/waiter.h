@@ -5,6 +5,7 @@
  *   order.h      which streams a call comes after, and waiting for them
  *   timeline.h   points in a stream's work, marked with events
  *   barrier.h    the wait for every stream, which only a call of the program's may make
+ *   mark.h       waits that a binding can leave and take up again
  *   deferral.h   what waits for the next barrier
  *   children.h   forked children, which keep the host memory that they inherited
  */
@@ -19,6 +20,7 @@ struct waiter {
     struct device *device;
     uint64_t size;           /* of the memory that it keeps from being used */
     bool in_created_context; /* the memory was used in a context from cuCtxCreate */
+    uint64_t deferred_at;    /* deferral.c's: a moment */
 
     /* children.c's */
     uint32_t first_child, last_child; /* those that may have the memory; it is the first that is being waited for */

@@ -54,7 +54,7 @@ int arena_fence_all(struct arena *arena, bool may_make_barrier, struct error *er
     }
     int rc = barrier_check_capture(err);
     if (rc == 0)
-        rc = barrier_wait(err);
+        rc = barrier_wait_anew(err);
     if (rc == 0)
         timeline_pass(&arena->timeline, covers);
     return rc;

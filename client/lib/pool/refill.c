@@ -217,6 +217,12 @@ static unsigned reclaim_flags(const struct refill *request, enum barrier_use nee
     return request->barrier >= needed && barrier_check_capture(&ignored) == 0 ? RECLAIM_MAY_CLOSE : 0;
 }
 
+/* Closing an IPC mapping waits inside the driver, and under the refill lock. */
+static int await_closing(struct allocator *allocator, struct error *err)
+{
+    return allocator_measure(allocator).deferred_bytes > 0 ? barrier_await_ahead(err) : 0;
+}
+
 /* A fitted lease serves sizes that the new one will not, so it stays until it is idle or its room is needed. */
 static bool is_worth_trading(struct lease *lease, void *shortage)
 {
@@ -340,10 +346,12 @@ static int await_own_work(struct refill *request, bool may_make_barrier, struct 
     struct allocator *allocator = request->allocator;
     gpupool *pool = allocator->pool;
     struct error failure;
+    int rc = 0;
 
-    if (may_make_barrier && deferrals_can_run(pool))
-        deferrals_run(pool, &failure);
-    if (allocator_await_frees(allocator, request->size, may_make_barrier, &failure) == GPUPOOL_E_INTERRUPTED)
+    if (may_make_barrier)
+        rc = deferrals_can_run(pool) ? deferrals_run(pool, &failure) : await_closing(allocator, &failure);
+    if (rc == GPUPOOL_E_INTERRUPTED ||
+        allocator_await_frees(allocator, request->size, may_make_barrier, &failure) == GPUPOOL_E_INTERRUPTED)
         return error_set(err, GPUPOOL_E_INTERRUPTED, "%s", failure.text);
     return 0;
 }

@@ -59,16 +59,21 @@ static void stop_relaying(void)
         gpupool_cancel_interrupt(pool);
 }
 
+bool is_main_thread(void)
+{
+    return PyThread_get_thread_ident() == main_thread;
+}
+
 PyThreadState *blocking_begin(gpupool *pool)
 {
-    if (PyThread_get_thread_ident() == main_thread)
+    if (pool && is_main_thread())
         start_relaying(pool);
     return PyEval_SaveThread();
 }
 
 bool blocking_end(PyThreadState *thread, int *status)
 {
-    if (PyThread_get_thread_ident() == main_thread)
+    if (is_main_thread())
         stop_relaying();
     PyEval_RestoreThread(thread);
 

@@ -188,7 +188,8 @@ static PyObject *core_bundle_fill(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O!", as_bundle, &bundle, &PyTuple_Type, &tuple))
         return NULL;
     gpupool_fill *fills = read_array(tuple, sizeof(*fills), read_fill, &count);
-    if (fills)
+    /* Filling a GPU ends by freeing its page-locked stages, which waits for all GPU work inside the driver. */
+    if (fills && device_await(bundle->pool, count > 0 ? bundle->device : GPUPOOL_HOST) == 0)
         BLOCKING(failed, bundle->pool, gpupool_bundle_fill(bundle->object, fills, count, NULL));
     PyMem_Free(fills);
     return none_unless(failed);
@@ -211,14 +212,12 @@ static PyObject *core_bundle_commit(PyObject *module, PyObject *args)
 {
     struct handle *bundle;
     gpupool_stream stream;
+    int rc;
 
     (void)module;
     if (!PyArg_ParseTuple(args, "O&O&", as_bundle, &bundle, as_pointer, &stream))
         return NULL;
-    PyThreadState *thread = blocking_begin(bundle->pool);
-    int rc = gpupool_bundle_commit(bundle->object, stream);
-    if (blocking_end(thread, &rc))
-        return raise_status(rc);
+    BLOCKING_WITH(rc, gpupool_bundle_commit(bundle->object, stream), .pool = bundle->pool, .cannot_restart = true);
     if (rc == 0)
         locate_bundle(bundle); /* one that begins asleep was filled in host memory */
     return none_unless(rc);
@@ -369,20 +368,6 @@ static PyObject *core_bundle_list(PyObject *module, PyObject *args)
     }
     gpupool_bundle_listing_free(listing);
     return list;
-}
-
-static PyObject *call_by_name(PyObject *args, gpupool_status (*call)(gpupool *, const char *))
-{
-    struct handle *context;
-    const char *name;
-    int failed;
-
-    if (!PyArg_ParseTuple(args, "O&s", as_context, &context, &name))
-        return NULL;
-    if (deferred_before_request(context, ANY_DEVICE) < 0) /* a dropped handle would count as a reader */
-        return NULL;
-    BLOCKING(failed, context->pool, call(context->pool, name));
-    return none_unless(failed);
 }
 
 static PyObject *core_bundle_remove(PyObject *module, PyObject *args)

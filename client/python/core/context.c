@@ -8,15 +8,20 @@ enum {
 static void end_context(struct handle *handle)
 {
     gpupool_disconnect(handle->pool);
+    events_release(handle->events);
 }
 
 static PyObject *core_connect(PyObject *module, PyObject *args)
 {
     gpupool_options options = {.struct_size = sizeof(options)};
+    struct event_queue *events = NULL;
+    PyObject *queue;
     int sharing;
 
     (void)module;
-    if (!PyArg_ParseTuple(args, "yzii", &options.socket_path, &options.label, &sharing, &options.alloc_timeout_ms))
+    if (!PyArg_ParseTuple(args, "yziiO", &options.socket_path, &options.label, &sharing, &options.alloc_timeout_ms,
+                          &queue) ||
+        (!Py_IsNone(queue) && !as_events(queue, &events)))
         return NULL;
     options.sharing = (gpupool_sharing)sharing;
 
@@ -30,6 +35,9 @@ static PyObject *core_connect(PyObject *module, PyObject *args)
             Py_DECREF(&context->base);
             return PyErr_NoMemory();
         }
+        context->events = events;
+        if (events)
+            events_subscribe(events, &options);
         PyThreadState *thread = blocking_begin(context->pool);
         int failed = gpupool_context_start(context->pool, &options);
         if (!blocking_end(thread, &failed))
@@ -97,6 +105,20 @@ static PyObject *core_trim(PyObject *module, PyObject *object)
     if (capturing < 0 || (capturing && context->uses_gpu))
         return none_unless(capturing < 0);
     BLOCKING(failed, context->pool, gpupool_trim(context->pool));
+    return none_unless(failed);
+}
+
+PyObject *call_by_name(PyObject *args, gpupool_status (*call)(gpupool *, const char *))
+{
+    struct handle *context;
+    const char *name;
+    int failed;
+
+    if (!PyArg_ParseTuple(args, "O&s", as_context, &context, &name))
+        return NULL;
+    if (deferred_before_request(context, ANY_DEVICE) < 0) /* a dropped handle would count as a reader, or a party */
+        return NULL;
+    BLOCKING(failed, context->pool, call(context->pool, name));
     return none_unless(failed);
 }
 

@@ -61,7 +61,10 @@ struct handle {
     /* For deferred.c. */
     struct list deferred_link, context_link;
     pthread_t dropped_by;
+    uint64_t moment;       /* when it was dropped; before that, when a copy began */
     atomic_bool has_freed; /* a context's: it may have deferred frees of GPU memory */
+
+    struct event_queue *events; /* a context's; may be NULL */
 
     pthread_mutex_t turnstile, lock; /* see handle_lock() */
     pthread_mutex_t release_lock;    /* a consumer's: no release may run during a stop */
@@ -118,11 +121,11 @@ void deferred_add(struct handle *handle);
 /* Once for each context, when it first uses a GPU. */
 void deferred_watch_context(struct handle *context);
 
-/* Ends every deferred handle. Not with the GIL, and not during a capture. */
-void deferred_end_all(void);
+/* Ends every deferred handle. Not with the GIL, and not during a capture. Fails only if a slice ends: see BLOCKING. */
+int deferred_end_all(void);
 
 /* The same, and has every context complete its deferred frees if they are due. One may hold what another needs. */
-void deferred_make_room(void);
+int deferred_make_room(void);
 
 /* The rest need the GIL, and return -1 with an exception. They put the work off again if they know of a capture. */
 
@@ -153,10 +156,33 @@ PyThreadState *blocking_begin(gpupool *pool);
 /* Takes the GIL. Returns whether to try again, after an interrupt that raised nothing; else *status is 0 or raised. */
 bool blocking_end(PyThreadState *thread, int *status);
 
+bool is_main_thread(void);
+
+/* A call of the library that may wait for the GPU, and is repeated after a long wait. See gpu_wait.c. */
+struct gpu_wait {
+    gpupool *pool;       /* to interrupt, as in blocking_begin(); NULL if the call waits for no daemon */
+    bool only_if_brief;  /* if the work outlasts a slice, the call is left undone, and that is no error */
+    bool cannot_restart; /* any other interrupt is an error, even if no handler raises */
+    gpupool_mark *mark;
+    PyThreadState *thread;
+};
+
+/* As blocking_begin() and blocking_end(). */
+void gpu_wait_begin(struct gpu_wait *wait);
+bool gpu_wait_end(struct gpu_wait *wait, int *status);
+
+/* Whether a signal has ended a wait for the GPU after `moment`. */
+bool gpu_wait_given_up_since(uint64_t moment);
+
+/* Whether one has ended this thread's last wait for the GPU. */
+bool gpu_wait_was_given_up(void);
+
 /* Evaluates a call of the library without the GIL. Afterwards `failed` is 0, or an exception is set. */
-#define BLOCKING(failed, pool, call)                                                                                   \
-    for (PyThreadState *thread = blocking_begin(pool); (failed) = (int)(call), blocking_end(thread, &(failed));)       \
-    thread = blocking_begin(pool)
+#define BLOCKING(failed, context, call) BLOCKING_WITH(failed, call, .pool = (context))
+#define BLOCKING_WITH(failed, call, ...)                                                                               \
+    for (struct gpu_wait wait_ = {__VA_ARGS__};                                                                        \
+         gpu_wait_begin(&wait_), (failed) = (int)(call), gpu_wait_end(&wait_, &(failed));)                             \
+    continue
 
 static inline PyObject *none_unless(int failed)
 {
@@ -166,14 +192,27 @@ static inline PyObject *none_unless(int failed)
 /* Text from the daemon or from other programs need not be UTF-8. NULL gives None. A converter for Py_BuildValue. */
 PyObject *text_from(const char *text);
 
-/* For memory on a GPU, waits for all of this process's GPU work. Host memory needs no wait. */
-int device_finish(gpupool *pool, int device);
-
-/* The same with the GIL, which it lets go of meanwhile. Returns 0, or -1 with an exception. */
+/*
+ * For memory on a GPU, waits for all of this process's GPU work. Call it with the GIL, which it lets go of meanwhile.
+ * Returns 0, or -1 with an exception, which may be a signal handler's.
+ */
 int device_await(gpupool *pool, int device);
 
 /* Not with the GIL. A stream that the driver does not know is not being captured. */
 bool stream_is_capturing(int device, gpupool_stream stream);
+
+/* Makes a call that takes a context and a name, for Python's arguments. Dropped handles are ended first. */
+PyObject *call_by_name(PyObject *args, gpupool_status (*call)(gpupool *, const char *));
+
+/* ---- Events ---- */
+
+int as_events(PyObject *object, struct event_queue **out);
+
+/* Has a context with these options fill the queue. Release that once it has disconnected; NULL is accepted. */
+void events_subscribe(struct event_queue *queue, gpupool_options *options);
+void events_release(struct event_queue *queue);
+
+extern PyMethodDef event_functions[], channel_list_functions[];
 
 /* ---- The module's parts ---- */
 

@@ -34,6 +34,7 @@ void deferred_add(struct handle *handle)
     n_deferred_here++;
     n_deferred++;
     pthread_mutex_lock(&lists);
+    handle->moment = gpupool_moment();
     list_append(&deferred, &handle->deferred_link);
     pthread_mutex_unlock(&lists);
 }
@@ -75,46 +76,47 @@ static void end_and_free(struct handle *handle)
 }
 
 /*
- * Cells need us to wait for the GPU; closing anything else waits by itself. If the wait fails, kernels may still use
- * the cells, so they stay for the next attempt, unless their producer or consumer is about to be closed.
+ * If the wait has failed, kernels may still use the cells and copies. So they stay for the next attempt, unless their
+ * parent is about to be closed. Closing tries the wait again by itself.
  */
-static void end_batch(struct list *batch, struct list *kept)
+static void end_batch(struct list *batch, bool has_waited, struct list *kept)
 {
-    const gpupool *synchronized = NULL;
-
     while (!list_is_empty(batch)) {
         struct handle *handle = list_pop(batch, struct handle, deferred_link);
+        bool is_part = handle->kind == HANDLE_CELL || handle->kind == HANDLE_COPY;
 
-        if (handle->kind == HANDLE_CELL && handle->pool != synchronized) {
-            if (gpupool_synchronize(handle->pool) == GPUPOOL_OK) {
-                synchronized = handle->pool;
-            } else if (!is_on(batch, handle->parent)) {
-                list_append(kept, &handle->deferred_link);
-                continue;
-            }
-        }
-        end_and_free(handle);
+        if (is_part && !has_waited && !is_on(batch, handle->parent))
+            list_append(kept, &handle->deferred_link);
+        else
+            end_and_free(handle);
     }
 }
 
-void deferred_end_all(void)
+/* The wait comes first, with no lock held and nothing taken off the list, so that it can be given up. */
+int deferred_end_all(void)
 {
     struct list batch = {&batch, &batch}, kept = {&kept, &kept};
+    uint64_t moment;
 
     if (n_deferred == 0)
-        return;
+        return 0;
+    int rc = gpupool_finish_work(&moment);
+    if (rc == GPUPOOL_E_INTERRUPTED)
+        return rc;
     pthread_mutex_lock(&ending);
     pthread_mutex_lock(&lists);
-    move_all(&batch, &deferred);
+    while (!list_is_empty(&deferred) && container_of(deferred.next, struct handle, deferred_link)->moment < moment)
+        list_append(&batch, list_shift(&deferred));
     pthread_mutex_unlock(&lists);
 
-    end_batch(&batch, &kept);
+    end_batch(&batch, rc == GPUPOOL_OK, &kept);
 
     pthread_mutex_lock(&lists);
     move_all(&kept, &deferred); /* the kept cells stay ahead of parents that have come meanwhile */
     move_all(&deferred, &kept);
     pthread_mutex_unlock(&lists);
     pthread_mutex_unlock(&ending);
+    return 0;
 }
 
 static struct list *next_context(const struct list *link)
@@ -125,32 +127,44 @@ static struct list *next_context(const struct list *link)
     return next == &contexts ? NULL : next;
 }
 
-static void make_room(bool even_if_not_due)
+/* Any other failure may be that of another GPU, and is no reason to fail the call that only wanted room. */
+static int only_interrupt(int rc)
 {
-    deferred_end_all();
+    return rc == GPUPOOL_E_INTERRUPTED ? rc : 0;
+}
+
+static int complete_frees(struct handle *context, bool even_if_not_due)
+{
+    if (!even_if_not_due || !atomic_exchange(&context->has_freed, false))
+        return only_interrupt(gpupool_catch_up(context->pool));
+
+    int rc = gpupool_synchronize(context->pool);
+    if (rc != GPUPOOL_OK)
+        context->has_freed = true;
+    return only_interrupt(rc);
+}
+
+static int make_room(bool even_if_not_due)
+{
+    int rc = deferred_end_all();
 
     /* The lock keeps the contexts alive. Whoever has it may be waiting for a long kernel, and we need not join in. */
-    if (pthread_mutex_trylock(&ending) != 0)
-        return;
-    for (struct list *link = next_context(&contexts); link; link = next_context(link)) {
-        struct handle *context = container_of(link, struct handle, context_link);
-
-        if (!even_if_not_due || !atomic_exchange(&context->has_freed, false))
-            gpupool_catch_up(context->pool);
-        else if (gpupool_synchronize(context->pool) != GPUPOOL_OK)
-            context->has_freed = true;
-    }
+    if (rc != 0 || pthread_mutex_trylock(&ending) != 0)
+        return rc;
+    for (struct list *link = next_context(&contexts); link && rc == 0; link = next_context(link))
+        rc = complete_frees(container_of(link, struct handle, context_link), even_if_not_due);
     pthread_mutex_unlock(&ending);
+    return rc;
 }
 
-void deferred_make_room(void)
+int deferred_make_room(void)
 {
-    make_room(false);
+    return make_room(false);
 }
 
-static void make_all_room(void)
+static int make_all_room(void)
 {
-    make_room(true);
+    return make_room(true);
 }
 
 /* ---- Which calls end them, with the GIL ---- */
@@ -175,16 +189,19 @@ static int capture_is_known(void)
 }
 
 /* Returns 1 if a capture has put the work off, else 0, or -1 with an exception. */
-static int run_unless_capturing(void (*work)(void))
+static int run_work(int (*work)(void), bool only_if_brief)
 {
-    int capturing = capture_is_known();
+    int capturing = capture_is_known(), failed = 0;
 
-    if (capturing == 0) {
-        PyThreadState *thread = PyEval_SaveThread();
-        work();
-        PyEval_RestoreThread(thread);
-    }
-    return capturing;
+    if (capturing == 0)
+        BLOCKING_WITH(failed, work(), .only_if_brief = only_if_brief);
+    return failed ? -1 : capturing;
+}
+
+/* For close(). After Ctrl-C has ended one wait, the blocks that are being left do not each begin it again. */
+static int run_unless_capturing(int (*work)(void))
+{
+    return run_work(work, gpu_wait_was_given_up());
 }
 
 /*
@@ -211,18 +228,18 @@ static bool is_due(Py_hash_t channel, bool on_gpu)
 
 int deferred_before_using(const struct handle *handle)
 {
-    return is_due(handle->channel, handle->uses_gpu) && run_unless_capturing(deferred_end_all) < 0 ? -1 : 0;
+    return is_due(handle->channel, handle->uses_gpu) && run_work(deferred_end_all, false) < 0 ? -1 : 0;
 }
 
-static int before_request(struct handle *context, int device, void (*work)(void))
+static int before_request(struct handle *context, int device, int (*work)(void))
 {
     if (device == GPUPOOL_HOST)
-        return is_due(NO_CHANNEL, false) ? run_unless_capturing(deferred_end_all) : 0;
+        return is_due(NO_CHANNEL, false) ? run_work(deferred_end_all, false) : 0;
     if (device != ANY_DEVICE)
         handle_uses_gpu(context);
     else if (!next_context(&contexts))
         return 0;
-    return run_unless_capturing(work);
+    return run_work(work, false);
 }
 
 int deferred_before_request(struct handle *context, int device)
@@ -244,14 +261,11 @@ static PyObject *core_end_deferred(PyObject *module, PyObject *unused)
 /* What a buffer's close() does in place of a wait for each free. */
 static int catch_up(gpupool *pool)
 {
-    int capturing = capture_is_known();
+    int capturing = capture_is_known(), failed = 0;
 
-    if (capturing == 0) {
-        PyThreadState *thread = PyEval_SaveThread();
-        gpupool_catch_up(pool);
-        PyEval_RestoreThread(thread);
-    }
-    return capturing;
+    if (capturing == 0)
+        BLOCKING_WITH(failed, only_interrupt(gpupool_catch_up(pool)), .only_if_brief = gpu_wait_was_given_up());
+    return failed ? -1 : capturing;
 }
 
 /* close(): clears holder._held. That is the program's own call, so what the finalisers defer in it is ended at once. */
@@ -295,6 +309,12 @@ static void forget_in_child(void)
     n_deferred = 0;
 }
 
+/* Python has taken its handlers away by now, so Ctrl-C ends this wait together with the process. */
+static void end_at_exit(void)
+{
+    deferred_end_all();
+}
+
 int deferred_start(void)
 {
     if (pthread_atfork(NULL, NULL, forget_in_child) != 0) {
@@ -302,6 +322,6 @@ int deferred_start(void)
         return -1;
     }
     /* Closing a producer completes its asynchronous sends. If Python has no room for this, the daemon cleans up. */
-    Py_AtExit(deferred_end_all);
+    Py_AtExit(end_at_exit);
     return 0;
 }

@@ -5,17 +5,12 @@ enum {
     POOL_ALIGNMENT = 256
 };
 
-int device_finish(gpupool *pool, int device)
-{
-    return device == GPUPOOL_HOST ? GPUPOOL_OK : (int)gpupool_synchronize(pool);
-}
-
 int device_await(gpupool *pool, int device)
 {
     int failed = 0;
 
     if (device != GPUPOOL_HOST)
-        BLOCKING(failed, NULL, device_finish(pool, device));
+        BLOCKING(failed, NULL, gpupool_synchronize(pool));
     return failed ? -1 : 0;
 }
 
@@ -201,7 +196,7 @@ static int copy(int device, bool upload, void *to, const void *from, size_t size
 /* `owner` is an argument only so that the memory lasts as long as the call. */
 static PyObject *core_copy(PyObject *module, PyObject *args)
 {
-    int device, upload;
+    int device, upload, failed;
     PyObject *owner;
     void *to, *from;
     size_t size;
@@ -210,10 +205,8 @@ static PyObject *core_copy(PyObject *module, PyObject *args)
     if (!PyArg_ParseTuple(args, "OipO&O&O&", &owner, &device, &upload, as_pointer, &to, as_pointer, &from, as_size,
                           &size))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    int rc = copy(device, upload, to, from, size);
-    PyEval_RestoreThread(thread);
-    return rc != 0 ? raise_status(rc) : Py_NewRef(Py_None);
+    BLOCKING(failed, NULL, copy(device, upload, to, from, size));
+    return none_unless(failed);
 }
 
 static PyObject *core_finish_device(PyObject *module, PyObject *args)

@@ -12,9 +12,10 @@ static int add_type(PyObject *module, PyTypeObject **out, PyType_Spec *spec, PyT
 static int fill_module(PyObject *module)
 {
     PyMethodDef *const tables[] = {
-        blocking_functions, context_functions, memory_functions, bundle_functions,   mapping_functions,
-        channel_functions,  export_functions,  hook_functions,   deferred_functions, residence_functions,
-        modules_functions,  array_functions,   party_functions,  return_functions,
+        blocking_functions, context_functions,   memory_functions,  bundle_functions,
+        mapping_functions,  channel_functions,   export_functions,  hook_functions,
+        deferred_functions, residence_functions, modules_functions, array_functions,
+        party_functions,    return_functions,    event_functions,   channel_list_functions,
     };
 
     for (size_t i = 0; i < ARRAY_SIZE(tables); i++)

@@ -201,6 +201,13 @@ static void end_copy(struct handle *copy)
     gpupool_bundle_end_copy(copy->object);
 }
 
+/* A copy whose wait was given up may still be running. Only a sleep that is yet to come would wait for it. */
+static void defer_running_copy(struct handle *copy)
+{
+    if (gpu_wait_given_up_since(copy->moment) && gpupool_bundle_is_asleep(copy->object))
+        handle_uses_gpu(copy);
+}
+
 static PyObject *core_bundle_begin_copy(PyObject *module, PyObject *object)
 {
     struct handle *bundle;
@@ -209,6 +216,8 @@ static PyObject *core_bundle_begin_copy(PyObject *module, PyObject *object)
     struct handle *copy = as_bundle(object, &bundle) ? handle_new(HANDLE_COPY, bundle, end_copy) : NULL;
     if (!copy)
         return NULL;
+    copy->moment = gpupool_moment();
+    copy->end_without_waiting = defer_running_copy;
     int rc = gpupool_bundle_begin_copy(bundle->object);
     if (rc == GPUPOOL_OK)
         copy->object = bundle->object;

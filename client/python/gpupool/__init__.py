@@ -14,6 +14,7 @@ from gpupool._array import Array
 from gpupool._buffer import Buffer
 from gpupool._bundle import Block, Bundle, BundleHolder, BundleInfo, resident, source_key
 from gpupool._channels import Cell, Consumer, Producer
+from gpupool._channels.listing import ChannelInfo, PartyInfo, QueueCounts
 from gpupool._context import Context, DeviceInfo, MemoryInfo, connect
 from gpupool._core import last_error
 from gpupool._core import version as __version__
@@ -40,6 +41,7 @@ from gpupool._errors import (
     SystemCallError,
     TimedOutError,
 )
+from gpupool._events import Event
 from gpupool._residence import Resident
 
 __all__ = [
@@ -53,6 +55,7 @@ __all__ = [
     "BundleInfo",
     "BundleOptions",
     "Cell",
+    "ChannelInfo",
     "ClosedError",
     "Consumer",
     "Context",
@@ -61,6 +64,7 @@ __all__ = [
     "Draft",
     "DriverError",
     "Error",
+    "Event",
     "ExistsError",
     "ForkedError",
     "InterruptError",
@@ -72,8 +76,10 @@ __all__ = [
     "NoDeviceError",
     "NoMemoryError",
     "NotFoundError",
+    "PartyInfo",
     "Producer",
     "ProtocolError",
+    "QueueCounts",
     "QuotaError",
     "Resident",
     "SystemCallError",

@@ -10,9 +10,11 @@ from gpupool._arguments import Shape, ShapeLike, count, device_ordinal, millisec
 from gpupool._buffer import Buffer
 from gpupool._bundle import Bundle, BundleInfo
 from gpupool._channels import Consumer, Producer
+from gpupool._channels.listing import ChannelInfo, list_channels
 from gpupool._channels.producer import ROOM_FOR_ALIGNMENT
 from gpupool._draft import MAY_SLEEP, BundleOptions, Contents, Draft, read_options
 from gpupool._errors import InvalidError
+from gpupool._events import Event, Notifier
 
 _DEFAULT_SOCKET = "/run/gpupool/gpupool.sock"
 _SHARING = {"auto": 0, "ipc": 1, "vmm": 2}
@@ -40,18 +42,22 @@ def connect(
     sharing: str = "auto",
     alloc_timeout: float | None = 0,
     queue_hold: float | Literal["auto"] | None = "auto",
+    notify: Callable[[Event], object] | None = None,
 ) -> "Context":
     """Connects to the daemon at `socket`: by default $GPUPOOL_SOCKET, else the system's.
 
     `label` is what `gpupoolctl clients` shows, and `sharing` is "auto", "ipc" or "vmm". A request waits `alloc_timeout`
     seconds for memory. An array put on a multiprocessing queue waits at most `queue_hold` seconds for its receiver: by
     default, for as long as any process could still get it from that queue.
+
+    `notify` gets each Event, one at a time, on a thread of gpupool's; an async function runs in the loop that is
+    running now. That lasts until the context is closed or dropped, and only in this process.
     """
     path = os.path.abspath(socket or os.environ.get("GPUPOOL_SOCKET") or _DEFAULT_SOCKET)
     label = text_or_none("the label", label)
     kind = _arguments.choice("sharing", sharing, _SHARING)
     hold = None if queue_hold == "auto" else milliseconds(queue_hold)
-    return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), hold))
+    return Context(_handles.Settings(path, label, kind, milliseconds(alloc_timeout), hold), notify)
 
 
 class Context(_handles.Holder):
@@ -60,12 +66,15 @@ class Context(_handles.Holder):
     Times are in seconds, and None is for good. A device is "host", "cuda:N", or a device of PyTorch or CuPy.
     """
 
-    def __init__(self, settings: _handles.Settings) -> None:
+    def __init__(self, settings: _handles.Settings, notify: Callable[[Event], object] | None = None) -> None:
         self._settings = settings
-        self._held = _handles.open_session(settings)
+        self._notifier = None if notify is None else Notifier(notify)
+        self._held = _handles.open_session(settings, events=self._notifier and self._notifier.queue)
         self._hooks: _core.Handle | None = None
         self._children: set[weakref.ref[_handles.Holder]] = set()
         _queues.watch_frameworks()
+        if self._notifier:
+            self._notifier.start()
 
     @property
     def _handle(self) -> _core.Handle:
@@ -95,11 +104,21 @@ class Context(_handles.Holder):
 
     def close(self) -> None:
         """Closes its producers, consumers and drafts. The connection ends when the last of its memory is let go."""
+        if self._notifier:
+            self._notifier.close()
+        try:
+            self._close_children()
+        except BaseException:  # Ctrl-C in one's wait for the GPU must not leave the rest open
+            self._close_children()
+            raise
+        finally:
+            self._held = self._hooks = None
+        _core.end_deferred()
+
+    def _close_children(self) -> None:
         for reference in self._children.copy():
             if (child := reference()) is not None:
                 child.close()
-        self._held = self._hooks = None
-        _core.end_deferred()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Context, (self._settings,)
@@ -217,6 +236,14 @@ class Context(_handles.Holder):
         _core.bundle_spill(self._handle, _name(name))
 
     # ---- Channels ----
+
+    def channels(self, name: str | None = None) -> list[ChannelInfo]:
+        """The channels that this user may see, with their parties: all, or the one with this name if there is one."""
+        return list_channels(self._handle, text_or_none("a name", name))
+
+    def remove_channel(self, name: str) -> None:
+        """Removes a queue that is kept only for its waiting cells, and those with it. It must have no party."""
+        _core.channel_remove(self._handle, _name(name))
 
     def producer(
         self,

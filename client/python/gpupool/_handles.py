@@ -52,8 +52,8 @@ class Settings(NamedTuple):
     alloc_timeout_ms: int
     queue_hold_ms: int | None  # None for "auto"
 
-    def connect(self) -> _core.Handle:
-        return _core.connect(os.fsencode(self.socket), self.label, self.sharing, self.alloc_timeout_ms)
+    def connect(self, events: object) -> _core.Handle:
+        return _core.connect(os.fsencode(self.socket), self.label, self.sharing, self.alloc_timeout_ms, events)
 
 
 class Registry(Generic[_Value]):
@@ -91,9 +91,9 @@ host_buffers: Registry[int] = Registry()
 consumer_streams: Registry[int] = Registry()
 
 
-def open_session(settings: Settings, *, for_hooks: bool = False) -> _core.Handle:
+def open_session(settings: Settings, *, for_hooks: bool = False, events: object = None) -> _core.Handle:
     _core.end_deferred()
-    handle = settings.connect()
+    handle = settings.connect(events)
     sessions.add(handle, Session(settings, for_hooks))
     if for_hooks:
         _core.add_hooks_context(handle)

@@ -6,6 +6,7 @@ Neither runs on the fake driver. With GPUPOOL_REHEARSAL=1, the tests that can do
 import importlib.util
 import multiprocessing
 import os
+import signal
 import tempfile
 import unittest
 import unittest.mock
@@ -94,6 +95,18 @@ class PyTorch(WithPool):
             stream.synchronize()
         self.assertEqual([each.item() for each in sums], [value * MIB for value in range(6)])
         self.assertTrue(queue.get(timeout=PATIENCE_S).T.equal(model(torch.arange(8, device=DEVICE))))
+
+    @needs_gpu
+    def test_a_signal_ends_a_wait(self):
+        """On the default stream, which an older driver allows too."""
+        buffer = self.pool.array(b"x", device=DEVICE)
+        self.addCleanup(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, signal.default_int_handler))
+        torch.cuda._sleep(4_000_000_000)
+        with self.assertRaises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            buffer.write(b"y")
+        self.assertFalse(torch.cuda.current_stream().query())
+        self.assertEqual(buffer.read(), b"x")
 
     def test_sharing_is_checked_and_private_weights_can_be_written(self):
         model = make_model()

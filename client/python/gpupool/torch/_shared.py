@@ -14,7 +14,7 @@ from typing import Any, TypeVar, Unpack
 
 import torch
 
-from gpupool import _arguments, _handles, _mappings
+from gpupool import _arguments, _core, _handles, _mappings
 from gpupool._arguments import HOST
 from gpupool._bundle import Bundle
 from gpupool._context import Context, check_loader, connect
@@ -164,7 +164,7 @@ def _fill(draft: Draft, loader: Callable[[], object], device: int, spillable: bo
         snapshot = _snapshot_on(device, value, spillable)
         del value
         if device != HOST:
-            torch.cuda.synchronize(device)  # the loader may have used any stream
+            _core.finish_device(draft._handle, device)  # the loader may have used any stream
             _free_unused_memory(device)
             if torch.cuda.mem_get_info(device)[0] < snapshot.nbytes + _GPU_MARGIN_BYTES:
                 snapshot.move_to_host()
