@@ -40,16 +40,6 @@ static int64_t log_read(const struct board *board, uint64_t sequence, unsigned *
     return (int64_t)((entry & ~ENTRY_INDEX) - entry_for(sequence)) / (1 << ENTRY_POSITION_SHIFT);
 }
 
-/* Without the instruction's name, compilers for x86 fetch the line for reading, and the write then misses again. */
-static void prefetch_to_write(const void *address)
-{
-#ifdef __x86_64__
-    __asm__("prefetchw %0" : : "m"(*(const char *)address));
-#else
-    __builtin_prefetch(address, 1);
-#endif
-}
-
 static uint32_t log_length(unsigned n_cells)
 {
     uint32_t length = 1;
@@ -89,13 +79,23 @@ static uint64_t meta_word(const unsigned char *meta, size_t i)
     return word;
 }
 
+/* Written so that compilers use vectors for it. */
+static bool are_zero(const unsigned char *meta, size_t first, size_t end)
+{
+    uint64_t bits = 0;
+
+#pragma GCC unroll 32
+    for (size_t i = first; i < end; i++)
+        bits |= meta_word(meta, i);
+    return bits == 0;
+}
+
 void board_describe(const struct board *board, unsigned index, uint64_t size, const unsigned char *meta)
 {
     struct board_cell *cell = &board->cells[index];
-    size_t words = META_WORDS;
+    size_t words = are_zero(meta, META_STEP, META_WORDS) ? META_STEP : META_WORDS;
 
-    while (words > 0 && (meta_word(meta, words - 1) | meta_word(meta, words - 2) | meta_word(meta, words - 3) |
-                         meta_word(meta, words - 4)) == 0)
+    while (words > 0 && are_zero(meta, words - META_STEP, words))
         words -= META_STEP;
     for (size_t i = 0; i < words; i += META_STEP)
         memcpy(&cell->meta[i], meta + i * sizeof(uint64_t), META_STEP * sizeof(uint64_t));
@@ -186,6 +186,13 @@ static int64_t log_read_ahead(const struct board *board, struct board_reader *re
             break;
     }
     return 0;
+}
+
+bool board_peek(const struct board *board, struct board_reader *reader)
+{
+    unsigned index;
+
+    return log_read_ahead(board, reader, atomic_load_explicit(&reader->next, memory_order_relaxed), &index) >= 0;
 }
 
 static enum board_result take_in_order(const struct board *board, struct board_reader *reader, uint64_t *sequence,

@@ -102,6 +102,16 @@ static inline uint64_t cell_stride(uint64_t cell_size)
     return round_up(cell_size, GPUPOOL_CELL_ALIGNMENT);
 }
 
+/* Without the instruction's name, compilers for x86 fetch the line for reading, and the write then misses again. */
+static inline void prefetch_to_write(const void *address)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 /* In pieces, which compilers turn into vector stores; for the whole they choose a slower string instruction. */
 static inline void meta_clear(unsigned char *meta)
 {
@@ -148,6 +158,13 @@ static inline void board_set_record(const struct board *board, unsigned index, u
 /* `sequence` is the number of cells published before. Follow it with hub_wake(). */
 void board_publish(const struct board *board, unsigned index, uint64_t sequence);
 
+/* Consumers poll the log, so its cache line is always with them. This starts to fetch it a moment before the publish.
+ */
+static inline void board_prepare_log(const struct board *board, uint64_t sequence)
+{
+    prefetch_to_write((const void *)&board->log[sequence & board->log_mask]);
+}
+
 /* Starts to fetch the cache lines that reclaiming and filling the cell will write. */
 void board_prepare(const struct board *board, unsigned index);
 
@@ -164,6 +181,9 @@ struct board_taken {
     uint64_t missed;
     unsigned deliveries;
 };
+
+/* Whether the log has an entry that the reader has not looked at. If so, it starts to fetch that cell. */
+bool board_peek(const struct board *board, struct board_reader *reader);
 
 /* Takes the reader's next cell. */
 enum board_result board_take(const struct board *board, struct board_reader *reader, struct board_taken *out);

@@ -196,11 +196,28 @@ static void report_polling(size_t size, const double ns[TRANSPORTS])
     char work[128];
 
     snprintf(work, sizeof(work), "one way, polling, cells of %s", size_text(size).chars);
-    bench_report((struct figure){work, ns[CHANNEL], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 3});
+    bench_report((struct figure){work, ns[CHANNEL], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 2.5});
     if (roudi_start)
         bench_report((struct figure){work, ns[CHANNEL], "ns", "iceoryx", ns[ICEORYX], GOAL_TIMES_FASTER, 4});
     snprintf(work, sizeof(work), "one way, polling, metadata only, cells of %s", size_text(size).chars);
-    bench_report((struct figure){work, ns[META], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 3});
+    bench_report((struct figure){work, ns[META], "ns", "cache-line ping-pong", ns[LINE], GOAL_AT_MOST, 2.5});
+}
+
+/* With no other core, this is the time of the instructions alone. */
+static void report_alone(const struct bench_args *args)
+{
+    struct rally rally = {.batches = args->quick ? 3 : BATCHES, .trips = args->quick ? 3 : TRIPS};
+    static double samples[BATCHES];
+    gpupool *pool;
+
+    BENCH_OK(gpupool_connect(NULL, &pool));
+    BENCH_OK(gpupool_producer_open(pool, "alone", GPUPOOL_HOST, 64, CELLS, NULL, &producer));
+    BENCH_OK(gpupool_consumer_open(pool, "alone", NULL, &consumer));
+    for (unsigned batch = 0; batch < rally.batches; batch++)
+        samples[batch] = 2 * play_batch(&channel_transport, &rally, 1);
+    gpupool_disconnect(pool);
+    bench_report((struct figure){"acquire, send, receive and release on one thread",
+                                 bench_percentile(samples, rally.batches, 0.5), "ns"});
 }
 
 static void run(const struct bench_args *args)
@@ -211,6 +228,7 @@ static void run(const struct bench_args *args)
     if (usable_cpus(2) < 2)
         bench_skip("polling needs two cores");
     daemon_start(NULL);
+    report_alone(args);
     pid_t roudi = roudi_start ? roudi_start() : 0;
     for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
         play(args, sizes[i], false, ns);

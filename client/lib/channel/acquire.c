@@ -74,6 +74,7 @@ gpupool_status gpupool_acquire(gpupool_producer *producer, int timeout_ms, gpupo
         rc = cells_check_mapped(&producer->cells, &producer->party);
     if (rc != 0)
         return rc;
+    board_prepare_log(&producer->cells.board, producer->n_sent); /* a small cell is sent at once */
     rc = try_acquire(&producer->party, out, false);
     if (rc == NOT_YET) {
         producer->crowded_until = producer->n_sent + (uint64_t)CROWDED_LAPS * producer->cells.board.n_cells;

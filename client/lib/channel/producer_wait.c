@@ -7,13 +7,23 @@ enum {
     MAX_PAUSES = 32
 };
 
+/* With all its cells out, a producer loses nothing by letting a few come back before it looks again. */
+static unsigned linger(struct party *party, unsigned most)
+{
+    unsigned pauses = (unsigned)min_u64(min_u64(2 * producer_of(party)->cells.board.n_cells, MAX_PAUSES), most);
+
+    for (unsigned i = 0; i < pauses; i++)
+        cpu_relax();
+    return pauses;
+}
+
 int producer_wait(gpupool_producer *producer, int (*attempt)(struct party *, void *, bool), void *arg, int timeout_ms)
 {
-    struct goal goal = {
-        .attempt = attempt, .arg = arg, .sleepers = &producer->cells.board.head->sleeper, .flag = SLEEPER_WAITS};
-
-    /* With all its cells out, a producer loses nothing by letting a few come back before it looks again. */
-    goal.pauses = (unsigned)min_u64(2 * producer->cells.board.n_cells, MAX_PAUSES);
+    struct goal goal = {.attempt = attempt,
+                        .arg = arg,
+                        .sleepers = &producer->cells.board.head->sleeper,
+                        .flag = SLEEPER_WAITS,
+                        .linger = linger};
 
     waits_begin(producer->party.pool);
     int rc = party_wait(&producer->party, &goal, timeout_ms);

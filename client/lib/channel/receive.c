@@ -9,6 +9,10 @@
 #include "client/lib/fence/barrier.h"
 #include "client/lib/session/fork.h"
 
+enum {
+    LOOKS_PER_PAUSE = 8 /* while polling: a pause takes half as long as a cache line's trip */
+};
+
 /* ---- The roster ---- */
 
 static void note_departed(gpupool_consumer *consumer, unsigned port)
@@ -159,6 +163,31 @@ static int scan(gpupool_consumer *consumer, bool thorough, uint32_t abort, gpupo
     return ended && (consumer->is_aborted || roster_is_current(consumer)) ? ending_report(consumer) : rc;
 }
 
+static bool has_news(gpupool_consumer *consumer, uint64_t readable)
+{
+    for (unsigned looks = 0; readable && looks < LOOKS_PER_PAUSE;)
+        for_each_port(port, readable) {
+            if (board_peek(&consumer->ports[port].source->cells.board, &consumer->ports[port].source->reader))
+                return true;
+            looks++;
+        }
+    return false;
+}
+
+/* Looks only at the logs, so that a cell's cache lines are on their way while the attempt that follows gets to them. */
+static unsigned linger(struct party *party, unsigned most)
+{
+    gpupool_consumer *consumer = consumer_of(party);
+    uint64_t scans = atomic_fetch_add(&consumer->scans, 1);
+    uint64_t readable = atomic_load(&consumer->readable);
+    unsigned paused = 0;
+
+    for (; paused < most && !has_news(consumer, readable); paused++)
+        cpu_relax();
+    atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
+    return paused + 1;
+}
+
 /* ---- Receiving ---- */
 
 static int check_room(const gpupool_consumer *consumer)
@@ -264,7 +293,7 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
     if (party_is_glancing(party, timeout_ms))
         return GPUPOOL_E_TIMEOUT;
 
-    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)port_bit(party->port), .pauses = 1};
+    struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)port_bit(party->port), linger};
     rc = party_wait(party, &goal, timeout_ms);
     if (rc == NOT_YET && consumer->poll_fd >= 0)
         rc = try_before_polling(consumer, out);

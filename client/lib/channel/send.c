@@ -57,6 +57,7 @@ static int check_send(gpupool_producer *producer, const gpupool_cell *cell, cons
     int rc = producer_find_loan(producer, cell, call, own);
     if (rc != 0)
         return rc;
+    board_prepare_log(&producer->cells.board, producer->n_sent);
     if (atomic_load_explicit(&producer->party.failure, memory_order_relaxed))
         return party_failure(&producer->party);
     if (cell->size > producer->cells.layout.size)

@@ -4,22 +4,12 @@ enum {
     PAUSES_PER_ROUND = 64 /* of polling, which ends with a thorough attempt and a look at the clock */
 };
 
-static inline void cpu_relax(void)
-{
-#if defined(__x86_64__) || defined(__i386__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
-
 /* *now follows the clock from round to round. */
 static int poll_until(struct party *party, const struct goal *goal, uint64_t end, uint64_t *now)
 {
     do {
         for (unsigned paused = 0; paused < PAUSES_PER_ROUND;) {
-            for (unsigned i = 0; i < goal->pauses; i++, paused++)
-                cpu_relax();
+            paused += goal->linger(party, PAUSES_PER_ROUND - paused);
             int rc = goal->attempt(party, goal->arg, paused >= PAUSES_PER_ROUND);
             if (rc != NOT_YET)
                 return rc;

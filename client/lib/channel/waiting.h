@@ -9,13 +9,24 @@ enum {
     NOT_YET = -1
 };
 
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 struct goal {
     /* Returns a status, or NOT_YET. Unless `thorough`, it may leave out the checks that seldom end a wait. */
     int (*attempt)(struct party *party, void *arg, bool thorough);
     void *arg;
     _Atomic uint32_t *sleepers;
     uint32_t flag;
-    unsigned pauses; /* of the CPU, before each look while polling; from 1 to 64 */
+    /* While polling, before each attempt. Waits for up to `most` pauses of the CPU. Says about how many, and never 0.
+     */
+    unsigned (*linger)(struct party *party, unsigned most);
 };
 
 /* Returns what an attempt did, GPUPOOL_E_INTERRUPTED, or NOT_YET once the time is up and a thorough one has failed. */
