@@ -108,8 +108,7 @@ GPUPOOL_API void gpupool_consumer_set_waits(gpupool_consumer *consumer, uint32_t
 #define GPUPOOL_WAIT_CONTINUED 1U
 /* A receive gives GPUPOOL_E_INTERRUPTED rather than wait for the daemon or a GPU, which its timeout does not cover. */
 #define GPUPOOL_WAIT_LOCAL 2U
-/* A call with a timeout of 0 is only a quick look before a wait: its GPUPOOL_E_TIMEOUT has no sentence and no effect.
- */
+/* An acquire or a receive with a timeout of 0 only takes a quick look: its GPUPOOL_E_TIMEOUT has no sentence. */
 #define GPUPOOL_WAIT_GLANCE 4U
 
 /*

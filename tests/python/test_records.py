@@ -94,8 +94,8 @@ def test_fields_are_filled_in_place(pool):
         assert [cell[name].numpy().tolist() for name in cell.keys()[:3]] == [[[7] * 3] * 2, [[3] * 4], [0.5, 0.25]]
         assert (cell["id"], cell.get("other", 5)) == (17, 5)
     producer.send(b"plain")
-    assert (cell := consumer.receive()).keys() == []
-    assert cell.read() == b"plain"
+    cell = consumer.receive()
+    assert (cell.keys(), cell.read()) == ([], b"plain")
 
 
 def test_an_array_keeps_its_bytes_when_fields_are_added(pool, device):
