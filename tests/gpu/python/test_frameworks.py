@@ -96,6 +96,22 @@ class PyTorch(WithPool):
         self.assertEqual([each.item() for each in sums], [value * MIB for value in range(6)])
         self.assertTrue(queue.get(timeout=PATIENCE_S).T.equal(model(torch.arange(8, device=DEVICE))))
 
+    def test_records_and_tuples_of_tensors_wait_for_the_work_that_fills_them(self):
+        consumer, producer = self.pool.consumer("c"), self.pool.producer("c", cell_size=2 * MIB, device=DEVICE)
+        stream = new_stream()
+        with producer.acquire({"image": (MIB, "uint8")}) as cell, torch.cuda.stream(stream):
+            be_slow(stream)
+            cell["image"].torch().fill_(7)
+            cell["boxes"] = torch.arange(8, dtype=torch.bfloat16, device=DEVICE).view(4, 2).T
+            cell["id"] = 17
+        producer.send((torch.ones(3, device=DEVICE), torch.zeros(3, device=DEVICE)))
+
+        cell = consumer.receive(timeout=0)
+        self.assertEqual((cell["image"].torch().sum().item(), cell["id"]), (7 * MIB, 17))
+        self.assertEqual(cell["boxes"].torch().tolist(), [[0, 2, 4, 6], [1, 3, 5, 7]])
+        self.assertEqual(cell["boxes"].torch().device, torch.device(DEVICE))
+        self.assertEqual([each.torch().tolist() for each in consumer.receive(timeout=0)], [[1] * 3, [0] * 3])
+
     @needs_gpu
     def test_a_signal_ends_a_wait(self):
         """On the default stream, which an older driver allows too."""
