@@ -1,6 +1,7 @@
 """Discarding a cell, aborting a stream, and how parties wait."""
 
 import asyncio
+import contextlib
 import os
 import pickle
 import re
@@ -16,19 +17,27 @@ from support import PATIENCE_S, ROOT, is_asleep, run_python, start_python, wait_
 # ---- Discarding ----
 
 
-def test_the_loop_of_the_docs_sends_no_stale_frame(pool):
+@pytest.mark.parametrize("last_fits", [True, False])
+def test_the_loop_of_the_docs_sends_no_stale_frame(pool, last_fits):
     class Camera:
+        """Like OpenCV, it makes a new array for a frame that does not fit the given one."""
+
         left = 3
 
         def read(self, into):
             self.left -= 1
+            if self.left == 0 and not last_fits:
+                return True, np.ones((2, 2, 3), "u1")
             into[:] = self.left if self.left else into
             return self.left > 0, into
 
     code = re.search(r"## Channels\n+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
     produce, consume = code.split("\n\n")
     consumer, shown = pool.consumer("camera"), []
-    exec(produce, {"pool": pool, "camera": Camera()})
+    with contextlib.nullcontext() if last_fits else pytest.raises(AssertionError):
+        exec(produce, {"pool": pool, "camera": Camera()})
+    if not last_fits:
+        pool.producer("camera", 1).finish()
     pool.consumer = lambda _: consumer
     exec(consume, {"pool": pool, "show": lambda frame: shown.append(frame[0, 0, 0])})
     assert shown == [2, 1]
@@ -45,7 +54,7 @@ def test_a_discarded_cell_is_free_at_once_whatever_views_it_has(pool, device):
         cell.send()
     producer.send(b"x", timeout=0)
     cell = consumer.receive()
-    assert (cell.read(), cell.sequence, cell.keys(), view.nbytes) == (b"x", 0, [], 1)
+    assert (cell.read(), cell.sequence, cell.keys(), view.nbytes) == (b"x", 0, [""], 1)
     with pytest.raises(gpupool.InvalidError, match="only an acquired"):
         cell.discard()
 
@@ -82,6 +91,13 @@ def test_consumers_drain_and_then_fail_with_the_reason(pool, device):
     assert str(raised.value).isprintable()
     assert pickle.loads(pickle.dumps(raised.value)).reason == raised.value.reason
     with pytest.raises(gpupool.AbortedError):
+        consumer.receive(timeout=0)
+
+
+def test_an_exception_without_a_text_gives_its_name_as_the_reason(pool):
+    consumer = pool.consumer("c")
+    pool.producer("c", 1).abort(KeyboardInterrupt())
+    with pytest.raises(gpupool.AbortedError, match=r": KeyboardInterrupt$"):
         consumer.receive(timeout=0)
 
 
@@ -188,3 +204,25 @@ def test_a_job_that_a_task_drops_does_not_stall_an_asyncio_producer(pool):
         return consumer.receive().sequence
 
     assert asyncio.run(main()) == 1
+
+
+def test_a_producers_tasks_get_cells_in_turn_and_only_the_first_tries(pool, device, monkeypatch):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 1, cells=1, device=device)
+    tries, acquire_for = [], producer._acquire_for
+    monkeypatch.setattr(producer, "_acquire_for", lambda *given: (tries.append(None), acquire_for(*given))[1])
+
+    async def main():
+        sends = [asyncio.create_task(producer.send_async({"id": i}, timeout=PATIENCE_S)) for i in range(100)]
+        await sends[0]
+        with pytest.raises(gpupool.TimedOutError, match="holds or has yet to receive 1"):
+            await producer.acquire_async(timeout=0.001)
+        for cancelled in sends[1], sends[50]:
+            cancelled.cancel()
+        for expected in 0, *range(2, 50), *range(51, 100):
+            with await consumer.receive_async(timeout=PATIENCE_S) as cell:
+                assert cell["id"] == expected
+
+    for _ in range(2):  # each in a loop of its own
+        tries.clear()
+        asyncio.run(main())
+        assert device != "host" or len(tries) < 1000  # on a GPU, a timer has the first try again

@@ -1,6 +1,8 @@
+import array
 import asyncio
 import collections
 import ctypes
+import dataclasses
 import enum
 import math
 import pickle
@@ -21,12 +23,12 @@ def link(pool, device):
     return pool.producer("c", cell_size=4096, cells=1, device=device), pool.consumer("c")
 
 
-def copy_of(array):
-    return np.frombuffer(array.read(), array.dtype).reshape(array.shape)
+def copy_of(pooled):
+    return np.frombuffer(pooled.read(), pooled.dtype).reshape(pooled.shape)
 
 
-def assert_same(array, expected):
-    assert (array.dtype, array.shape, array.read()) == (expected.dtype, expected.shape, expected.tobytes())
+def assert_same(pooled, expected):
+    assert (pooled.dtype, pooled.shape, pooled.read()) == (expected.dtype, expected.shape, expected.tobytes())
 
 
 def test_fields_change_from_cell_to_cell_across_processes(pool, device):
@@ -95,7 +97,7 @@ def test_fields_are_filled_in_place(pool):
         assert (cell["id"], cell.get("other", 5)) == (17, 5)
     producer.send(b"plain")
     cell = consumer.receive()
-    assert (cell.keys(), cell.read()) == ([], b"plain")
+    assert (cell.keys(), cell.read()) == ([""], b"plain")
 
 
 def test_an_array_keeps_its_bytes_when_fields_are_added(pool, device):
@@ -127,6 +129,8 @@ Pair = collections.namedtuple("Pair", "x y")
         (np.full(3, 2**60 + 1), np.full(3, 0.5)),
         (np.ones((2, 3), "f4"), np.ones(2, "f4")),
         (np.ones(3, "f4"), np.zeros(3, "f4")),
+        (array.array("h", [1, 2]), array.array("f", [0.5, 2])),
+        (bytearray(b"ab"), [0.5, 2]),
     ],
 )
 def test_the_arrays_of_a_tuple_keep_their_types(link, kind, items):
@@ -135,9 +139,11 @@ def test_the_arrays_of_a_tuple_keep_their_types(link, kind, items):
     cell = consumer.receive()
     first, second = cell
     for arrived, sent in zip((first, second, cell[0], cell[-1]), items * 2, strict=True):
-        assert_same(arrived, sent)
-    with pytest.raises(IndexError):
+        assert_same(arrived, np.asarray(sent))
+    with pytest.raises(IndexError, match="has no item 2"):
         cell[2]
+    with pytest.raises(TypeError, match="slice the cell's numpy"):
+        cell[:1]
 
 
 def test_a_tuple_may_have_values_and_like_arrays_are_still_one_array(link):
@@ -149,6 +155,35 @@ def test_a_tuple_may_have_values_and_like_arrays_are_still_one_array(link):
         producer.send(items, timeout=PATIENCE_S)
         with consumer.receive() as cell:
             assert_same(cell, np.asarray(items))
+
+
+def test_a_dataclass_is_a_record_even_if_it_has_a_shape(link):
+    producer, consumer = link
+    detection = dataclasses.make_dataclass("Detection", ["boxes", "shape", "label"], slots=True)
+    producer.send(detection(np.ones((0, 4), "f4"), 3, None))
+    cell = consumer.receive()
+    assert_same(cell["boxes"], np.ones((0, 4), "f4"))
+    assert cell.items()[1:] == [("shape", 3), ("label", None)]
+
+
+def test_adding_a_field_to_a_received_cell_keeps_its_own_array(pool, device):
+    producer, consumer = pool.producer("c", cell_size=100, cells=8, device=device), pool.consumer("c")
+    frame = np.arange(6, dtype="i2").reshape(2, 3)
+    producer.send(frame)
+    producer.send({**consumer.receive(), "id": 1})
+    producer.send(pickle.loads(ForkingPickler.dumps(dict(consumer.receive(), boxes=np.ones(4)))))
+    cell = consumer.receive()
+    assert_same(cell, frame)
+    assert_same(cell["boxes"], np.ones(4))
+    assert (list(cell), cell["id"]) == (["", "id", "boxes"], 1)
+    with pytest.raises(gpupool.InvalidError, match="would lose its fields"):
+        producer.send([cell, cell])
+
+    producer.send({})
+    assert dict(consumer.receive()) == {}
+    producer.send(0.5)
+    with pytest.raises(TypeError, match="no numbered items"):
+        sum(consumer.receive())
 
 
 def test_nothing_else_converts_mixed_arrays_either(pool):
@@ -174,6 +209,8 @@ def test_nothing_else_converts_mixed_arrays_either(pool):
         ({"a\0b": 1}, ValueError, "null"),
         ({"jpeg": bytes(MIB)}, gpupool.LimitError, "'jpeg'.*1 MiB.*array of uint8"),
         (dict.fromkeys(map(str, range(257))), gpupool.LimitError, "256 fields"),
+        ("text", gpupool.InvalidError, "this str is not an array"),
+        (object(), gpupool.InvalidError, "this object is not an array"),
         ([2**53 + 1, 0.5], gpupool.InvalidError, "rounded"),
     ],
 )
@@ -191,6 +228,11 @@ def test_a_mistake_with_a_record_names_its_fields(pool):
         pool.producer("c")
     with pytest.raises(gpupool.InvalidError, match="does not fit in a cell_size of 3"):
         pool.producer("c", 4, cell_size=3)
+    for only_a_shape in (3, 4), (3, 4, 5), 3:
+        with pytest.raises(TypeError, match="'image' needs a shape and a type"):
+            producer.acquire({"image": only_a_shape})
+    with pytest.raises(TypeError, match="no dtype"):
+        producer.acquire({"image": (3, "uint8")}, "float32")
     producer.send({"image": np.ones(2), "id": 1})
     cell = consumer.receive()
     for use in cell.numpy, cell.read, cell.__dlpack__, lambda: np.asarray(cell):

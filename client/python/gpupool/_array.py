@@ -110,6 +110,8 @@ class Array(_core.Array, _handles.Holder):
         """For a source that is known to fit."""
         address = source.host_address()
         if address is None:
+            # A signal can end this wait for earlier work, but could not take back a copy that is queued behind it.
+            _core.finish_device(self._owner(), self._device)
             with _mappings.InPlace(_sources.gpu_bundles_of(source.value)):
                 if self._device != HOST and source.copy_on_gpu(self):
                     _core.finish_device(self._owner(), self._device)

@@ -114,7 +114,10 @@ class _TorchSource(Source):
         with torch._C.DisableTorchFunctionSubclass():
             value = torch.Tensor.detach(value)
             if value.is_conj() or value.is_neg():
-                with _mappings.InPlace(bundles := gpu_bundles_of(value)):
+                # A signal can end this wait for earlier work. PyTorch's is then for one kernel, which must finish.
+                for bundle in (bundles := gpu_bundles_of(value)):
+                    _core.finish_device(bundle, bundle.device)
+                with _mappings.InPlace(bundles):
                     value = value.resolve_conj().resolve_neg()
                     if bundles:
                         torch.cuda.current_stream(value.device).synchronize()
@@ -218,8 +221,17 @@ def gpu_bundles_of(value: Any) -> list[_core.Handle]:
 
 
 def is_array(value: object) -> bool:
-    """Of any framework. NumPy's scalars are not."""
-    return hasattr(value, "__array__") and not is_instance(value, "numpy", "generic")
+    """Of any framework, or an image or a buffer. NumPy's scalars are not, and nor are bytes."""
+    # Pillow copies the image for whoever asks an instance.
+    if hasattr(value, "__array__") or hasattr(type(value), "__array_interface__"):
+        return not is_instance(value, "numpy", "generic")
+    if isinstance(value, int | float | str | bytes | list | tuple):
+        return False
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
 
 
 def describe(value: Any) -> Source:
@@ -246,12 +258,16 @@ def _as_numpy(value: Any) -> Any:
         array = numpy.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidError(f"this {type(value).__name__} is not one array: {error}") from None
+    if array.dtype.kind in "OSU" and not is_array(value):
+        raise InvalidError(f"this {type(value).__name__} is not an array of numbers")
     if array.dtype.kind in "fc" and any(_has_long_integers(leaf, numpy) for leaf in leaves):
         raise InvalidError(
             f"as one array of {array.dtype}, the integers in this {type(value).__name__} would be rounded"
         )
     for leaf in leaves:
-        if is_array(leaf) and (own := numpy.asarray(leaf).dtype).newbyteorder("=") != array.dtype.newbyteorder("="):
+        if leaf is value or not is_array(leaf):
+            continue
+        if (own := numpy.asarray(leaf).dtype).newbyteorder("=") != array.dtype.newbyteorder("="):
             raise InvalidError(
                 f"as one array of {array.dtype}, the {own} in this {type(value).__name__} would be converted; "
                 "convert it yourself, or keep the arrays apart"
@@ -273,6 +289,10 @@ def _check_is_only_elements(value: Any, numpy: Any) -> None:
     """NumPy converts a masked array, a quantity or a data frame without a word about its mask, unit or labels."""
     if is_instance(value, "torch", "Tensor"):
         _check_tensor(value, sys.modules["torch"])
+    elif isinstance(value, _core.Array):
+        _PooledSource(value)  # refuses a cell that has fields
+    elif is_instance(value, "PIL.Image", "Image") and value.mode in ("P", "PA"):
+        raise InvalidError("an image would lose its palette; give convert('RGB'), or numpy.asarray() for its indices")
     elif is_instance(value, "numpy.ma", "MaskedArray"):
         raise InvalidError("a masked array would lose its mask; give its filled() elements, and the mask separately")
     elif isinstance(value, numpy.ndarray):

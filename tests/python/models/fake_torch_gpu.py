@@ -28,7 +28,7 @@ def install(monkeypatch):
         "synchronize": None,
         "mem_get_info": (0, 0),
         "device": contextlib.nullcontext(),
-        "current_stream": types.SimpleNamespace(synchronize=lambda: None),
+        "current_stream": types.SimpleNamespace(synchronize=lambda: None, query=lambda: True),
         "get_device_properties": types.SimpleNamespace(uuid="fake"),
     }
     for name, answer in answers.items():

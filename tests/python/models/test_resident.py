@@ -16,8 +16,10 @@ import pytest
 import torch
 import transformers
 from fake_torch_gpu import Kernels
-from gpupool.torch import _memory, _slots, _staging
+from gpupool import _sources
+from gpupool.torch import _memory, _reading, _slots, _staging
 from support import TURN_SIZE, wait_until
+from test_gpu_waits import interrupted
 from torch.utils._python_dispatch import _disable_current_modes
 from workers import must_not_load
 
@@ -109,6 +111,24 @@ def test_what_is_in_no_bundle_is_refused_until_it_is(pool):
         model.double()
     with pytest.raises(gpupool.NotFoundError, match=r"half\(\) copy"):
         gpupool.torch.sleep(model)
+
+
+# ---- Signals ----
+
+
+def test_a_signal_ends_the_wait_before_a_kernel_of_pytorchs_is_queued(gpu_pool, fake, monkeypatch):
+    bundle = gpu_pool.publish("a", {"x": torch.ones(2, dtype=torch.complex64)}, device=GPU)
+    lazy, buffer, queued = bundle["x"].torch().conj(), gpu_pool.empty((2, 2), "float32", device=GPU), []
+    busy_stream = types.SimpleNamespace(query=lambda: False, synchronize=lambda: queued.append("wait"))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: busy_stream)
+    monkeypatch.setattr(_sources._TorchSource, "copy_on_gpu", lambda *_: queued.append("copy") or True)
+    with interrupted(fake):
+        gpu_pool.array(lazy)
+    with interrupted(fake):
+        buffer.write(torch.ones(2, 2).T)
+    with interrupted(fake), _reading.readable(bundle):
+        queued.append("set-up")
+    assert not queued
 
 
 # ---- The loader's copy ----

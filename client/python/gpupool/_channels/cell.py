@@ -1,5 +1,6 @@
 """A cell as the program sees it. The extension acquires, sends and receives it."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
@@ -20,7 +21,8 @@ class Cell(_core.Cell, Array):
     for another. Otherwise it is requeued.
 
     `cell[name]` is a field: an Array in the cell, or a number, str, bytes or None. `cell[0]` is an item of the tuple or
-    list that was sent. Iterating gives what it would for the dict, tuple or list that was sent.
+    list that was sent. Iterating gives what it would for the dict, tuple or list that was sent. The cell's own array,
+    if it has one, goes by the name "", so that `dict(cell)` and `{**cell}` lose nothing.
     """
 
     # ---- Endings ----
@@ -92,7 +94,9 @@ class Cell(_core.Cell, Array):
     def _look_up(self, key: str | SupportsIndex) -> Any:
         """For `cell[key]`, which itself gives only the arrays and the plain values of an open cell."""
         if not isinstance(key, str):
-            return self._item(range(self._length())[key])
+            return self._item(self._place_of(key))
+        if key == record.OWN_ARRAY and not self._is_absent:
+            return self.view()
         if key not in self._entries:
             _ = self._readonly or self._handle
             raise KeyError(f"{self!r} has no field {key!r}")
@@ -114,6 +118,14 @@ class Cell(_core.Cell, Array):
             raise TypeError(f"{self!r} was not sent as a tuple or a list, so it has no numbered items")
         return len(self._entries) if self._entries else self._shape[0]
 
+    def _place_of(self, key: SupportsIndex) -> int:
+        if not isinstance(key, SupportsIndex):
+            raise TypeError(f"{key!r} is no field's name or item's number; slice the cell's numpy() or torch()")
+        place, length = operator.index(key), self._length()
+        if not -length <= place < length:
+            raise IndexError(f"{self!r} has no item {place}")
+        return place % length
+
     def _item(self, place: int) -> Any:
         """Arrays of one type and shape are stacked, which their consumer need not know."""
         if self._entries:
@@ -121,14 +133,19 @@ class Cell(_core.Cell, Array):
         return self.view(None, self._shape[1:], offset=place * self._dtype.nbytes(self._shape[1:]))
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._item, range(self._length())) if self._is_sequence() else iter(self.keys())
+        if self._is_sequence() or not (self._entries or self._is_absent):
+            return map(self._item, range(self._length()))
+        return iter(self.keys())
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        if name != record.OWN_ARRAY:
+            return name in self._entries
+        # A record with no fields arrives as an array of no bytes.
+        return not self._is_absent and (self._shape != (0,) or self._dtype is not _dtypes.BYTE or bool(self._entries))
 
     def keys(self) -> list[str]:
-        """The names of the fields."""
-        return list(self._entries)
+        """The names of the fields, after "" if the cell has an array of its own."""
+        return [record.OWN_ARRAY, *self._entries] if record.OWN_ARRAY in self else list(self._entries)
 
     def values(self) -> list[Any]:
         return [self[name] for name in self.keys()]
@@ -164,7 +181,7 @@ class Cell(_core.Cell, Array):
         part = record.part_of(name, value)
         if not isinstance(part, Source):
             self._set_value(name, part)
-        elif name in self._entries and isinstance(existing := self[name], Array):
+        elif name in self and isinstance(existing := self[name], Array):
             existing._write(part)
         else:
             self._add_array(name, part.dtype, part.shape)._copy_in(part)

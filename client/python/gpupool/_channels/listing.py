@@ -27,7 +27,7 @@ class PartyInfo(NamedTuple):
     in_flight: int  # a producer's cells that are sent and not back; those that a consumer holds or is owed
     # A producer's.
     device: str | None  # as the daemon numbers its GPUs
-    cell_size: int
+    cell_size: int  # with the room that producer(cell_size=...) adds for alignment
     nbytes: int  # reserved for its cells
     cells: int
     sent: int

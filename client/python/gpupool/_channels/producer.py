@@ -1,6 +1,7 @@
 """The sending end of a channel."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Self, TypeAlias, TypeVar
 
@@ -27,12 +28,20 @@ _MAPPINGS = dict, Mapping  # the first is quick to check
 def _message_of(data: object) -> record.Message:
     if isinstance(data, Cell):
         return data._as_message()
-    if not hasattr(data, "shape"):
+    if not hasattr(data, "__array__"):
         if isinstance(data, _MAPPINGS):
             return record.of_fields(data.items())
         if isinstance(data, list | tuple):
             return record.of_sequence(data)
+        if dataclasses.is_dataclass(data):  # its asdict() would copy every array
+            return record.of_fields((field.name, getattr(data, field.name)) for field in dataclasses.fields(data))
     return _sources.describe(data), {}
+
+
+def _array_field(name: str, form: tuple[ShapeLike, object]) -> tuple[str, _dtypes.DType, Shape]:
+    if not isinstance(form, tuple | list) or len(form) != 2 or isinstance(form[1], int):
+        raise TypeError(f"field {name!r} needs a shape and a type, such as ((480, 640), 'uint8')")
+    return text("a field's name", name), _dtypes.parse(form[1]), shape_of(form[0])
 
 
 class Producer(_core.Producer, _handles.Holder):
@@ -56,6 +65,8 @@ class Producer(_core.Producer, _handles.Holder):
         if shape is None and dtype is None:
             return self._acquire(self._dtype, self._shape, timeout)
         if isinstance(shape, _MAPPINGS):
+            if dtype is not None:
+                raise TypeError("each field of a record has its own type, so give acquire() no dtype beside them")
             return self._acquire_record(shape, timeout)
         element = self._dtype if dtype is None else _dtypes.parse(dtype)
         extents = self._shape if shape is None else shape_of(shape)
@@ -66,10 +77,7 @@ class Producer(_core.Producer, _handles.Holder):
         return self._acquire(element, extents, timeout)
 
     def _acquire_record(self, layout: Layout, timeout: float | None) -> Cell:
-        arrays = [
-            (text("a field's name", name), _dtypes.parse(dtype), shape_of(shape))
-            for name, (shape, dtype) in layout.items()
-        ]
+        arrays = [_array_field(name, form) for name, form in layout.items()]
         self._check_record(sum(dtype.nbytes(shape) for _, dtype, shape in arrays))
         cell = self._acquire(self._dtype, None, timeout)
         try:
@@ -116,8 +124,8 @@ class Producer(_core.Producer, _handles.Holder):
     def send(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
         """Copies into a cell, and sends it: an array of any shape and type that fits, a record, or a received cell.
 
-        A record is a dict, tuple or list of arrays, numbers, str, bytes and None. Only its arrays take room in the
-        cell; the rest travels in host memory.
+        A record is a dict, dataclass, tuple or list of arrays, numbers, str, bytes and None. Only its arrays take room
+        in the cell; the rest travels in host memory. To pass on a received cell's meta too, give `meta=cell.meta`.
         """
         message = _message_of(data)
         with self._acquire_for(message, timeout) as cell:
@@ -136,7 +144,9 @@ class Producer(_core.Producer, _handles.Holder):
 
         It waits only for the work that sends with a stream are behind. The first 4,000 bytes of the reason are kept.
         """
-        said = f"{type(reason).__name__}: {reason}" if isinstance(reason, BaseException) else text("a reason", reason)
+        if isinstance(reason, BaseException):
+            reason = ": ".join(filter(None, (type(reason).__name__, str(reason))))
+        said = text("a reason", reason)
         _core.producer_abort(self._handle, said.replace("\0", "\\x00").encode("utf-8", "backslashreplace"))
         self._has_ended = True
         self._waiters.wake_soon()
@@ -174,11 +184,13 @@ class Producer(_core.Producer, _handles.Holder):
     async def acquire_async(
         self, shape: ShapeLike | Layout | None = None, dtype: object = None, *, timeout: float | None = None
     ) -> Cell:
-        return await self._waiters.repeat(self, lambda: self.acquire(shape, dtype, timeout=0), timeout)
+        """Tasks get cells in the order in which they asked, here and in send_async(). Cancelling loses no cell."""
+        return await self._waiters.repeat_in_turn(self, lambda: self.acquire(shape, dtype, timeout=0), timeout)
 
     async def send_async(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
+        """The data is copied when a cell is free, so leave it unchanged until then. If cancelled, it sends nothing."""
         message = _message_of(data)
-        with await self._waiters.repeat(self, lambda: self._acquire_for(message, 0), timeout) as cell:
+        with await self._waiters.repeat_in_turn(self, lambda: self._acquire_for(message, 0), timeout) as cell:
             cell._fill(message, meta)
 
     async def finish_async(self, *, timeout: float | None = None) -> None:

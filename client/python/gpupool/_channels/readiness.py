@@ -35,6 +35,29 @@ class Waiters:
         self._is_producer = is_producer
         self._fd: int | None = None
         self._futures: list[asyncio.Future[None]] = []
+        self._line: tuple[asyncio.AbstractEventLoop, asyncio.Lock] | None = None
+
+    async def repeat_in_turn(
+        self, party: _handles.Holder, attempt: Callable[[], _Result], timeout: float | None
+    ) -> _Result:
+        """Only the first in line tries. Else each free cell would wake every task, and go to any of them."""
+        import asyncio
+
+        loop, line = asyncio.get_running_loop(), self._line
+        if line is None or line[0] is not loop:
+            line = self._line = loop, asyncio.Lock()
+        lock = line[1]
+        if timeout is None or milliseconds(timeout) < 0:
+            await lock.acquire()
+        else:
+            deadline = loop.time() + timeout
+            if not await _acquire_by(lock, deadline):
+                return attempt()  # its error says where the cells are
+            timeout = max(deadline - loop.time(), 0)
+        try:
+            return await self.repeat(party, attempt, timeout)
+        finally:
+            lock.release()
 
     async def repeat(self, party: _handles.Holder, attempt: Callable[[], _Result], timeout: float | None) -> _Result:
         """Until the attempt does not time out."""
@@ -96,6 +119,15 @@ class Waiters:
         for future in self._futures[:1]:
             with contextlib.suppress(RuntimeError):  # its loop has been closed
                 future.get_loop().call_soon_threadsafe(self._wake)
+
+
+async def _acquire_by(lock: "asyncio.Lock", deadline: float) -> bool:
+    import asyncio
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout_at(deadline):
+            return await lock.acquire()
+    return False
 
 
 def _finish(future: "asyncio.Future[None]") -> None:

@@ -4,8 +4,8 @@ The extension has an *entry* for each field. For an array that is its type, shap
 int64, a float64, text or bytes it is the value itself, and for any other scalar its type and its bytes.
 """
 
-import contextlib
 import importlib
+import numbers
 import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -16,6 +16,9 @@ from gpupool._sources import Source
 
 #: What is to be copied into a cell: its own array, and for each field an array's Source or a value's entry.
 Message: TypeAlias = tuple[Source | None, dict[str, object]]
+
+#: The key of a cell's own array. No field can have this name.
+OWN_ARRAY = ""
 
 _VALUES = frozenset({float, str, bytes, bool, type(None)})
 
@@ -32,15 +35,14 @@ def number_of(dtype: _dtypes.DType, data: bytes) -> Any:
 
 
 def _part_of(value: Any) -> object:
-    if hasattr(value, "__array__"):
-        if not _sources.is_instance(value, "numpy", "generic"):
-            return _sources.describe(value)
-        if value.dtype.kind not in "SU":
-            return _dtypes.parse(value.dtype), value.tobytes()
     if isinstance(value, int):
         if not -(1 << 63) <= value < 1 << 64:
             raise InvalidError("the integer does not fit in 64 bits; send it as text")
         return value if value < 1 << 63 else (_dtypes.BY_NAME["uint64"], struct.pack("Q", value))
+    if _sources.is_array(value):
+        return _sources.describe(value)
+    if _sources.is_instance(value, "numpy", "generic") and value.dtype.kind not in "SU":
+        return _dtypes.parse(value.dtype), value.tobytes()
     if isinstance(value, float | str | bytes):
         return value
     if isinstance(value, complex):
@@ -54,11 +56,7 @@ def _part_of(value: Any) -> object:
 
 
 def _has_only_numbers(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return not any(isinstance(each, str | bytes | Mapping | None) for each in value)
-    with contextlib.suppress(TypeError):
-        return memoryview(value) is not None  # type: ignore[arg-type]
-    return False
+    return isinstance(value, list | tuple) and not any(isinstance(each, str | bytes | Mapping | None) for each in value)
 
 
 def part_of(name: object, value: object) -> object:
@@ -72,7 +70,12 @@ def part_of(name: object, value: object) -> object:
 
 
 def of_fields(items: Iterable[tuple[str, object]]) -> Message:
-    return None, {name: part_of(name, value) for name, value in items}
+    fields = {name: part_of(name, value) for name, value in items}
+    if OWN_ARRAY not in fields:
+        return None, fields
+    if not isinstance(own := fields.pop(OWN_ARRAY), Source):
+        raise InvalidError("the name '' is for the cell's own array; a field's name has 1 to 255 bytes")
+    return own, fields
 
 
 def of_sequence(items: list[Any] | tuple[Any, ...]) -> Message:
@@ -82,13 +85,9 @@ def of_sequence(items: list[Any] | tuple[Any, ...]) -> Message:
         try:
             return _sources.describe(items), {}
         except InvalidError:
-            if layouts == {None} and _has_only_numbers(items) and not any(map(_is_sequence, items)):
+            if all(isinstance(item, numbers.Number) for item in items):
                 raise
     return of_fields((str(place), item) for place, item in enumerate(items))
-
-
-def _is_sequence(item: object) -> bool:
-    return isinstance(item, list | tuple)
 
 
 def _layout_of(item: Any) -> object:

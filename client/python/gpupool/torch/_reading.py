@@ -30,6 +30,9 @@ def readable(bundle: Bundle) -> Iterator[None]:
     if bundle._device == HOST:
         yield
         return
+    # A signal can end this wait for earlier work. PyTorch's below is then for the block's own, which must finish.
+    if not torch.cuda.current_stream(bundle._device).query():
+        _core.finish_device(bundle._handle, bundle._device)
     keeper: contextlib.AbstractContextManager[object]
     try:
         keeper = _mappings.InPlace([bundle._handle])
