@@ -47,7 +47,7 @@ gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_optio
     if (rc == 0)
         rc = check_hold_ms(chosen.hold_ms, err);
     if (rc == 0)
-        rc = stream_finish(holding.allocator->gpu, chosen.stream, err);
+        rc = stream_await(holding.allocator->gpu, chosen.stream, err);
     if (rc == 0)
         rc = ticket_page_ensure(pool, err);
     if (rc != 0)
@@ -143,7 +143,7 @@ gpupool_status gpupool_ipc_handle(gpupool *pool, void *ptr, gpupool_ipc_info *ou
                              : "it travelled as a VMM descriptor; set sharing = ipc in the context's options");
     rc = shares_check_generation(pool, holding.grant.generation, err);
     if (rc == 0)
-        rc = stream_finish(holding.allocator->gpu, NULL, err);
+        rc = stream_await(holding.allocator->gpu, NULL, err);
     if (rc != 0)
         return rc;
 

@@ -188,6 +188,16 @@ def test_a_closed_cell_stays_with_its_consumer(fake, pool):
     assert consumer.receive().read() == b"y"
 
 
+def test_a_closed_cell_goes_back_although_the_default_stream_is_busy_again(fake, pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 1, device=GPU, cells=1)
+    producer.send(b"x")
+    cell = consumer.receive()
+    with contextlib.ExitStack() as later:
+        with signalled(fake, lambda *_: (finish(), later.enter_context(fake.busy(0)))) as finish:
+            cell.close()
+        assert pool.channels()[0].in_flight == 0
+
+
 def test_one_signal_leaves_every_block(fake, pool):
     inner = gpupool.connect()
     bundle, producer = inner.publish("b", {"x": b"x"}, device=GPU), inner.producer("c", 1, device=GPU)

@@ -350,7 +350,7 @@ static int finish_writing(gpupool_bundle *bundle, gpupool_stream stream, struct 
 
     int rc = mapping_check(mapping, "bundle", bundle->info->name, err);
     if (rc == 0)
-        rc = stream_finish(bundle->home->gpu, stream, err);
+        rc = stream_await(bundle->home->gpu, stream, err);
     if (rc == GPUPOOL_E_INTERRUPTED) {
         bundle->stage = STAGE_FILLING; /* a slice has ended, and the commit will be repeated */
         return rc;

@@ -45,5 +45,5 @@ static inline void cells_locate(const struct cells *cells, unsigned index, gpupo
 /* Before a plain send or release. */
 static inline int cells_await_default_stream(const struct cells *cells)
 {
-    return cells->gpu ? stream_finish(cells->gpu, NULL, thread_error()) : 0;
+    return cells->gpu ? default_stream_wait(cells->gpu, thread_error()) : 0;
 }

@@ -43,7 +43,7 @@ int barrier_wait_anew(struct error *err)
 
 int barrier_wait(struct error *err)
 {
-    return mark_covers_all(mark_find(true, 0)) ? 0 : barrier_wait_anew(err);
+    return mark_shows_all_done() ? 0 : barrier_wait_anew(err);
 }
 
 bool barrier_covers_created_context(struct gpu *gpu)

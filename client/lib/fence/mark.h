@@ -42,3 +42,9 @@ static inline bool mark_covers_all(const struct gpupool_mark *mark)
 {
     return mark && mark->n_passed == mark->n_events && !mark->has_gaps;
 }
+
+/* Whether this thread's call has already waited for all the work that was queued before it began. */
+static inline bool mark_shows_all_done(void)
+{
+    return mark_covers_all(mark_find(true, 0));
+}

@@ -94,19 +94,29 @@ static struct gpupool_mark *mark_of(const struct order *order)
     return mark;
 }
 
-int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err)
+static int wait_for(struct gpu *gpu, gpupool_stream stream, bool may_interrupt, struct error *err)
 {
     struct order order;
 
     int rc = order_of(gpu, stream, &order, err);
     if (rc == 0)
         rc = order_check_capture(&order, err);
-    struct gpupool_mark *mark = rc == 0 ? mark_of(&order) : NULL;
+    struct gpupool_mark *mark = rc == 0 && may_interrupt ? mark_of(&order) : NULL;
     if (mark)
         rc = mark_wait(mark, err);
     for (unsigned i = 0; rc == 0 && !mark_covers_all(mark) && i < order.n_streams; i++)
         rc = gpu->ops->stream_sync(&order.streams[i], err);
     return rc;
+}
+
+int stream_await(struct gpu *gpu, gpupool_stream stream, struct error *err)
+{
+    return wait_for(gpu, stream, true, err);
+}
+
+int default_stream_wait(struct gpu *gpu, struct error *err)
+{
+    return mark_shows_all_done() ? 0 : wait_for(gpu, NULL, false, err);
 }
 
 /* Joins the callbacks of an order's streams. Making one stream wait for the other could deadlock kernels. */

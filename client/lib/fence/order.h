@@ -43,7 +43,10 @@ static inline bool order_is_in_created_context(const struct order *order, const 
 int order_check_capture(const struct order *order, struct error *err);
 
 /* Waits for the stream. Makes no context, since a GPU without one has no work. May go in slices: see mark.h. */
-int stream_finish(struct gpu *gpu, gpupool_stream stream, struct error *err);
+int stream_await(struct gpu *gpu, gpupool_stream stream, struct error *err);
+
+/* For a caller that cannot be repeated. As with barrier_wait(), the call's mark may show the work to be done. */
+int default_stream_wait(struct gpu *gpu, struct error *err);
 
 /* Has fn run once on a driver thread, after the order's work, or with `failed` after a fault. It may not call CUDA. */
 int order_then(const struct order *order, void (*fn)(void *arg, bool failed), void *arg, struct error *err);
