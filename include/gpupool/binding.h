@@ -12,6 +12,7 @@
 #include <gpupool/bundle.h>
 #include <gpupool/channel.h>
 #include <gpupool/memory.h>
+#include <gpupool/record.h>
 #include <gpupool/ticket.h>
 
 #ifdef __cplusplus
@@ -66,8 +67,8 @@ GPUPOOL_API gpupool_status gpupool_catch_up(gpupool *pool);
  * likes in between. Once the mark is no longer pending it repeats the call, with the same mark. Or it gives up.
  *
  * This holds for the waits of allocating, opening, sharing, committing, trimming, and the calls in this header. Closing
- * cannot fail, so call gpupool_finish_work() first: a close with the same mark does not wait again. Before driver 555,
- * a wait for all work is in slices only for as long as the default stream or a blocking stream is busy.
+ * and releasing cannot be repeated, so call gpupool_finish_work() first: with the same mark, they do not wait again.
+ * Before driver 555, a wait for all work is in slices only while the default stream or a blocking stream is busy.
  */
 typedef struct gpupool_mark gpupool_mark;
 
@@ -110,6 +111,13 @@ GPUPOOL_API void gpupool_consumer_set_waits(gpupool_consumer *consumer, uint32_t
 #define GPUPOOL_WAIT_LOCAL 2U
 /* An acquire or a receive with a timeout of 0 only takes a quick look: its GPUPOOL_E_TIMEOUT has no sentence. */
 #define GPUPOOL_WAIT_GLANCE 4U
+
+/*
+ * Reads all that a cell holds in one pass. *own is as from gpupool_cell_get_array(), but a cell that has only fields is
+ * no error: own->name is then NULL. `visit` gets each field in the order of gpupool_field_at().
+ */
+GPUPOOL_API gpupool_status gpupool_cell_visit(const gpupool_cell *cell, gpupool_field *own,
+                                              void (*visit)(const gpupool_field *field, void *arg), void *arg);
 
 /*
  * The memory that holds all the blocks of an open bundle. *fd is a descriptor of it, if it is in host memory and the

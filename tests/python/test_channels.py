@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import json
+import os
 import struct
 import subprocess
 import threading
@@ -9,7 +11,7 @@ import threading
 import gpupool
 import numpy as np
 import pytest
-from support import PATIENCE_S, ctl, is_asleep, start_python, wait_until
+from support import PATIENCE_S, ctl, is_asleep, run_python, start_python, wait_until
 
 META_OFFSET = 96  # in a gpupool_cell
 
@@ -188,6 +190,55 @@ def test_meta_from_an_array_arrives_whole(pool):
     assert consumer.receive().meta == stamps.tobytes()
 
 
+@pytest.mark.parametrize("take_back", [lambda cell: setattr(cell, "meta", b""), lambda cell: delattr(cell, "meta")])
+def test_meta_can_be_taken_back_after_a_send_has_failed(pool, fake, take_back):
+    consumer, cell = pool.consumer("c"), pool.producer("c", 1).acquire()
+    cell.meta = b"old"
+    with fake.capture() as stream, pytest.raises(gpupool.InvalidError, match="captured"):
+        cell.send(stream=stream)
+    take_back(cell)
+    cell.send()
+    assert consumer.receive().meta == b""
+
+
+@pytest.mark.parametrize("use", ["received['a']", "acquired['a']", "acquired.keys()", "acquired.add('b', 1)"])
+def test_a_cell_may_be_closed_at_any_collection_while_its_fields_are_used(daemon, use):
+    """Python 3.11 collects inside an allocation, where a finaliser or another thread then runs."""
+    code = f"""
+        import contextlib, gc
+        pool = gpupool.connect()
+        consumer, producer = pool.consumer("c"), pool.producer("c", cell_size=64)
+
+        def close(phase, _):
+            global left
+            litter.extend([] for _ in range(100))  # the next allocation collects too
+            left -= phase == "start"
+            if left == 0:
+                received.close()
+                acquired.close()
+
+        for turn in range(1, 12):
+            producer.send({{"a": [7]}})
+            received, acquired = consumer.receive(), producer.acquire({{"a": (1, "int64")}})
+            left, litter, result = turn, [], None
+            gc.set_threshold(1)
+            gc.callbacks.append(close)
+            with contextlib.suppress(gpupool.ClosedError):
+                result = {use}
+            gc.callbacks.remove(close)
+            received.close()
+            acquired.close()
+            if isinstance(result, gpupool.Array):
+                result.read()
+            del result
+        print(producer.acquire(timeout=0).keys())
+        """
+    assert (
+        run_python(code, env=os.environ | {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"})
+        == "[]"
+    )
+
+
 # ---- A queue loses no job ----
 
 
@@ -296,6 +347,21 @@ def test_cells_that_are_only_dropped_stall_no_producer(pool, device):
         producer.send(job, timeout=PATIENCE_S)
         assert consumer.receive(timeout=PATIENCE_S).read() == job
     producer.drain(timeout=PATIENCE_S)
+
+
+def test_the_collector_requeues_the_job_of_an_abandoned_task(pool):
+    async def work():
+        _cell = await pool.consumer("c").receive_async()
+        loop.stop()
+        await loop.create_future()
+
+    queue_of(pool, b"a").close()
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.set_exception_handler(lambda *_: None)
+        loop.create_task(work())
+        loop.run_forever()
+    gc.collect()
+    assert pool.consumer("c").receive(timeout=0).deliveries == 2
 
 
 def test_a_cancelled_async_loop_requeues_its_job(pool):

@@ -1,4 +1,5 @@
 /* What a cell says that it holds: its own array, and the fields of a record. */
+#include <gpupool/binding.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -116,6 +117,31 @@ TEST(fields_arrive_in_their_order_and_may_change_from_cell_to_cell)
     assert_status(gpupool_field_find(&cell, "mask", &field), GPUPOOL_E_NOT_FOUND);
     assert_error_mentions("no field 'mask'; its fields are 'image', 'id', 'boxes', 'größe'");
     assert_status(gpupool_cell_get_array(&cell, &field), GPUPOOL_E_NOT_FOUND);
+}
+
+static void note_name(const gpupool_field *field, void *names)
+{
+    snprintf(strchr(names, '\0'), 16, "%s ", field->name);
+}
+
+TEST_ON(ON_HOST, a_binding_reads_all_that_a_cell_holds_in_one_pass)
+{
+    struct pair pair = open_pair(start_pool(), 2, NULL);
+    char names[128] = "";
+    gpupool_field own;
+
+    send_sample(pair.producer, 1);
+    gpupool_cell cell = take(pair.consumer);
+    assert_ok(gpupool_cell_visit(&cell, &own, note_name, names));
+    assert_null(own.name);
+
+    cell = acquire(pair.producer);
+    assert_ok(gpupool_cell_set_array(&cell, GPUPOOL_DTYPE_I16, SHAPE(20, 7)));
+    assert_ok(gpupool_field_set_int(&cell, "last", 1));
+    assert_ok(gpupool_cell_visit(&cell, &own, note_name, names));
+    assert_int_equal(own.size, 280);
+    assert_string_equal(names, "image id boxes größe last ");
+    assert_status(gpupool_cell_visit(&cell, &own, NULL, NULL), GPUPOOL_E_INVALID);
 }
 
 TEST(the_own_array_has_the_documented_header_and_fields_follow_it)

@@ -1,6 +1,7 @@
 /* Reading what a cell holds. */
 #include "client/lib/channel/record.h"
 
+#include <gpupool/binding.h>
 #include <inttypes.h>
 
 #include "common/text.h"
@@ -56,6 +57,12 @@ bool array_size(unsigned dtype, unsigned ndim, const uint64_t *shape, uint64_t *
 
 /* ---- Entries ---- */
 
+static bool lies_in_cell(const struct field_entry *array, const gpupool_cell *cell)
+{
+    return array->offset % GPUPOOL_FIELD_ALIGNMENT == 0 && array->offset <= cell->size &&
+           array->size <= cell->size - array->offset;
+}
+
 static bool entry_is_sound(const struct field_entry *entry, const gpupool_cell *cell, const uint64_t *shape)
 {
     uint64_t size;
@@ -64,29 +71,38 @@ static bool entry_is_sound(const struct field_entry *entry, const gpupool_cell *
         return entry->ndim == 0 && entry->kind != 0;
     if (!array_size(entry->dtype, entry->ndim, shape, &size) || size != entry->size)
         return false;
-    if (entry->kind == GPUPOOL_FIELD_SCALAR)
-        return entry->ndim == 0;
-    return entry->offset % GPUPOOL_FIELD_ALIGNMENT == 0 && entry->offset <= cell->size &&
-           size <= cell->size - entry->offset;
+    return entry->kind == GPUPOOL_FIELD_SCALAR ? entry->ndim == 0 : lies_in_cell(entry, cell);
+}
+
+/* Checks only that the entry lies within the record, which is enough to step over it. */
+static inline bool copy_entry(const struct record *record, size_t at, struct field_entry *out)
+{
+    size_t left = record->length - at;
+
+    if (left < sizeof(*out))
+        return false;
+    memcpy(out, record->entries + at, sizeof(*out));
+    /* Without this, the compiler may read the peer's memory again in place of the copy. */
+    atomic_signal_fence(memory_order_seq_cst);
+    return out->ndim <= GPUPOOL_MAX_DIMS && (out->kind == GPUPOOL_FIELD_ARRAY || out->size <= left) &&
+           out->length <= left && out->length == entry_length(out);
+}
+
+static const char *name_at(const struct record *record, size_t at, const struct field_entry *entry)
+{
+    return record->entries + at + sizeof(*entry) + entry->ndim * sizeof(uint64_t);
 }
 
 int record_next(const struct record *record, size_t *at, gpupool_field *out)
 {
-    size_t left = record->length - *at;
     struct field_entry entry;
 
-    if (left < sizeof(entry))
+    if (!copy_entry(record, *at, &entry))
         return nonsense(record);
     char *start = record->entries + *at;
-    memcpy(&entry, start, sizeof(entry));
-    /* Without this, the compiler may read the peer's memory again in place of the copy. */
-    atomic_signal_fence(memory_order_seq_cst);
     bool is_array = entry.kind == GPUPOOL_FIELD_ARRAY;
-    if (entry.ndim > GPUPOOL_MAX_DIMS || (!is_array && entry.size > left) || entry.length > left ||
-        entry.length != entry_length(&entry))
-        return nonsense(record);
 
-    out->name = start + sizeof(entry) + entry.ndim * sizeof(uint64_t);
+    out->name = name_at(record, *at, &entry);
     out->size = entry.size;
     out->kind = (gpupool_field_kind)entry.kind;
     out->dtype = entry.kind <= GPUPOOL_FIELD_SCALAR ? (gpupool_dtype)entry.dtype : GPUPOOL_DTYPE_U8;
@@ -107,12 +123,15 @@ int record_next(const struct record *record, size_t *at, gpupool_field *out)
 
 int record_find(const struct record *record, const char *name, gpupool_field *out, size_t *at, size_t *end)
 {
-    *end = 0;
-    for (unsigned i = 0; i < record->count; i++) {
-        *at = *end;
-        int rc = record_next(record, end, out);
-        if (rc != 0 || strcmp(out->name, name) == 0)
-            return rc;
+    size_t length = strlen(name);
+    struct field_entry entry;
+
+    *at = *end = 0;
+    for (unsigned i = 0; i < record->count; i++, *at = *end += entry.length) {
+        if (!copy_entry(record, *at, &entry))
+            return nonsense(record);
+        if (entry.name_length == length && memcmp(name_at(record, *at, &entry), name, length) == 0)
+            return record_next(record, end, out);
     }
     out->name = NULL;
     return 0;
@@ -120,19 +139,20 @@ int record_find(const struct record *record, const char *name, gpupool_field *ou
 
 int record_arrays_end(const struct record *record, bool *has_any, size_t *end)
 {
-    gpupool_field field;
+    struct field_entry entry;
     size_t at = 0;
 
     *has_any = false;
     *end = 0;
-    for (unsigned i = 0; i < record->count; i++) {
-        int rc = record_next(record, &at, &field);
-        if (rc != 0)
-            return rc;
-        if (field.kind == GPUPOOL_FIELD_ARRAY) {
-            *has_any = true;
-            *end = max_u64(*end, (size_t)((char *)field.data - (char *)record->cell->data) + field.size);
-        }
+    for (unsigned i = 0; i < record->count; i++, at += entry.length) {
+        if (!copy_entry(record, at, &entry))
+            return nonsense(record);
+        if (entry.kind != GPUPOOL_FIELD_ARRAY)
+            continue;
+        if (!lies_in_cell(&entry, record->cell))
+            return nonsense(record);
+        *has_any = true;
+        *end = max_u64(*end, entry.offset + entry.size);
     }
     return 0;
 }
@@ -170,29 +190,24 @@ static int describe_as_bytes(const struct record *record, gpupool_field *out)
     int rc = record_arrays_end(record, &has_arrays, &end);
     if (rc != 0)
         return rc;
-    if (has_arrays || (record->count > 0 && record->cell->size == 0)) {
-        error_format(thread_error(), "this cell of channel '%s' is a record, with no array of its own",
-                     record->party->name);
-        return not_found(record, thread_error());
-    }
+    if (has_arrays || (record->count > 0 && record->cell->size == 0))
+        out->name = NULL;
     out->dtype = GPUPOOL_DTYPE_U8;
     out->ndim = 1;
     out->size = out->shape[0] = record->cell->size;
     return 0;
 }
 
-gpupool_status gpupool_cell_get_array(const gpupool_cell *cell, gpupool_field *out)
+/* Sets out->name to NULL if there is none. */
+static int describe_own(const struct record *record, gpupool_field *out)
 {
+    const gpupool_cell *cell = record->cell;
     struct array_header header;
-    struct record record;
     uint64_t size;
 
-    int rc = record_open(&record, cell, out, __func__);
-    if (rc != 0)
-        return rc;
     *out = (gpupool_field){.name = "", .data = cell->data, .kind = GPUPOOL_FIELD_ARRAY, .device = cell->device};
     if (!array_header_read(cell, &header) || header.dtype == GPUPOOL_DTYPE_RAW)
-        return describe_as_bytes(&record, out);
+        return describe_as_bytes(record, out);
     if (!array_size(header.dtype, header.ndim, header.shape, &size) || size > cell->size)
         return error_set(thread_error(), GPUPOOL_E_PROTOCOL,
                          "a cell of %zu bytes claims to hold an array that is larger, or of no known type or shape: "
@@ -203,7 +218,20 @@ gpupool_status gpupool_cell_get_array(const gpupool_cell *cell, gpupool_field *o
     out->ndim = header.ndim;
     for (unsigned i = 0; i < header.ndim; i++)
         out->shape[i] = header.shape[i];
-    return GPUPOOL_OK;
+    return 0;
+}
+
+gpupool_status gpupool_cell_get_array(const gpupool_cell *cell, gpupool_field *out)
+{
+    struct record record;
+
+    int rc = record_open(&record, cell, out, __func__);
+    if (rc == 0)
+        rc = describe_own(&record, out);
+    if (rc != 0 || out->name)
+        return rc;
+    error_format(thread_error(), "this cell of channel '%s' is a record, with no array of its own", record.party->name);
+    return not_found(&record, thread_error());
 }
 
 gpupool_status gpupool_cell_get_meta(const gpupool_cell *cell, const void **bytes, size_t *size)
@@ -231,15 +259,35 @@ unsigned gpupool_field_count(const gpupool_cell *cell)
 
 gpupool_status gpupool_field_at(const gpupool_cell *cell, unsigned index, gpupool_field *out)
 {
+    struct field_entry entry;
     struct record record;
     size_t at = 0;
 
     int rc = record_open(&record, cell, out, __func__);
-    if (rc == 0 && index >= record.count)
+    if (rc != 0)
+        return rc;
+    if (index >= record.count)
         return error_set(thread_error(), GPUPOOL_E_NOT_FOUND, "the cell has %u fields, so none has the index %u",
                          record.count, index);
-    for (unsigned i = 0; rc == 0 && i <= index; i++)
-        rc = record_next(&record, &at, out);
+    for (unsigned i = 0; i < index; i++, at += entry.length)
+        if (!copy_entry(&record, at, &entry))
+            return nonsense(&record);
+    return record_next(&record, &at, out);
+}
+
+gpupool_status gpupool_cell_visit(const gpupool_cell *cell, gpupool_field *own,
+                                  void (*visit)(const gpupool_field *field, void *arg), void *arg)
+{
+    struct record record;
+    gpupool_field field;
+    size_t at = 0;
+
+    int rc = record_open(&record, cell, visit ? own : NULL, __func__);
+    if (rc == 0)
+        rc = describe_own(&record, own);
+    for (unsigned i = 0; rc == 0 && i < record.count; i++)
+        if ((rc = record_next(&record, &at, &field)) == 0)
+            visit(&field, arg); // NOLINT(clang-analyzer-core.CallAndMessage): record_open() has refused NULL
     return rc;
 }
 

@@ -88,19 +88,23 @@ void array_dealloc(PyObject *self)
     object_free(self);
 }
 
-PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype, PyObject *shape, void *data)
+PyObject *array_part(const struct array *whole, PyObject *dtype, PyObject *shape, void *data)
 {
+    /* The allocation may run the collector, and with it code that closes the whole. */
+    PyObject *owner = Py_NewRef(whole->held);
     struct array *part = (struct array *)PyType_GenericAlloc(python_array, 0);
 
-    if (part) {
-        part->held = Py_NewRef(owner);
-        part->dtype = Py_NewRef(dtype);
-        part->shape = Py_NewRef(shape);
-        part->address = (uintptr_t)data;
-        part->device = whole->device;
-        part->readonly = whole->readonly;
+    if (!part) {
+        Py_DECREF(owner);
+        return NULL;
     }
-    return (PyObject *)part;
+    part->held = owner;
+    part->dtype = Py_NewRef(dtype);
+    part->shape = Py_NewRef(shape);
+    part->address = (uintptr_t)data;
+    part->device = whole->device;
+    part->readonly = whole->readonly;
+    return &part->base;
 }
 
 Py_ssize_t array_size(const struct array *array)

@@ -62,8 +62,8 @@ static inline void *array_data(const struct array *array)
 /* A new reference to the owner of the memory, or NULL with an exception that says why the array cannot be used. */
 PyObject *array_owner(struct array *array);
 
-/* A gpupool.Array in the memory of `whole`. */
-PyObject *array_part(const struct array *whole, PyObject *owner, PyObject *dtype, PyObject *shape, void *data);
+/* A gpupool.Array in the memory of `whole`, which is open. */
+PyObject *array_part(const struct array *whole, PyObject *dtype, PyObject *shape, void *data);
 
 /* In bytes. Returns -1 with an exception. */
 Py_ssize_t array_size(const struct array *array);

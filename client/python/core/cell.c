@@ -14,10 +14,22 @@ gpupool_cell *cell_check_open(const struct handle *handle)
     return NULL;
 }
 
+/* A job refers to its task, whose frame may refer to the cell. */
+static int cell_traverse(PyObject *self, visitproc visit, void *arg)
+{
+    struct cell *cell = (struct cell *)self;
+
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(cell->meta);
+    Py_VISIT(cell->job);
+    return 0;
+}
+
 static void cell_dealloc(PyObject *self)
 {
     struct cell *cell = (struct cell *)self;
 
+    PyObject_GC_UnTrack(self);
     /* The handle goes first: its job is to learn of that. */
     Py_CLEAR(cell->array.held);
     Py_CLEAR(cell->array.kept);
@@ -139,17 +151,15 @@ static int read_description(struct cell *cell, const gpupool_cell *taken)
     size_t meta_size;
 
     int rc = gpupool_cell_get_meta(taken, &meta, &meta_size);
-    if (rc == 0)
-        rc = gpupool_cell_get_array(taken, &own);
-    if (rc != 0 && rc != GPUPOOL_E_NOT_FOUND) {
+    if (rc != 0) {
         raise_status(rc);
         return -1;
     }
     if (meta_size > 0 && !(cell->meta = PyBytes_FromStringAndSize(meta, (Py_ssize_t)meta_size)))
         return -1;
-    if (gpupool_field_count(taken) > 0 && !(cell->entries = entries_of(taken)))
+    if (record_read(taken, &own, &cell->entries) < 0)
         return -1;
-    if (rc == GPUPOOL_E_NOT_FOUND)
+    if (!own.name)
         return set_absent(cell);
     cell->array.dtype = Py_XNewRef(dtype_by_code(own.dtype));
     cell->array.shape = cell->array.dtype ? shape_of(&own) : NULL;
@@ -328,13 +338,16 @@ static PyObject *get_meta(PyObject *self, void *unused)
     return cell->meta ? Py_NewRef(cell->meta) : PyBytes_FromString("");
 }
 
+/* An empty one saves the send some work, unless it replaces one that a failed send may have written. */
 static int set_meta(PyObject *self, PyObject *meta, void *unused)
 {
     struct cell *cell = (struct cell *)self;
     PyObject *old = cell->meta;
 
     (void)unused;
-    cell->meta = meta && PyBytes_CheckExact(meta) && PyBytes_Size(meta) == 0 ? NULL : Py_XNewRef(meta);
+    if (!old && (!meta || (PyBytes_CheckExact(meta) && PyBytes_Size(meta) == 0)))
+        return 0;
+    cell->meta = meta ? Py_NewRef(meta) : PyBytes_FromString("");
     Py_XDECREF(old);
     return 0;
 }
@@ -362,11 +375,15 @@ static PyMemberDef members[] = {
     {"_job", T_OBJECT, offsetof(struct cell, job)},
     {0}};
 
-static PyType_Slot slots[] = {
-    {Py_tp_dealloc, cell_dealloc}, {Py_tp_methods, methods}, {Py_mp_subscript, record_subscript},
-    {Py_tp_getset, properties},    {Py_tp_members, members}, {0}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, cell_dealloc},
+                              {Py_tp_methods, methods},
+                              {Py_mp_subscript, record_subscript},
+                              {Py_tp_getset, properties},
+                              {Py_tp_members, members},
+                              {Py_tp_traverse, cell_traverse},
+                              {0}};
 
 PyType_Spec cell_spec = {.name = "gpupool._core.Cell",
                          .basicsize = sizeof(struct cell),
-                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                         .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
                          .slots = slots};

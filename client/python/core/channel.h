@@ -19,7 +19,7 @@ int wait_after_glance(struct handle *party, attempt_fn *attempt, int timeout_ms,
 struct cell {
     struct array array;
     PyObject *meta;    /* NULL for none */
-    PyObject *entries; /* see entries_of(); NULL for none, and in an acquired cell until they are next asked for */
+    PyObject *entries; /* see record_read(); NULL for none, and in an acquired cell until they are next asked for */
     PyObject *job;     /* a queue's: see jobs.py */
     unsigned long long producer_id, sequence, missed, deliveries;
 };
@@ -50,8 +50,11 @@ void cell_set_failed(struct handle *cell, bool failed);
 
 /* ---- In record.c ---- */
 
-/* A dict of what record.py calls entries, by name. NULL with an exception. */
-PyObject *entries_of(const gpupool_cell *cell);
+/*
+ * As gpupool_cell_visit(). If the cell has fields, *entries turns from NULL into a dict of what record.py calls
+ * entries, by name, which is the caller's even after a failure. Returns 0, or -1 with an exception.
+ */
+int record_read(const gpupool_cell *cell, gpupool_field *own, PyObject **entries);
 
 /* Members of the cell's type. */
 PyObject *record_get_entries(PyObject *self, void *unused);

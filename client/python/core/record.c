@@ -29,30 +29,44 @@ static PyObject *entry_of(const gpupool_field *field)
     return Py_BuildValue("ONN", dtype, shape_new(field->shape, field->ndim), PyLong_FromVoidPtr(field->data));
 }
 
-static int add_entry(PyObject *entries, const gpupool_cell *cell, unsigned index)
+static void add_entry(const gpupool_field *field, void *arg)
 {
-    gpupool_field field;
+    PyObject **entries = (PyObject **)arg;
 
-    int rc = gpupool_field_at(cell, index, &field);
-    if (rc != 0) {
-        raise_status(rc);
-        return -1;
-    }
-    PyObject *name = text_from(field.name), *entry = name ? entry_of(&field) : NULL;
-    rc = entry ? PyDict_SetItem(entries, name, entry) : -1;
+    if (PyErr_Occurred() || (!*entries && !(*entries = PyDict_New())))
+        return;
+    PyObject *name = text_from(field->name), *entry = name ? entry_of(field) : NULL;
+    if (entry)
+        PyDict_SetItem(*entries, name, entry);
     Py_XDECREF(entry);
     Py_XDECREF(name);
-    return rc;
 }
 
-PyObject *entries_of(const gpupool_cell *cell)
+int record_read(const gpupool_cell *cell, gpupool_field *own, PyObject **entries)
 {
-    PyObject *entries = PyDict_New();
+    int rc = gpupool_cell_visit(cell, own, add_entry, (void *)entries);
 
-    for (unsigned index = 0; entries && index < gpupool_field_count(cell); index++)
-        if (add_entry(entries, cell, index) < 0)
-            Py_CLEAR(entries);
-    return entries;
+    if (PyErr_Occurred())
+        return -1;
+    if (rc != 0)
+        raise_status(rc);
+    return rc != 0 ? -1 : 0;
+}
+
+/* Python 3.11 may collect in any allocation, and a finaliser or another thread could then send or close the cell. */
+static int read_acquired(struct cell *cell, const gpupool_cell *open)
+{
+    PyObject *entries = NULL;
+
+    int was_enabled = PyGC_Disable();
+    int failed = record_read(open, &(gpupool_field){0}, &entries);
+    if (was_enabled)
+        PyGC_Enable();
+    if (failed)
+        Py_XDECREF(entries);
+    else
+        cell->entries = entries;
+    return failed;
 }
 
 PyObject *record_get_entries(PyObject *self, void *unused)
@@ -61,12 +75,8 @@ PyObject *record_get_entries(PyObject *self, void *unused)
     struct handle *handle = array_handle(&cell->array);
 
     (void)unused;
-    if (!cell->entries && !cell->array.readonly && handle && handle->object) {
-        PyObject *entries = entries_of(handle->object);
-        if (!entries || cell->entries)
-            return entries;
-        cell->entries = entries;
-    }
+    if (!cell->entries && !cell->array.readonly && handle && handle->object && read_acquired(cell, handle->object) < 0)
+        return NULL;
     return cell->entries ? Py_NewRef(cell->entries) : PyDict_New();
 }
 
@@ -74,16 +84,16 @@ PyObject *record_get_entries(PyObject *self, void *unused)
 PyObject *record_subscript(PyObject *self, PyObject *key)
 {
     struct cell *cell = (struct cell *)self;
-    struct handle *handle = array_handle(&cell->array);
 
     PyObject *entries = record_get_entries(self, NULL), *result;
     if (!entries)
         return NULL;
+    struct handle *handle = array_handle(&cell->array);
     PyObject *entry = PyUnicode_CheckExact(key) ? PyDict_GetItem(entries, key) : NULL;
     if (entry && !PyTuple_CheckExact(entry))
         result = Py_NewRef(entry);
     else if (entry && PyTuple_Size(entry) == 3 && handle && !gpupool_is_forked(handle->pool))
-        result = array_part(&cell->array, &handle->base, PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1),
+        result = array_part(&cell->array, PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1),
                             PyLong_AsVoidPtr(PyTuple_GetItem(entry, 2)));
     else
         result = PyObject_CallMethod(self, "_look_up", "(O)", key);
@@ -107,7 +117,6 @@ static gpupool_cell *begin_writing(PyObject *self, PyObject *const *args, bool h
 /* The arguments are a name, a type and a shape. Gives the array. */
 PyObject *record_add_array(PyObject *self, PyObject *const *args, Py_ssize_t n_args)
 {
-    struct array *whole = (struct array *)self;
     uint64_t extents[GPUPOOL_MAX_DIMS];
     const char *name;
     void *data;
@@ -118,7 +127,7 @@ PyObject *record_add_array(PyObject *self, PyObject *const *args, Py_ssize_t n_a
         return NULL;
     gpupool_dtype dtype = (gpupool_dtype)dtype_number(args[1], DTYPE_CODE);
     int rc = gpupool_field_add_array(cell, name, dtype, (unsigned)ndim, extents, &data);
-    return rc != 0 ? raise_status(rc) : array_part(whole, whole->held, args[1], args[2], data);
+    return rc != 0 ? raise_status(rc) : array_part((struct array *)self, args[1], args[2], data);
 }
 
 static int set_bytes(gpupool_cell *cell, const char *name, gpupool_field_kind kind, long dtype, PyObject *bytes)
