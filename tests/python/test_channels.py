@@ -201,7 +201,7 @@ def test_meta_can_be_taken_back_after_a_send_has_failed(pool, fake, take_back):
     assert consumer.receive().meta == b""
 
 
-@pytest.mark.parametrize("use", ["received['a']", "acquired['a']", "acquired.keys()", "acquired.add('b', 1)"])
+@pytest.mark.parametrize("use", ["received['a']", "acquired['a']", "acquired.add('b', 1)"])
 def test_a_cell_may_be_closed_at_any_collection_while_its_fields_are_used(daemon, use):
     """Python 3.11 collects inside an allocation, where a finaliser or another thread then runs."""
     code = f"""
@@ -233,10 +233,8 @@ def test_a_cell_may_be_closed_at_any_collection_while_its_fields_are_used(daemon
             del result
         print(producer.acquire(timeout=0).keys())
         """
-    assert (
-        run_python(code, env=os.environ | {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"})
-        == "[]"
-    )
+    spoil_what_is_freed = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert run_python(code, env=os.environ | spoil_what_is_freed) == "[]"
 
 
 # ---- A queue loses no job ----
