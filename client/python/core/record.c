@@ -108,8 +108,10 @@ static gpupool_cell *begin_writing(PyObject *self, PyObject *const *args, bool h
 {
     struct cell *cell = (struct cell *)self;
 
-    if (!has_all_args || cell->array.readonly)
-        return (gpupool_cell *)PyErr_Format(PyExc_TypeError, "this is no way to write a field");
+    if (!has_all_args || cell->array.readonly) {
+        PyErr_SetString(PyExc_TypeError, "this is no way to write a field");
+        return NULL;
+    }
     Py_CLEAR(cell->entries);
     return PyArg_Parse(args[0], "s", name) ? cell_check_open(array_handle(&cell->array)) : NULL;
 }
