@@ -362,6 +362,18 @@ def test_the_collector_requeues_the_job_of_an_abandoned_task(pool):
     assert pool.consumer("c").receive(timeout=0).deliveries == 2
 
 
+def test_the_task_that_only_received_a_job_does_not_keep_it(pool):
+    """Before Python 3.12, asyncio.wait_for() makes such a task."""
+
+    async def main():
+        producer, consumer = pool.producer("c", 1, cells=2, delivery="queue"), pool.consumer("c")
+        for sequence in range(20):
+            await producer.send_async(b"x", timeout=PATIENCE_S)
+            assert (await asyncio.create_task(consumer.receive_async())).sequence == sequence
+
+    asyncio.run(main())
+
+
 def test_a_cancelled_async_loop_requeues_its_job(pool):
     async def work(consumer, busy):
         async for _ in consumer:

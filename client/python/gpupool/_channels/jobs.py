@@ -169,6 +169,11 @@ def _on_task_done(task: "asyncio.Task[Any]") -> None:
     # Task.exception() would keep asyncio from logging an exception that nobody retrieves.
     if task.cancelled() or getattr(task, "_exception", None) is not None:
         _end_everywhere(lambda job: job.task is task, failed=True)
+    # Its result may be the cell, as with asyncio.wait_for(). The program could then never let go of that.
+    for reference in consumers.copy():
+        for job in jobs.open.copy() if (jobs := reference()) else ():
+            if job.task is task:
+                job.task = None
 
 
 class _ThreadHook:
