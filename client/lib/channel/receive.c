@@ -295,6 +295,9 @@ gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupo
 
     struct goal goal = {try_receive, out, &party->hub->sleepers, (uint32_t)port_bit(party->port), linger};
     rc = party_wait(party, &goal, timeout_ms);
+    /* An attempt cannot vouch for the end if the roster changes during it, as when a finished producer leaves. */
+    for (unsigned tries = 0; rc == NOT_YET && tries < GPUPOOL_MAX_PRODUCERS && !roster_is_current(consumer); tries++)
+        rc = try_receive(party, out, true);
     if (rc == NOT_YET && consumer->poll_fd >= 0)
         rc = try_before_polling(consumer, out);
     return rc == NOT_YET ? explain_timeout(consumer, timeout_ms) : rc;
