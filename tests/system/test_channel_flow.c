@@ -338,6 +338,34 @@ TEST(the_stream_ends_when_every_producer_and_at_least_min_producers_have_finishe
     assert_receive(three, 0, GPUPOOL_E_CLOSED);
 }
 
+ROLE(producers_that_leave)
+{
+    gpupool *pool = test_connect(NULL);
+    gpupool_producer *producers[32];
+
+    for (size_t i = 0; i < ARRAY_SIZE(producers); i++)
+        assert_ok(gpupool_producer_finish(producers[i] = open_producer(pool, 1, NULL), 0));
+    child_signal(parent);
+    child_await(parent);
+    for (size_t i = 0; i < ARRAY_SIZE(producers); i++) {
+        gpupool_producer_close(producers[i]);
+        channel_counts(pool); /* so that each is a change of its own */
+    }
+    child_signal(parent);
+}
+
+TEST_ON(ON_HOST, a_stream_that_has_ended_stays_so_while_its_producers_leave)
+{
+    gpupool_consumer *consumer = open_consumer(start_pool(), NULL);
+    struct child *child = start_stuck("producers_that_leave");
+
+    child_signal(child);
+    while (!is_readable(child->socket, 0))
+        for (int i = 0; i < 100; i++)
+            assert_receive(consumer, 0, GPUPOOL_E_CLOSED);
+    child_finish(child);
+}
+
 TEST(a_plain_close_is_not_the_end_and_its_cells_come_before_its_successors)
 {
     gpupool *pool = start_pool();
