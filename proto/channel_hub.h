@@ -26,6 +26,11 @@ static inline uint64_t port_bit(uint64_t port)
     return UINT64_C(1) << port;
 }
 
+static inline unsigned count_ports(uint64_t mask)
+{
+    return (unsigned)__builtin_popcountll(mask);
+}
+
 /* The producers, as the daemon last saw them. */
 struct roster {
     uint64_t ids[GPUPOOL_MAX_PRODUCERS]; /* by port; 0 if it is empty */

@@ -12,7 +12,7 @@
 #include "client/ctl/streams/signals.h"
 #include "client/ctl/streams/standard_io.h"
 #include "client/ctl/streams/uploader.h"
-#include "client/lib/channel/producer.h"
+#include "client/lib/channel/producer_wait.h"
 
 enum {
     DEFAULT_CELLS = 4,
@@ -76,7 +76,7 @@ static int read_options(const struct invocation *ctl, struct sending *sending, s
 /* From the board, since a listing would ask the daemon at every frame, and keep_consumers leaves out `latest` ones. */
 static unsigned count_consumers(const struct sending *sending)
 {
-    return (unsigned)__builtin_popcountll(atomic_load(&sending->producer->cells.board.head->members));
+    return count_ports(producer_members(sending->producer));
 }
 
 static void note_waiting(const struct sending *sending, unsigned consumers)

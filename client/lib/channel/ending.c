@@ -11,7 +11,7 @@ bool ending_all_have_finished(const gpupool_consumer *consumer, uint64_t readabl
     const struct roster *roster = &consumer->roster;
 
     if (roster->vacancies > 0 || (roster->joined & ~readable) ||
-        roster->finished + (uint64_t)__builtin_popcountll(roster->joined) < consumer->min_producers)
+        roster->finished + count_ports(roster->joined) < consumer->min_producers)
         return false;
     for_each_port(port, roster->joined)
         if (atomic_load(&consumer->ports[port].source->cells.board.head->stage) != BOARD_FINISHED)

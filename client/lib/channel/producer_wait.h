@@ -4,11 +4,6 @@
 #include "client/lib/channel/producer.h"
 #include "client/lib/channel/waiting.h"
 
-static inline unsigned count_ports(uint64_t mask)
-{
-    return (unsigned)__builtin_popcountll(mask);
-}
-
 static inline uint64_t producer_members(const gpupool_producer *producer)
 {
     return atomic_load(&producer->cells.board.head->members);

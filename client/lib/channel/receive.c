@@ -144,6 +144,20 @@ static bool boards_are_sound(const gpupool_consumer *consumer, uint64_t readable
     return true;
 }
 
+/* Gives the ports whose sources stay mapped until the scan ends. */
+static uint64_t begin_scan(gpupool_consumer *consumer)
+{
+    atomic_fetch_add(&consumer->scans, 1);
+    return atomic_load(&consumer->readable);
+}
+
+static void end_scan(gpupool_consumer *consumer)
+{
+    uint64_t scans = atomic_load_explicit(&consumer->scans, memory_order_relaxed);
+
+    atomic_store_explicit(&consumer->scans, scans + 1, memory_order_release);
+}
+
 /*
  * The end is looked for first: a producer sends its last cell before it finishes or aborts. `abort` is the hub's last,
  * from before the roster was read.
@@ -151,15 +165,14 @@ static bool boards_are_sound(const gpupool_consumer *consumer, uint64_t readable
 static int scan(gpupool_consumer *consumer, bool thorough, uint32_t abort, gpupool_cell *out)
 {
     bool may_end = (thorough || abort != consumer->abort_at_join) && knows_every_producer(consumer);
-    uint64_t scans = atomic_fetch_add(&consumer->scans, 1);
-    uint64_t readable = atomic_load(&consumer->readable);
+    uint64_t readable = begin_scan(consumer);
 
     bool is_sound = !may_end || abort == 0 || ending_note_abort(consumer, readable, abort);
     bool ended = thorough && (consumer->is_aborted || (may_end && ending_all_have_finished(consumer, readable)));
     int rc = !is_sound || (thorough && !boards_are_sound(consumer, readable)) ? party_damaged(&consumer->party)
                                                                               : take_from_any(consumer, readable, out);
     ended = ended && rc == NOT_YET && !ending_may_get_more(consumer, readable);
-    atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
+    end_scan(consumer);
     return ended && (consumer->is_aborted || roster_is_current(consumer)) ? ending_report(consumer) : rc;
 }
 
@@ -178,13 +191,12 @@ static bool has_news(gpupool_consumer *consumer, uint64_t readable)
 static unsigned linger(struct party *party, unsigned most)
 {
     gpupool_consumer *consumer = consumer_of(party);
-    uint64_t scans = atomic_fetch_add(&consumer->scans, 1);
-    uint64_t readable = atomic_load(&consumer->readable);
+    uint64_t readable = begin_scan(consumer);
     unsigned paused = 0;
 
     for (; paused < most && !has_news(consumer, readable); paused++)
         cpu_relax();
-    atomic_store_explicit(&consumer->scans, scans + 2, memory_order_release);
+    end_scan(consumer);
     return paused + 1;
 }
 
@@ -270,9 +282,9 @@ static int explain_timeout(const gpupool_consumer *consumer, int timeout_ms)
     memcpy(err->text, no_cell, sizeof(no_cell));
     if (timeout_ms != 0)
         error_append(err,
-                     " on channel '%s' in %d ms; producers: %d joined, %u finished and left, %u left unfinished "
+                     " on channel '%s' in %d ms; producers: %u joined, %u finished and left, %u left unfinished "
                      "and not replaced",
-                     consumer->party.name, timeout_ms, __builtin_popcountll(roster->joined), (unsigned)roster->finished,
+                     consumer->party.name, timeout_ms, count_ports(roster->joined), (unsigned)roster->finished,
                      (unsigned)roster->vacancies);
     if (timeout_ms != 0 && consumer->at_end && roster->vacancies == 0)
         error_append(err, "; the stream does not end while other consumers hold cells, which may come back");

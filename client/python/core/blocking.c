@@ -95,6 +95,18 @@ PyObject *text_from(const char *text)
     return text ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "backslashreplace") : Py_NewRef(Py_None);
 }
 
+PyObject *list_of(const void *items, size_t count, size_t item_size, PyObject *(*convert)(const void *))
+{
+    PyObject *list = PyList_New((Py_ssize_t)count);
+
+    for (size_t i = 0; list && i < count; i++) {
+        PyObject *item = convert((const char *)items + i * item_size);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 PyObject *raise_status(int status)
 {
     PyObject *sentence = text_from(gpupool_last_error());

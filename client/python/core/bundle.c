@@ -1,5 +1,5 @@
 /* Bundles. A committed bundle never changes, so looking things up in it needs no lock, and keeps the GIL. */
-#include "client/python/core/core.h"
+#include "client/python/core/array.h"
 
 static void end_bundle(struct handle *handle)
 {
@@ -227,16 +227,9 @@ static PyObject *core_bundle_commit(PyObject *module, PyObject *args)
 
 static PyObject *block_to_tuple(const gpupool_block *block)
 {
-    PyObject *shape = PyTuple_New(block->ndim);
-
-    for (uint32_t i = 0; shape && i < block->ndim; i++) {
-        PyObject *extent = PyLong_FromUnsignedLongLong(block->shape[i]);
-        if (!extent || PyTuple_SetItem(shape, i, extent) < 0)
-            Py_CLEAR(shape);
-    }
     return Py_BuildValue("O&O&NKiiN", text_from, block->tag, text_from, block->alias_of,
                          PyLong_FromVoidPtr(block->data), (unsigned long long)block->size, block->device,
-                         (int)block->dtype, shape);
+                         (int)block->dtype, shape_new(block->shape, block->ndim));
 }
 
 static PyObject *core_bundle_blocks(PyObject *module, PyObject *object)
@@ -275,18 +268,12 @@ static PyObject *core_bundle_metadata(PyObject *module, PyObject *object)
     return list;
 }
 
-static PyObject *holders_to_list(const gpupool_bundle_info *info)
+static PyObject *holder_to_tuple(const void *item)
 {
-    PyObject *list = PyList_New((Py_ssize_t)info->n_holders);
+    const gpupool_bundle_holder *holder = item;
 
-    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
-        const gpupool_bundle_holder *holder = &info->holders[i];
-        PyObject *item = Py_BuildValue("IO&iK", holder->pid, text_from, holder->label, (int)holder->state,
-                                       (unsigned long long)holder->waiting_ms);
-        if (!item || PyList_SetItem(list, i, item) < 0)
-            Py_CLEAR(list);
-    }
-    return list;
+    return Py_BuildValue("IO&iK", holder->pid, text_from, holder->label, (int)holder->state,
+                         (unsigned long long)holder->waiting_ms);
 }
 
 static PyObject *info_to_tuple(const gpupool_bundle_info *info)
@@ -296,7 +283,8 @@ static PyObject *info_to_tuple(const gpupool_bundle_info *info)
                          (int)info->state, (int)info->standing, (unsigned long long)info->id, info->author,
                          info->device, PyBool_FromLong(info->flags & GPUPOOL_BUNDLE_SPILLABLE),
                          (unsigned long long)info->host_copy_bytes, (unsigned long long)info->switches,
-                         (unsigned long long)info->switch_ns, holders_to_list(info));
+                         (unsigned long long)info->switch_ns,
+                         list_of(info->holders, info->n_holders, sizeof(*info->holders), holder_to_tuple));
 }
 
 static PyObject *core_bundle_describe(PyObject *module, PyObject *object)

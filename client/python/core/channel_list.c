@@ -18,18 +18,6 @@ static PyObject *party_to_tuple(const void *item)
         (unsigned long long)party->received, (unsigned long long)party->skipped, counts_to_tuple(&party->queue));
 }
 
-static PyObject *list_of(const void *items, size_t count, size_t item_size, PyObject *(*convert)(const void *))
-{
-    PyObject *list = PyList_New((Py_ssize_t)count);
-
-    for (size_t i = 0; list && i < count; i++) {
-        PyObject *item = convert((const char *)items + i * item_size);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item) < 0)
-            Py_CLEAR(list);
-    }
-    return list;
-}
-
 static PyObject *channel_to_tuple(const void *item)
 {
     const gpupool_channel_info *info = item;

@@ -46,6 +46,14 @@ static PyObject *core_connect(PyObject *module, PyObject *args)
     }
 }
 
+static PyObject *device_to_tuple(const void *item)
+{
+    const gpupool_device_info *info = item;
+
+    return Py_BuildValue("iO&KK", info->device, text_from, info->name, (unsigned long long)info->size,
+                         (unsigned long long)info->limit);
+}
+
 static PyObject *core_devices(PyObject *module, PyObject *object)
 {
     gpupool_device_info devices[MAX_DEVICES];
@@ -57,16 +65,7 @@ static PyObject *core_devices(PyObject *module, PyObject *object)
     if (!as_context(object, &context))
         return NULL;
     BLOCKING(failed, context->pool, gpupool_devices(context->pool, devices, MAX_DEVICES, &count));
-
-    PyObject *list = failed ? NULL : PyList_New((Py_ssize_t)min_u64(count, MAX_DEVICES));
-    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++) {
-        const gpupool_device_info *info = &devices[i];
-        PyObject *item = Py_BuildValue("iO&KK", info->device, text_from, info->name, (unsigned long long)info->size,
-                                       (unsigned long long)info->limit);
-        if (!item || PyList_SetItem(list, i, item) < 0)
-            Py_CLEAR(list);
-    }
-    return list;
+    return failed ? NULL : list_of(devices, min_u64(count, MAX_DEVICES), sizeof(*devices), device_to_tuple);
 }
 
 static PyObject *core_current_gpu(PyObject *module, PyObject *unused)

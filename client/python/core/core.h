@@ -192,6 +192,9 @@ static inline PyObject *none_unless(int failed)
 /* Text from the daemon or from other programs need not be UTF-8. NULL gives None. A converter for Py_BuildValue. */
 PyObject *text_from(const char *text);
 
+/* A list of what `convert` makes of each item of a C array. */
+PyObject *list_of(const void *items, size_t count, size_t item_size, PyObject *(*convert)(const void *));
+
 /*
  * For memory on a GPU, waits for all of this process's GPU work. Call it with the GIL, which it lets go of meanwhile.
  * Returns 0, or -1 with an exception, which may be a signal handler's.

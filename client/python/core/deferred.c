@@ -198,8 +198,8 @@ static int run_work(int (*work)(void), bool only_if_brief)
     return failed ? -1 : capturing;
 }
 
-/* For close(). After Ctrl-C has ended one wait, the blocks that are being left do not each begin it again. */
-static int run_unless_capturing(int (*work)(void))
+/* After Ctrl-C has ended one wait, the blocks that are being left do not each begin it again. */
+static int run_for_close(int (*work)(void))
 {
     return run_work(work, gpu_wait_was_given_up());
 }
@@ -255,7 +255,7 @@ int deferred_before_load(struct handle *context, int device)
 static PyObject *core_end_deferred(PyObject *module, PyObject *unused)
 {
     (void)module, (void)unused;
-    return none_unless(n_deferred > 0 && run_unless_capturing(deferred_end_all) < 0);
+    return none_unless(n_deferred > 0 && run_for_close(deferred_end_all) < 0);
 }
 
 /* What a buffer's close() does in place of a wait for each free. */
@@ -288,7 +288,7 @@ static PyObject *core_let_go(PyObject *module, PyObject *holder)
         rc = catch_up(context->pool);
     Py_XDECREF((PyObject *)context);
     if (rc == 0 && (n_deferred_here != before || (on_gpu && is_due(channel, true))))
-        rc = run_unless_capturing(deferred_end_all);
+        rc = run_for_close(deferred_end_all);
     return none_unless(rc < 0);
 }
 

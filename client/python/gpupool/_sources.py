@@ -17,7 +17,7 @@ _LARGEST_EXACT = 1 << 53  # of the integers, in a float64
 # pandas, xarray, Polars, Arrow and Pint have one of these.
 _MORE_THAN_ELEMENTS = ("isna", "coords", "null_count", "units")
 
-# Those that have been found fit, so far.
+# NumPy's types that have been accepted so far, each with ours. Looking one up is quicker than checking it again.
 _numpy_types: dict[object, _dtypes.DType] = {}
 
 

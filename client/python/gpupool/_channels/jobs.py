@@ -8,7 +8,7 @@ import atexit
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from gpupool import _core, _handles
@@ -146,10 +146,15 @@ class Jobs:
             task.add_done_callback(_on_task_done)
 
 
-def _end_everywhere(which: Callable[[Job], bool], *, failed: bool) -> None:
+def _open_everywhere() -> Iterator[Job]:
     for reference in consumers.copy():
         if (jobs := reference()) is not None:
-            jobs.end_all(which, failed=failed)
+            yield from jobs.open.copy()
+
+
+def _end_everywhere(which: Callable[[Job], bool], *, failed: bool) -> None:
+    for job in filter(which, _open_everywhere()):
+        job.end(failed=failed)
 
 
 def any_are_open() -> bool:
@@ -170,10 +175,9 @@ def _on_task_done(task: "asyncio.Task[Any]") -> None:
     if task.cancelled() or getattr(task, "_exception", None) is not None:
         _end_everywhere(lambda job: job.task is task, failed=True)
     # Its result may be the cell, as with asyncio.wait_for(). The program could then never let go of that.
-    for reference in consumers.copy():
-        for job in jobs.open.copy() if (jobs := reference()) else ():
-            if job.task is task:
-                job.task = None
+    for job in _open_everywhere():
+        if job.task is task:
+            job.task = None
 
 
 class _ThreadHook:

@@ -149,7 +149,6 @@ class Producer(_core.Producer, _handles.Holder):
         said = text("a reason", reason)
         _core.producer_abort(self._handle, said.replace("\0", "\\x00").encode("utf-8", "backslashreplace"))
         self._has_ended = True
-        self._waiters.wake_soon()
 
     def drain(self, *, timeout: float | None = None) -> None:
         """Waits until every cell that was sent has been released or dropped."""

@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 
 _SHORTEST_SLICE_S, _LONGEST_SLICE_S = 0.001, 0.05
 
-# The producers' that have a task waiting, each with its channel.
+# The Waiters of each producer that has a task waiting, with its channel.
 _waiting_producers: dict["Waiters", int] = {}
 
 
