@@ -1,4 +1,4 @@
-# Random work under random kills. docs/proof.md describes it.
+# Random work under random kills. docs/contributing/testing.md describes it.
 add_executable(gpupool-chaos main.c board.c bundles.c exec.c jobs.c worker.c)
 gpupool_use_targets(gpupool-chaos gpupool-test-support gpupool-client PkgConfig::CMOCKA gpupoold)
 

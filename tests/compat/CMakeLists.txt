@@ -1,4 +1,5 @@
-# What must never change: the library's ABI, the protocol and the restart record. docs/proof.md describes the checks.
+# What must never change: the library's ABI, the protocol and the restart record.
+# docs/contributing/testing.md describes the checks.
 set(generated ${PROJECT_BINARY_DIR}/generated/tests/compat/recording.pb-c)
 add_custom_command(OUTPUT ${generated}.c ${generated}.h
     COMMAND ${PROTOC_C} -I${PROJECT_SOURCE_DIR} --c_out=${PROJECT_BINARY_DIR}/generated

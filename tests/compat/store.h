@@ -1,4 +1,4 @@
-/* The restart record among a recording's stored files. This is the format of docs/restart.md, stated a second time. */
+/* The restart record among a recording's stored files. This states docs/contributing/formats.md a second time. */
 #pragma once
 
 #include "proto/record.pb-c.h"

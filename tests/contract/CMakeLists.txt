@@ -1,4 +1,4 @@
-# What gpupool assumes of the driver, and what it would like to know of it. docs/gpu.md describes both.
+# What gpupool assumes of the driver, and what it would like to know of it. docs/contributing/gpu.md describes both.
 if(NOT GPUPOOL_HAVE_CUDA)
     return()
 endif()

@@ -1,4 +1,4 @@
-# Fails the Nth call, for every N. docs/proof.md describes it.
+# Fails the Nth call, for every N. docs/contributing/testing.md describes it.
 if(GPUPOOL_SANITIZE MATCHES thread)
     return() # ThreadSanitizer lets nothing come between it and malloc
 endif()

@@ -1,7 +1,7 @@
 /*
  * A catalog says where a bundle's blocks lie in its node, and holds its metadata. The creator builds one on the heap
  * and saves it to a sealed memfd, which readers map: opening costs the same however many blocks there are. An entry is
- * checked when it is used, as it may be another user's. docs/bundles.md gives the format.
+ * checked when it is used, as it may be another user's. docs/contributing/formats.md gives the format.
  */
 #pragma once
 

@@ -1,6 +1,6 @@
 /*
  * Servers take turns with four models on a GPU that holds two, while they are killed and stopped, the daemon is
- * restarted, its copies fail, and the models are replaced. docs/proof.md says what is checked.
+ * restarted, its copies fail, and the models are replaced. docs/contributing/testing.md says what is checked.
  */
 #include <inttypes.h>
 
