@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turns the output of `gpupool-bench --json` into the chart or the table of docs/performance.md."""
+"""Turns the output of `gpupool-bench --json` into the chart of docs/contributing/benchmarks.md, or a table."""
 
 from __future__ import annotations
 
