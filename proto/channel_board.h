@@ -7,7 +7,7 @@
  * at next. A queue's cell can also go back to waiting: see channel_requeue.h.
  *
  * Any party can write to all of the board, so whatever is read from it is checked, and its geometry is kept outside.
- * docs/channels.md explains the protocol, and tests/model checks it.
+ * docs/contributing/channels.md explains the protocol, and tests/model checks it.
  */
 #pragma once
 

@@ -1,7 +1,8 @@
 /*
  * A hub is the shared memory of a channel as a whole: who produces, who consumes, and who sleeps. With it goes the
  * *bell*, an eventfd that consumers watch edge-triggered and nobody reads. Any party can write to all of the hub, so
- * whatever is read from it is checked. docs/channels.md explains the protocol, and tests/model checks it.
+ * whatever is read from it is checked. docs/contributing/channels.md explains the protocol, and tests/model
+ * checks it.
  */
 #pragma once
 

@@ -9,6 +9,18 @@
  * metadata, committing and closing need the handle to themselves.
  *
  * Fork. In a child, a handle answers GPUPOOL_E_FORKED. The bytes of a committed bundle in host memory stay readable.
+ *
+ * Access. The daemon's administrators may open and remove any bundle, but only its owner can replace it. The owner's
+ * quota pays for the bytes, also while others hold a version that has been removed. The kernel keeps host memory
+ * read-only. With VMM the mapping is read-only, but a reader can ask the driver for write access. An IPC handle is
+ * always writable.
+ *
+ * Size. A bundle is one allocation on one device, rounded up to 2 MiB.
+ *
+ * Restarts. Under systemd a bundle survives a restart or a crash of the daemon, unless it is LOADED with IPC sharing.
+ * It takes two places in the descriptor store, or three with a host copy; if that is full, the create or the commit
+ * gives GPUPOOL_E_LIMIT. The readers of a bundle that is lost get GPUPOOL_EVENT_BUNDLE_REMOVED with the status
+ * GPUPOOL_E_NOT_FOUND, and should close it and load it again.
  */
 #ifndef GPUPOOL_BUNDLE_H
 #define GPUPOOL_BUNDLE_H
@@ -210,16 +222,30 @@ GPUPOOL_API gpupool_status gpupool_bundle_write(gpupool_bundle *bundle, size_t b
  * Waits for the work queued on `stream`, makes the blocks read-only where they are, and publishes the bundle. The
  * handle is then an open bundle. After a failure it can only be closed; and unless that was GPUPOOL_E_INTERRUPTED or
  * GPUPOOL_E_NO_DAEMON, which leave the daemon's answer unknown, nothing was published.
+ *
+ * It does not wait for GPU work on a bundle that belongs on the host. Such a bundle is sealed, which fails if the
+ * creator has made another writable mapping of it or keeps it pinned. The version that is replaced keeps its memory
+ * until now, so if both do not fit, first remove or spill that one, or use GPUPOOL_BUNDLE_COMMIT_READY. With that flag
+ * this handle has the host copy: close it and open the name to get the GPU's.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_commit(gpupool_bundle *bundle, gpupool_stream stream);
 
 /* ---- Reading ---- */
 
-/* Maps the newest version, which the handle keeps whatever happens to the name. Loads a READY bundle first. */
+/*
+ * Maps the newest version, which the handle keeps whatever happens to the name. Loads a READY bundle first.
+ *
+ * Loading waits for room as long as the context's alloc_timeout_ms, and only a spillable bundle then keeps its host
+ * copy. While the daemon cannot use the bundle's GPU, this waits for timeout_ms and gives GPUPOOL_E_NO_DEVICE.
+ */
 GPUPOOL_API gpupool_status gpupool_bundle_open(gpupool *pool, const char *name, const gpupool_bundle_options *options,
                                                gpupool_bundle **out);
 
-/* Waits for this process's work on the bundle's GPU, on every stream, and unmaps. Discards a draft. Accepts NULL. */
+/*
+ * Waits for this process's work on the bundle's GPU, on every stream, and unmaps. Discards a draft. Accepts NULL.
+ *
+ * It does not wait for GPU work on a bundle that belongs on the host, so finish that first.
+ */
 GPUPOOL_API void gpupool_bundle_close(gpupool_bundle *bundle);
 
 /* These work on drafts too, take constant time and make no system call. */
@@ -257,6 +283,11 @@ GPUPOOL_API int gpupool_bundle_is_current(const gpupool_bundle *bundle);
  * Ends one wake. After the last, or if there was none, the daemon may take the memory once the work that this process
  * has queued so far, on any stream, has finished. That sleep must not come during a graph capture. If it fails, the
  * wake has ended but the handle stays awake until its next sleep. With sharing = ipc it is GPUPOOL_E_INVALID.
+ *
+ * It does not wait for that work, except with a driver before 555 or in a context from cuCtxCreate. It does not see
+ * such a context unless that is current. Sleeping moves nothing, and lets the daemon evict only a spillable bundle; any
+ * other moves only at gpupool_bundle_spill(). A handle that has slept takes a file descriptor, and one of its user's
+ * max_descriptors.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle);
 
@@ -265,6 +296,18 @@ GPUPOOL_API gpupool_status gpupool_bundle_sleep(gpupool_bundle *bundle);
  * fails with GPUPOOL_E_TIMEOUT, naming who is in the way, or with GPUPOOL_E_NO_MEMORY or GPUPOOL_E_QUOTA if the bundle
  * could never fit. Even with -1 it times out once a holder whose room it needs has been stopped for 10 s. If the bytes
  * are still there and nobody has waited long for their room, it makes no system call.
+ *
+ * Even with a timeout of 0 it evicts sleepers and loads the bundle. The timeout can be overrun by 500 ms for each
+ * sleeper whose queued work still runs, by 5 s for such work if this or an earlier request has a timeout of 0 or is a
+ * spill, and for as long as the daemon is stopped.
+ *
+ * Once another request has waited for the daemon's switch_after, and this bundle has had as long on the GPU, new wakes
+ * queue behind that request. One that is nested in a wake of the same thread goes ahead. Another thread's goes ahead if
+ * the running wakes have not ended after 2 s, as they may be waiting for it, and the next try lasts twice as long.
+ *
+ * If a copy fails, the bundle stays whole where it was. A replaced or removed version goes on taking turns. If the
+ * daemon has lost the bundle, a handle whose bytes are still on the GPU keeps working, and any other gives
+ * GPUPOOL_E_NOT_FOUND.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_wake(gpupool_bundle *bundle, int timeout_ms);
 
@@ -324,7 +367,7 @@ typedef struct gpupool_bundle_info {
     uint32_t flags; /* GPUPOOL_BUNDLE_SPILLABLE */
     gpupool_bundle_state state;
     gpupool_bundle_standing standing;
-    uint64_t version;        /* of the name, from 1; 0 for a draft */
+    uint64_t version;        /* from 1, and anew once nothing is left of the name; 0 for a draft */
     uint64_t size;           /* of its blocks, with the padding between them */
     uint64_t reserved_bytes; /* of the node that holds them */
     uint64_t n_blocks;
@@ -373,6 +416,8 @@ GPUPOOL_API gpupool_status gpupool_bundle_remove(gpupool *pool, const char *name
 /*
  * Moves a bundle from its GPU to host memory, and returns once it is READY. GPUPOOL_E_DENIED, naming the holders, if
  * any of them is awake; GPUPOOL_E_INVALID if it belongs on the host.
+ *
+ * The host copy counts against the owner's host quota. If the move fails, the bundle stays whole where it was.
  */
 GPUPOOL_API gpupool_status gpupool_bundle_spill(gpupool *pool, const char *name);
 

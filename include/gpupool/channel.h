@@ -8,6 +8,30 @@
  * A producer or consumer is used by one thread at a time, except that gpupool_release(), gpupool_release_async() and
  * gpupool_requeue() may run on any thread, also while another is in gpupool_receive(). A forked child has neither the
  * queues nor the cells: there, closing does nothing and every other call gives GPUPOOL_E_FORKED.
+ *
+ * Order. Each producer's cells arrive in the order of its sends, except those that a queue delivers again, which come
+ * first. Joined producers take turns, after the cells of those that have left. The first party to name a delivery sets
+ * it.
+ *
+ * The end. The stream ends when every producer has finished, and there have been min_producers. A crash, an abort or a
+ * close without a finish leaves a vacancy, which the next producer to join fills, and the stream does not end while
+ * there is one. So to replace a producer, end the old one first. A queue with no party and no cell is forgotten, with
+ * its counts and its end: a consumer that opens it then waits for a new producer.
+ *
+ * Deaths. What a dead producer had sent is delivered, and what it was filling is never seen. A dead consumer's cells go
+ * back, or in a queue to another consumer, once its process has exited or called exec. Cells keep flowing without a
+ * daemon, and under systemd the next one takes the channel over. Otherwise, once a new daemon starts, consumers drain
+ * and both sides give GPUPOOL_E_NOT_FOUND: close, and open again. Cells that are shared by IPC handle cannot be joined
+ * after any restart, so those that wait in a queue are dropped once their producer, and the consumers that had them
+ * mapped, have left.
+ *
+ * Waiting. By default a wait polls for twice as long as the recent waits took, if that was up to 0.5 ms, and otherwise
+ * sleeps at once. A consumer asks the daemon once about each new producer, so a stopped daemon can then make a receive
+ * outlast its timeout.
+ *
+ * Trust. Any party can stall or garble the stream, but cannot make another touch memory out of bounds. Damage that is
+ * noticed gives GPUPOOL_E_PROTOCOL until the party is closed. Consumers map cells read-only, unless those are shared by
+ * IPC handle.
  */
 #ifndef GPUPOOL_CHANNEL_H
 #define GPUPOOL_CHANNEL_H
@@ -77,7 +101,12 @@ typedef struct gpupool_cell {
 
 /* ---- Producers ---- */
 
-/* Allocates `cells` cells of `cell_size` bytes each, all zero, and joins the channel. */
+/*
+ * Allocates `cells` cells of `cell_size` bytes each, all zero, and joins the channel.
+ *
+ * They take at least 2 MiB of the user's quota, also while they wait in a queue after the producer has gone. The
+ * channel and each party count as one object.
+ */
 GPUPOOL_API gpupool_status gpupool_producer_open(gpupool *pool, const char *name, int device, size_t cell_size,
                                                  unsigned cells, const gpupool_channel_options *options,
                                                  gpupool_producer **out);
@@ -92,6 +121,9 @@ GPUPOOL_API gpupool_status gpupool_send(gpupool_producer *producer, gpupool_cell
  * Returns at once; consumers see the cell when the work queued on `stream` so far has finished. Cells arrive in the
  * order of the send calls. For a host cell the stream is one of the current GPU's, and NULL means no stream at all
  * unless the producer is `pinned`.
+ *
+ * It is refused during a graph capture. If the work faults, neither this cell nor any later one is delivered, and the
+ * producer gives GPUPOOL_E_DRIVER.
  */
 GPUPOOL_API gpupool_status gpupool_send_async(gpupool_producer *producer, gpupool_cell *cell, gpupool_stream stream);
 
@@ -110,6 +142,10 @@ GPUPOOL_API gpupool_status gpupool_producer_finish(gpupool_producer *producer, i
  * even if other producers go on. It waits for the asynchronous sends, and for nothing else. Afterwards the producer may
  * close or exit at once, and acquire, send and finish give GPUPOOL_E_CLOSED, as does an abort after a finish. A second
  * abort does nothing. A reason that is too long is cut.
+ *
+ * Close a consumer that has got the abort, since it still holds other producers back. One that joins later gets it too,
+ * once no producer is running, unless another has joined since. A queue keeps its unfinished cells for the next
+ * consumers.
  */
 GPUPOOL_API gpupool_status gpupool_producer_abort(gpupool_producer *producer, const char *reason);
 
@@ -141,7 +177,14 @@ GPUPOOL_API void gpupool_producer_close(gpupool_producer *producer);
 
 /* ---- Consumers ---- */
 
-/* A `latest` join is refused with GPUPOOL_E_LIMIT if such consumers could then hold all of some producer's cells. */
+/*
+ * A `latest` join is refused with GPUPOOL_E_LIMIT if such consumers could then hold all of some producer's cells.
+ *
+ * A queue has no `latest` consumers. A departed producer's last cell is kept for them only until another producer asks
+ * to join. One that pauses keeps the memory of a producer whose cell it holds, and also that of the others that it was
+ * receiving from, if its process is stopped or their cells are pinned or shared by IPC handle. With `pinned`, cells
+ * stay pageable on a GPU that cannot pin read-only memory.
+ */
 GPUPOOL_API gpupool_status gpupool_consumer_open(gpupool *pool, const char *name,
                                                  const gpupool_channel_options *options, gpupool_consumer **out);
 
@@ -153,6 +196,9 @@ GPUPOOL_API gpupool_status gpupool_consumer_open(gpupool *pool, const char *name
  *
  * A queue is not drained while another consumer holds a cell, since that may come back. But consumers that hold cells
  * and have both found nothing more to receive do not wait for each other.
+ *
+ * A receive unmaps the cells of a producer that has left. If they are pinned or shared by IPC handle, that waits for
+ * the whole CUDA context, and does not belong in a graph capture.
  */
 GPUPOOL_API gpupool_status gpupool_receive(gpupool_consumer *consumer, int timeout_ms, gpupool_cell *out);
 

@@ -14,7 +14,20 @@
  *
  * Fork. In a child, an inherited context answers GPUPOOL_E_FORKED and frees nothing of the parent's. Connect again.
  * The child keeps the host allocations and tickets that it inherited until it exits or execs, whatever the parent
- * frees.
+ * frees. They stay shared, so a write shows on both sides. An exec ends a program's holds as an exit does.
+ *
+ * The default stream. That is the legacy stream of the caller's current CUDA context, also one from cuCtxCreate, or of
+ * the GPU's primary context if the caller has none. A call that waits for all GPU work, such as closing a bundle,
+ * covers the primary CUDA contexts and the current one, so make it with your own current. Memory that travels as an IPC
+ * handle belongs to the primary context, and gives GPUPOOL_E_INVALID in any other.
+ *
+ * Device resets. cudaDeviceReset frees the allocations and ends the opens that were made in the primary context.
+ * Bundles and cells stay valid with VMM; with IPC handles they give GPUPOOL_E_NOT_FOUND, and must be opened again. CUDA
+ * allows no other thread in the driver during a reset, so first call cudaDeviceSynchronize and gpupool_trim(), after
+ * which the context's thread has no event left to query.
+ *
+ * Several GPUs. A process may use up to 255. Where the driver says that two are peers, kernels on one reach the other's
+ * allocations, tickets, bundles and cells. With IPC handles, enable peer access first, as for cudaMalloc.
  */
 #ifndef GPUPOOL_CONTEXT_H
 #define GPUPOOL_CONTEXT_H

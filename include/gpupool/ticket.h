@@ -33,11 +33,19 @@ typedef struct gpupool_ipc_info {
 /*
  * ptr is the start of an allocation, or an opened ticket. The ticket works while anyone holds the allocation; after
  * that it gives GPUPOOL_E_NOT_FOUND, never other bytes.
+ *
+ * Every holder may write, and only the work before this call is ordered for you. `gpupoolctl clients` lists the tickets
+ * that the daemon holds for hold_ms. gpupool_hold() in <gpupool/binding.h> ties such a hold to a pipe instead.
  */
 GPUPOOL_API gpupool_status gpupool_share(gpupool *pool, void *ptr, const gpupool_share_options *options,
                                          gpupool_ticket *out);
 
-/* Each open is one reference, which gpupool_free() ends. size may be NULL. */
+/*
+ * Each open is one reference, which gpupool_free() ends. size may be NULL.
+ *
+ * Another user's ticket gives GPUPOOL_E_DENIED, and one for a GPU that this process cannot see GPUPOOL_E_NO_DEVICE. A
+ * context that is set to IPC or to VMM sharing cannot open a ticket of the other kind.
+ */
 GPUPOOL_API gpupool_status gpupool_open(gpupool *pool, const gpupool_ticket *ticket, void **out, size_t *size);
 
 GPUPOOL_API void gpupool_ticket_format(const gpupool_ticket *ticket, char out[GPUPOOL_TICKET_TEXT_SIZE]);

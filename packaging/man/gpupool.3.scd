@@ -23,10 +23,8 @@ _gpupool/context.h_
 	Contexts, options, devices, events, errors, threads and fork.
 
 _gpupool/memory.h_
-	Allocation, and stand-ins for cudaMalloc and cudaFree.
-
-_gpupool/record.h_
-	The type and shape of what a channel's cell holds, and records of named fields.
+	Allocation, streams and graph captures, and stand-ins for cudaMalloc and
+	cudaFree.
 
 _gpupool/ticket.h_
 	Handing an allocation to another process.
@@ -37,7 +35,10 @@ _gpupool/bundle.h_
 	them than fit take turns on a GPU, each at its own addresses.
 
 _gpupool/channel.h_
-	Streams of fixed-size cells, such as frames.
+	Streams of fixed-size cells, such as frames, and queues of work.
+
+_gpupool/record.h_
+	The type and shape of what a channel's cell holds, and records of named fields.
 
 _gpupool/binding.h_
 	Calls for binding the library to a language with finalisers.
@@ -50,3 +51,5 @@ _gpupool/binding.h_
 # SEE ALSO
 
 *gpupoolctl*(1), *gpupoold*(8)
+
+The guides pool.md, bundles.md, turns.md and channels.md have examples.

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import pickle
-import re
 import resource
 import signal
 import threading
@@ -12,7 +11,7 @@ import threading
 import gpupool
 import numpy as np
 import pytest
-from support import PATIENCE_S, ROOT, is_asleep, run_python, start_python, wait_until
+from support import PATIENCE_S, example, is_asleep, run_python, start_python, wait_until
 
 # ---- Discarding ----
 
@@ -31,16 +30,13 @@ def test_the_loop_of_the_docs_sends_no_stale_frame(pool, last_fits):
             into[:] = self.left if self.left else into
             return self.left > 0, into
 
-    code = re.search(r"## Channels\n+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    produce, consume = code.split("\n\n")
-    consumer, shown = pool.consumer("camera"), []
-    with contextlib.nullcontext() if last_fits else pytest.raises(AssertionError):
-        exec(produce, {"pool": pool, "camera": Camera()})
-    if not last_fits:
-        pool.producer("camera", 1).finish()
-    pool.consumer = lambda _: consumer
-    exec(consume, {"pool": pool, "show": lambda frame: shown.append(frame[0, 0, 0])})
-    assert shown == [2, 1]
+    names = {}
+    exec(example("channels.md", "Fill and read cells"), names)
+    consumer = pool.consumer("camera")
+    with pool.producer("camera", (4, 4, 3)) as producer:
+        with contextlib.nullcontext() if last_fits else pytest.raises(AssertionError):
+            names["capture"](producer, Camera())
+    assert [cell.numpy()[0, 0, 0] for cell in consumer] == [2, 1]
 
 
 def test_a_discarded_cell_is_free_at_once_whatever_views_it_has(pool, device):

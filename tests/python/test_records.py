@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import math
 import pickle
-import re
 import subprocess
 from multiprocessing.reduction import ForkingPickler
 
@@ -14,7 +13,7 @@ import gpupool
 import ml_dtypes
 import numpy as np
 import pytest
-from support import MIB, PATIENCE_S, PROGRAMS, ROOT, start_python, wait_until
+from support import MIB, PATIENCE_S, PROGRAMS, example, start_python, wait_until
 
 
 @pytest.fixture
@@ -330,9 +329,6 @@ def test_a_video_goes_from_ffmpeg_through_a_stage_that_adds_boxes_and_back(pool,
     assert (tmp_path / "id").read_text().split() == list(map(str, range(50)))
 
 
-def test_the_example_of_the_docs(pool):
-    code = re.search(r"### Records\n+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    drawn, frame, boxes = [], np.ones((4, 4, 3), "u1"), np.ones((2, 4), "f4")
-    names = {"pool": pool, "consumer": pool.consumer("detections"), "frame": frame, "boxes": boxes}
-    exec(code, names | {"render": lambda it: it.fill(2), "draw": lambda *all: drawn.append([*map(np.sum, all)])})
-    assert drawn == [[48, 8, 17], [96, 8, 18]]
+def test_the_example_of_the_docs(pool, capsys):
+    exec(example("channels.md", "Send records"), {"pool": pool, "numpy": np})
+    assert capsys.readouterr().out == "17 1 (2, 4)\n18 2 (2, 4)\n"

@@ -1,4 +1,4 @@
-/* How large a lease to ask for, and which empty ones to trade in for it. docs/pool.md gives the reasons. */
+/* How large a lease to ask for, and which empty ones to trade in for it. See docs/contributing/library.md. */
 #pragma once
 
 #include "common/base.h"

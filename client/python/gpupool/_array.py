@@ -20,7 +20,37 @@ _NUMPY_EXTENSIONS = {"1": "numpy.core._multiarray_umath", "2": "numpy._core._mul
 class Array(_core.Array, _handles.Holder):
     """A row-major array in gpupool's memory. The memory lasts until the array is closed and every view of it is gone.
 
-    It speaks DLPack, the buffer protocol on the host, and __cuda_array_interface__ on a GPU.
+    It speaks DLPack, the buffer protocol on the host, and __cuda_array_interface__ on a GPU. Prefer DLPack, which alone
+    has bfloat16 and the 8-bit floats. Do not use torch.asarray(), which reads any buffer as float32. A shape has up to
+    16 dimensions.
+
+    An array that was itself given to numpy.asarray(), memoryview() or a user of __cuda_array_interface__ keeps its
+    memory until the object is gone, even if it is closed. A new buffer is ready for any stream, and a DLPack consumer's
+    stream is ordered behind the default stream.
+
+    Whatever copies an array in refuses one that is more than its elements: a masked array, a data frame, a subclass
+    with attributes, a quantised or sparse tensor, an image with a palette, or a list whose integers would be rounded or
+    whose arrays differ in type.
+
+    On multiprocessing's queues, pipes and pools, and as an argument of a process, a view arrives with the values, type
+    and flags that it would have without gpupool. A tensor also keeps its conjugate and negative bits. What arrives is:
+
+    - for a buffer, the same memory.
+    - for a block or a shared model, the same version of the bundle, whatever has become of its name. On the host each
+      item has its own mapping, so a write changes only that item, and a process that keeps over 1,024 such items gets
+      copies. Sending from a bundle that is asleep raises AsleepError.
+    - a copy in the pool, for a weight that the sender has written to, a cell, a draft's block, an array from a
+      framework's allocator, a buffer that was inherited in a fork or is from before a restart of the daemon, and a
+      NumPy view that is byte-swapped, broadcast, or a read-only view of a buffer.
+    - a copy through the pipe, for a subclass of a NumPy or CuPy array, for another user or machine, and when the pool
+      has no room or no daemon.
+
+    Views of one PyTorch storage in one item stay views of one storage, unless that has to be copied, has over 1 MiB,
+    and they cover less than 1/16 of it.
+
+    A Queue pickles in the background. You may still close an array, or leave its resident() block, right after put(),
+    also if it is inside tuples, lists, dicts or dataclasses of up to 10,000 things in all. If it is inside any other
+    object, wait until it has arrived, or get() may raise ClosedError. See connect() for how long an item is held.
     """
 
     # A forked child has no GPU memory, cells or drafts.

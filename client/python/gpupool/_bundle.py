@@ -192,6 +192,26 @@ def resident(*bundles: Bundle, timeout: float | None = None) -> _residence.Resid
     Entering wakes all of them or none, at the addresses that they had, and waits up to `timeout` for room. After the
     last block they are asleep: the daemon may take their memory, and a kernel that touches it ends this process's use
     of CUDA. On the host it does nothing.
+
+    The bundles must be spillable to be evicted. With sharing="ipc" this raises InvalidError. A TimedOutError names who
+    was in the way; gpupool_bundle_wake() in <gpupool/bundle.h> says when the timeout can be overrun. After this process
+    has freed a GPU buffer, it can also be overrun by one wait for the queued work.
+
+    - Each open of a bundle has its own addresses, and sleeps by itself with all its views. What a process receives of
+      one bundle through queues is one open. The daemon takes the memory once every open is asleep.
+    - While a bundle is asleep, gpupool's own copies, queues and __cuda_array_interface__ raise AsleepError. DLPack
+      views can be made at any time.
+    - Any number of threads and tasks may use one block at once. A block inside another never queues behind those who
+      wait for the outer one. Tasks and asyncio.to_thread() calls that a block starts are inside it while it lasts, but
+      a plain thread is not.
+    - Work that outlives a block is not covered, as when a task is cancelled during asyncio.to_thread(). So put the
+      block in the thread that launches the kernels.
+    - In asyncio, use `async with`. It uses none of the loop's executors, and cancelling it leaves nothing awake. Before
+      driver 555, the end of the last block waits for the GPU's work, and so blocks the loop.
+    - A sleep may run on a thread of gpupool's, so queue the work in the GPU's primary context, as PyTorch and CuPy do.
+    - Capture and replay graphs inside a block. If the last block ends during a capture that gpupool knows of (see
+      Context.trim()), the sleep follows about 10 ms after that capture. It would spoil any other capture, or one that
+      another thread begins at that very moment.
     """
     if not bundles or not all(isinstance(each, Bundle) for each in bundles):
         given = ", ".join(type(each).__name__ for each in bundles) or "nothing"

@@ -47,11 +47,19 @@ def connect(
     """Connects to the daemon at `socket`: by default $GPUPOOL_SOCKET, else the system's.
 
     `label` is what `gpupoolctl clients` shows, and `sharing` is "auto", "ipc" or "vmm". A request waits `alloc_timeout`
-    seconds for memory. An array put on a multiprocessing queue waits at most `queue_hold` seconds for its receiver: by
-    default, for as long as any process could still get it from that queue.
+    seconds for memory.
+
+    An array that is put on a multiprocessing queue waits at most `queue_hold` seconds for its receiver. By default it
+    waits for as long as any process could still get it from that queue, and the arguments of a process that died while
+    starting go with its Process object. Where gpupool cannot watch the pipe, the default is an hour: for a bare
+    ForkingPickler.dumps(), and for a two-way Pipe() on a kernel without unix_diag. Bytes from recv_bytes() must be
+    unpickled within a second of closing their connection, and within the hour. Items survive `systemctl restart`. After
+    a crash or a stop of the daemon, or `gpupoolctl release --tickets`, get() raises NotFoundError for an item whose
+    memory has gone.
 
     `notify` gets each Event, one at a time, on a thread of gpupool's; an async function runs in the loop that is
-    running now. That lasts until the context is closed or dropped, and only in this process.
+    running now. That lasts until the context is closed or dropped, and only in this process. If it raises,
+    threading.excepthook is told, and the events go on.
     """
     path = os.path.abspath(socket or os.environ.get("GPUPOOL_SOCKET") or _DEFAULT_SOCKET)
     label = text_or_none("the label", label)
@@ -64,6 +72,20 @@ class Context(_handles.Holder):
     """Made by connect(). Any thread may use it. A forked child, or one that is sent it, gets a connection of its own.
 
     Times are in seconds, and None is for good. A device is "host", "cuda:N", or a device of PyTorch or CuPy.
+
+    After a fork, views of host buffers and of committed host bundles stay valid in the child, and their memory returns
+    only when the child has gone. Cells, drafts and GPU memory are not inherited, and touching an old view of them is
+    fatal. Python 3.12 warns of a fork in a process with threads; a context's own thread is safe to fork with.
+
+    Waits release the GIL, and end on Ctrl-C or on a signal handler's exception, even if the daemon is stopped. A wait
+    for the GPU ends within 20 ms, and its call then has no effect: a cell stays unsent, a copy is not made, and what
+    was closed waits for the next call. An interrupted commit(stream=...) discards its draft. Python's exit waits for
+    the GPU again, and a second Ctrl-C ends the process there. These run to their end first:
+
+    - a copy that has begun, the frameworks' allocators, and a framework's own waits.
+    - a receive that unmaps a departed producer's cells, if they are pinned or shared by IPC handle.
+    - with sharing="ipc", an allocation that gives up an idle lease for a new one.
+    - before driver 555, waits for non-blocking streams, and a bundle's sleep.
     """
 
     def __init__(self, settings: _handles.Settings, notify: Callable[[Event], object] | None = None) -> None:
@@ -134,7 +156,27 @@ class Context(_handles.Holder):
         return MemoryInfo(*_core.mem_info(self._handle, device_ordinal(device)))
 
     def trim(self) -> None:
-        """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks."""
+        """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks.
+
+        Host memory goes back as soon as it is let go. Reusing GPU memory takes a wait for all GPU work, which would
+        spoil a graph capture, and so happens only inside the program's own calls. Without a trim:
+
+        - Closed buffers go back once 32 MiB or 1,024 of them have gathered, or the daemon needs them, in that close or
+          at a later call. Dropped ones do so only at a later call, and with sharing="ipc" closed ones too.
+        - A bundle, draft, producer, consumer, context or cell goes back at once if it is closed, and at the next call
+          if it is dropped. A dropped consumer stops receiving at once, and a dropped cell also goes back in a receive
+          or an acquire that is waiting on its channel.
+        - A cell of a consumer with a stream goes back when the stream gets there.
+
+        The next call is trim(), connect(), a context's close(), or one that allocates, opens or closes GPU memory. A
+        call on a channel counts only for that channel's cells, and for what its own thread has dropped. A request that
+        is already waiting for memory gets dropped buffers, but not dropped bundles or producers, so close those. A
+        resident() block that has to ask the daemon gets all that was dropped before it began.
+
+        These calls put the wait off during a capture on PyTorch's or CuPy's current stream, in torch.cuda.graph(), or
+        on a consumer's stream. Keep them out of any other capture. Calls that must wait, such as read(), or send()
+        without a stream, belong in no capture.
+        """
         # Received arrays come first: one of them may be the last holder of an allocation of ours.
         for context in (*_connections.connections_to(self.socket), self._handle, self._hooks):
             if context is not None and not context.forked:
@@ -192,6 +234,9 @@ class Context(_handles.Holder):
         """Opens the newest version, waiting up to `timeout` for one: with `source_key`, for one that has that key.
 
         With `spillable`, a spillable bundle for which its GPU has no room now is opened asleep.
+
+        While the daemon cannot use the bundle's GPU, this waits up to `timeout` and then raises NoDeviceError. An open
+        host bundle takes one file descriptor.
         """
         options = (MAY_SLEEP * bool(spillable), 0, None, text_or_none("source_key", source_key), 0)
         handle = _core.bundle_open(self._handle, _name(name), options, milliseconds(timeout))
@@ -268,6 +313,11 @@ class Context(_handles.Holder):
 
         `delivery` is "broadcast" or "queue". A broadcast reaches only those who have joined, so the stream starts once
         `min_consumers` have, and pauses while there are fewer than `keep_consumers`.
+
+        `cell_size` allows for the padding between up to 17 arrays, each of which begins at a multiple of 256 bytes.
+        `pinned` page-locks host cells in this process, so that copies to and from a GPU are asynchronous. `mode` and
+        `group` let others in: read to consume, and write to produce. A channel takes 64 producers and 32 consumers, and
+        a producer has up to 4,096 cells.
         """
         element, extents = _dtypes.parse(dtype), None if shape is None else shape_of(shape)
         size = _cell_size(element, extents, cell_size)
@@ -298,6 +348,9 @@ class Context(_handles.Holder):
         by default, after a wait for every stream, when it is closed or at the next receive.
 
         A wait polls for `spin` seconds before it sleeps. By default it polls only while the stream is busy.
+
+        `spin=0` never polls. Each producer must have more cells than all `latest` consumers may hold together, or the
+        join raises LimitError. A queue has no `latest` consumers.
         """
         held = count("max_held", 2 * bool(latest) if max_held is None else max_held)
         terms = _channel_terms(group, mode, delivery, pinned, spin)

@@ -32,6 +32,8 @@ def local_daemon(
 
     Meanwhile $GPUPOOL_SOCKET names it, so connect() and gpupoolctl find it, here and in the processes started from
     here. The arguments are gpupoold's flags: max_size="2GiB", idle_timeout=5.
+
+    A forkserver keeps the variables that it started with, so pass its workers a context.
     """
     if isinstance(idle_timeout, int | float):
         idle_timeout = f"{round(idle_timeout * 1000)}ms"

@@ -17,6 +17,9 @@ def memory_pool(pool: Context) -> Any:
     """A cupy.cuda.MemoryPool that takes its segments from gpupool. Install it with cupy.cuda.set_allocator(it.malloc).
 
     CuPy's cache stays on top, and serves most allocations by itself.
+
+    A request for a segment ignores `alloc_timeout`. If it fails, CuPy empties its cache and tries again, and
+    gpupool.last_error() says why. After free_all_blocks(), Context.trim() hands the segments to the daemon at once.
     """
     library = ctypes.CDLL(_core.__file__)
     context = pool._hooks_handle()

@@ -53,6 +53,14 @@ def from_pretrained(
     gpupool.torch.shared(), `ttl` and `spillable` as for any bundle, and all else goes to Transformers.
 
     With `spillable`, the model is asleep if the GPU has no room for it now. Use it inside gpupool.torch.resident().
+
+    Two calls get separate bundles if they differ in the class, the folder or repository, the GPU, or any argument but
+    those for downloading. `gpupoolctl ls` shows each as transformers/SOURCE/DIGEST. One worker loads again, and
+    replaces the bundle, after a change to the repository's commit, a file in the folder other than logs and
+    checkpoints, an adapter's base model, or a library's version.
+
+    Weights that Transformers initialises at random, such as a new head, are the same in all workers. A `device_map`
+    must name one device. Transformers' pipeline() moves a model to cuda:0 unless it is given `device=model.device`.
     """
     if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"the first argument is a class such as AutoModelForCausalLM, not {model_class!r}")

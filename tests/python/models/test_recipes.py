@@ -1,10 +1,9 @@
-"""The recipes of docs/python.md, as they stand there."""
+"""The recipes of docs/models.md and docs/python.md, as they stand there."""
 
 import concurrent.futures
 import ctypes
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -16,11 +15,7 @@ import onnxruntime
 import torch
 import transformers
 from pretrained import GPT2
-from support import PATIENCE_S, ROOT, ctl, wait_until
-
-
-def recipe(heading):
-    return re.search(rf"### {heading}\n+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+from support import PATIENCE_S, ctl, example, wait_until
 
 
 def ask(listener, text):
@@ -44,7 +39,7 @@ def test_gunicorn(daemon, tmp_path):
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "model")
     expected = tokenizer.decode(model.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=8)[0])
-    (tmp_path / "app.py").write_text(recipe("gunicorn"))
+    (tmp_path / "app.py").write_text(example("models.md", "Serve it with gunicorn"))
 
     with socket.create_server(str(tmp_path / "http"), family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
@@ -75,7 +70,7 @@ def test_onnx_runtime(daemon, tmp_path):
     onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
 
     names = {}
-    exec(recipe("ONNX Runtime"), names)
+    exec(example("python.md", "Share weights between ONNX Runtime sessions"), names)
     (first, weights), (second, _kept) = (names["shared_session"](path, "m") for _ in range(2))
     expected = onnxruntime.InferenceSession(path).run(None, {"x": row})
     assert np.array_equal(first.run(None, {"x": row}), expected)

@@ -1,7 +1,6 @@
 """PyTorch's views of gpupool's memory on multiprocessing's queues, against the same views of plain memory."""
 
 import random
-import re
 import subprocess
 import sys
 from multiprocessing.reduction import ForkingPickler
@@ -10,7 +9,7 @@ import gpupool
 import pytest
 import torch
 from random_views import SEED, SIZE, SOURCES, Queue, fits, memory_of, random_index, random_shape
-from support import MIB, PATIENCE_S, ROOT, held_tickets, leased_bytes, senders, stats, wait_until
+from support import MIB, PATIENCE_S, example, held_tickets, leased_bytes, senders, stats, wait_until
 from torch import nn
 from workers import in_a_new_worker
 
@@ -243,6 +242,8 @@ def test_what_the_sender_has_written_to_a_model_arrives_and_the_rest_stays_share
 # ---- DataLoader ----
 
 AFTER_THE_RECIPE = """
+    assert torch.stack(means).allclose(torch.stack([each.mean() for each in dataset.tensors[0].split(32)]))
+    assert all(images.equal(dataset[labels][0]) for images, labels in loader), "wrong batches"
     images, labels = next(iter(loader))
     assert images.equal(torch.stack([dataset[index][0] for index in range(len(images))])), "wrong images"
     assert labels.tolist() == list(range(len(images))), "wrong labels"
@@ -254,26 +255,10 @@ AFTER_THE_RECIPE = """
     input()
 """
 
-BEFORE_THE_RECIPE = """
-import torch
-
-class Images(torch.utils.data.Dataset):
-    def __len__(self):
-        return 400
-
-    def __getitem__(self, index):
-        return torch.full((3, 64, 64), float(index)), index
-
-dataset = Images()
-
-def train(images, labels):
-    assert images[:, 0, 0, 0].equal(labels.float())
-"""
-
 
 def test_the_data_loader_recipe_leaves_nothing_behind_while_its_job_runs(daemon, tmp_path):
-    recipe = re.search(r"### DataLoader\n.*?```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "job.py").write_text(BEFORE_THE_RECIPE + recipe + AFTER_THE_RECIPE)
+    recipe = example("python.md", "Collate batches in a DataLoader")
+    (tmp_path / "job.py").write_text(recipe + AFTER_THE_RECIPE)
     command = [sys.executable, "-W", "ignore", tmp_path / "job.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout.readline() == "abandoned\n"

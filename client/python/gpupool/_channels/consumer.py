@@ -13,7 +13,28 @@ from gpupool._errors import AbortedError, ClosedError
 
 
 class Consumer(_core.Consumer, _handles.Holder):
-    """The receiving end: an iterator of cells, for `for` and `async for`, that stops at the end of the stream."""
+    """The receiving end: an iterator of cells, for `for` and `async for`, that stops at the end of the stream.
+
+    On a queue, a cell is either done or requeued, and that takes effect once the cell and its views are gone. Put `with
+    cell:` around the work, above all before a `break`, in a batch, in a worker that takes one cell and exits, and in
+    threads that share a consumer. In full, a cell is done only when the program does one of these:
+
+    - It calls cell.close(), or ends `with cell:` without an exception.
+    - It asks the consumer for a cell, on any thread. That covers the cells which it has let go of, or lets go of during
+      the wait, but not the one that a running loop is at.
+    - It goes round a `for` or `async for` holding only that cell, and lets go of it while the loop is at the next.
+    - It reaches the end of the stream holding only that cell, and no exception then ends `with consumer:` or the
+      program. An abort does not count as the end of the stream.
+    - It closes the consumer while no exception is being handled. That covers the cells which this thread took without a
+      loop.
+    - It asks another consumer of the channel, or has to wait in its producer's acquire(), send() or drain(). That
+      covers the cells which this thread has received and let go of.
+
+    Any other cell is requeued, also at a normal exit. An exception that ends `with cell:`, a loop directly over the
+    consumer, `with consumer:`, a thread or an asyncio task requeues the cells of that block, thread or task at once. If
+    the program catches any other exception and asks for the next cell, the last one counts as done. After `cell =
+    consumer.receive()`, the previous cell is still open while this one is processed, so a failure requeues both.
+    """
 
     def __init__(self, handle: _core.Handle) -> None:
         self._held = handle

@@ -1,4 +1,4 @@
-"""Whether a cell that was received from a queue is done or requeued. docs/channels.md states the rule.
+"""Whether a cell that was received from a queue is done or requeued. Consumer's docstring states the rule.
 
 A job has two handles. The program's cell and its views hold a *loan*, whose end tells us that they have let go. The
 cell's own handle lasts as long as the loan, and also while the job is open. It is requeued unless told otherwise.

@@ -124,8 +124,23 @@ class Producer(_core.Producer, _handles.Holder):
     def send(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
         """Copies into a cell, and sends it: an array of any shape and type that fits, a record, or a received cell.
 
-        A record is a dict, dataclass, tuple or list of arrays, numbers, str, bytes and None. Only its arrays take room
-        in the cell; the rest travels in host memory. To pass on a received cell's meta too, give `meta=cell.meta`.
+        A record is a mapping, dataclass, tuple or list. It arrives as follows:
+
+        - A mapping or a dataclass has a field for each key.
+        - A tuple or list of arrays and values has a field for each item, named "0", "1" and so on. That goes for a
+          named tuple too, so send its _asdict() to keep the names.
+        - A tuple or list of only numbers, of equally long lists of them, or of host arrays of one type and shape is one
+          array, as from numpy.asarray(). So (17, 0.5) is two float64, while a dict keeps their types.
+        - A received cell keeps its array and its fields, and `{**cell, "boxes": boxes}` adds a field. To pass on its
+          meta too, give `meta=cell.meta`, which has up to 120 bytes.
+
+        A field that is an array, a Pillow image, a bytearray or other buffer, or a list of numbers arrives as an Array
+        in the cell. A number, bool, str, bytes or None arrives as an equal value, which travels in host memory and
+        stays valid when the cell is closed. Anything else, such as a list of strings or a dict within a dict, is
+        refused: send it as JSON text.
+
+        A record has up to 256 fields. Its names, str and bytes have 1 MiB together, or 64 MiB divided among the cells
+        if there are more than 64. So send a large JPEG as a memoryview, which goes into the cell.
         """
         message = _message_of(data)
         with self._acquire_for(message, timeout) as cell:

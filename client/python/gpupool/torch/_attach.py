@@ -27,6 +27,22 @@ def attach(
     Build the model on the meta device. It takes the bundle's types, layout, ties and device, and its shared parameters
     need no gradient. `prefix` and `private` are as for state_dict(). Unless `strict`, the bundle may be only part of
     the model: the names that it lacks are returned, with a warning if any is left on the meta device.
+
+    Each version of a bundle decides anew what is tied. A weight that the bundle lacks comes from the one that the model
+    was built to tie it to. Plain Python attributes, such as configs, stay as they were built.
+
+    A bundle of a module or of its state_dict() also restores extra state that is a tensor, and layouts such as
+    channels_last, which take their memory twice. One of a module further restores non-persistent buffers, tensors that
+    are plain attributes, and Transformers' generation config. One from `gpupoolctl load` has only the file's tensors,
+    which a Transformers model finds with or without its base model's prefix.
+
+    These are refused:
+
+    - a tensor that is missing, has another shape, or would stay on the meta device.
+    - a bias, scale or extra state for which its layer has no place. Other spare blocks are ignored.
+    - a cache whose module had other numbers when it was published, such as another position.
+    - quantised weights, and any tensor that is more than its elements.
+    - a layer whose eval() would write to its weights, unless the bundle is of a module that was in eval mode.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"attach() takes a module, not a {type(model).__name__}. {USE_SHARED}")

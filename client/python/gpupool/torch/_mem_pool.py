@@ -20,6 +20,9 @@ def mem_pool(pool: Context, **options: Any) -> Any:
     Use it with torch.cuda.use_mem_pool(), on the GPU that is current now. Asking again gives the same one. PyTorch lets
     only one `with` block use a MemPool at a time, so another live thread, or a nested block, gets another. PyTorch's
     cache stays on top. All such pools take new segments from the context that was given last.
+
+    A request for a segment ignores `alloc_timeout`. If it fails, PyTorch raises OutOfMemoryError even if it has unused
+    segments, and gpupool.last_error() says why. PyTorch keeps the segments after empty_cache().
     """
     if not torch.backends.cuda.is_built():
         raise NoDeviceError("this PyTorch was built without CUDA, and a MemPool holds only GPU memory")

@@ -15,6 +15,15 @@ def resident(*models: object, timeout: float | None = None) -> _residence.Reside
     A model is whatever shared(), from_pretrained() or attach() gave, anything that holds such models, or a Bundle.
     Entering wakes all of their bundles or none, at the addresses that they had, and waits up to `timeout` for room.
     After the last block they are asleep, and must not be used until the next. On the host it does nothing.
+
+    The models must be from one context. A parameter, buffer, submodule or part of a pipeline that has been replaced is
+    noticed. Anything with no tensor in a bundle raises NotFoundError. gpupool.resident() has the rules for threads,
+    asyncio and graph captures.
+
+    Calling a sleeping model raises AsleepError. That is a forward pre-hook on its outer modules, which it gets at its
+    first resident() or sleep(), or when it arrives asleep, so script a model before that. The hook does not cover inner
+    layers, compiled code, a graph's replay, or other uses of a weight such as torch.save(), deepcopy() or to(). Those
+    can fault, after which the process cannot use CUDA.
     """
     return _residence.Resident(functools.partial(_bundles_of, _at_least_one(models)), timeout)
 

@@ -42,15 +42,38 @@ def shared(
 ) -> _Value:
     """What `loader` returns, such as a module or a pipeline, with its tensors in memory that all workers share.
 
-    Of all who call with this name, one runs its loader, and the others wait for up to `timeout`. It runs again when
-    `source_key` changes, or the code of the object's classes. With a GPU as `device`, an object that the loader has
-    left on the host is moved there with its to(). Tensors whose names match a `private` pattern are copies.
+    Of all who call with this name, one runs its loader, and the others wait for up to `timeout`. Each gets the object's
+    ties, strides, tensor subclasses, hooks and other attributes. On the host, NumPy arrays are shared too.
 
-    With `spillable`, that copy stays in host memory instead, and if the GPU has no room now, the result is asleep.
-    Use it inside resident().
+    The loader runs again when `source_key` changes, or the version of Python or of a library that the object uses, or
+    the code of its own classes other than their forward(). The worker logs which. What the loader does outside the
+    object happens in one worker only. If it gives a class another forward(), as HQQ does, each worker loads for itself.
+    Code from torch.hub, remote code and hub kernels is found again.
+
+    With a GPU as `device`, an object that the loader has left on the host is moved there with its to(). If the GPU has
+    no room for the loader's copy and the bundle at once, the weights pass through host memory. On the host there must
+    be room for both.
+
+    With `spillable`, the loader's copy stays in host memory instead, and if the GPU has no room now, the result is
+    asleep. Use it inside resident(). A model with quantised or sparse weights, tensor subclasses, recurrent layers or
+    hub kernels is still set up on the GPU, and needs room there for that one load.
+
+    Tensors whose names match a `private` pattern are copies, which never leave the GPU. On a GPU, so are those up to 1
+    MiB that a model is likely to write to: tensors that are in no state dict, and the buffers of modules in training
+    mode. Layers that repack their weights, such as those of torch.ao.quantization, are exact but private.
 
     All but the tensors travels as a pickle, which can run any code. So another user's bundle, "~USER/NAME", needs
     `trust`: a user's name or uid, several of them, or True for anyone.
+
+    These are refused:
+
+    - A module that pickling turns into another class, such as a create_feature_extractor(). Share the model, and
+      transform it in each worker.
+    - TorchScript, torch.export, open files, generators, and whatever else cannot be pickled. Make that part in each
+      worker; attach() takes TorchScript.
+    - A model on several GPUs, or with weights that are offloaded or on the meta device. Share each device's part under
+      its own name.
+    - Over 90 MiB besides the tensors on the device. Share the rest separately.
     """
     value: _Value = shared_with_metadata(name, loader, pool, private, trust, timeout, options)[0]
     return value

@@ -1,7 +1,7 @@
 """A snapshot is a whole Python object as a bundle: its tensors' bytes in the blocks, and a pickle of all the rest.
 
 The pickle is in the metadata, which the kernel has sealed. In a block on a GPU, any reader could change it.
-docs/models.md has the format.
+docs/contributing/models.md has the format.
 """
 
 import base64

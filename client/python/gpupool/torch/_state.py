@@ -17,7 +17,7 @@ from gpupool._errors import InvalidError
 from gpupool.torch import _memory, _modes, _reading, _slots, _transformers
 from gpupool.torch._slots import Patterns, Slot
 
-# Metadata keys. docs/models.md has their formats.
+# Metadata keys. docs/contributing/models.md has their formats.
 NON_PERSISTENT = "gpupool.non_persistent"
 MODULE = "gpupool.module"
 SNAPSHOT, SNAPSHOT_PICKLE = "gpupool.snapshot", "gpupool.snapshot.pickle"
