@@ -6,8 +6,14 @@ include(cmake/Toolchain.cmake)
 
 option(GPUPOOL_TESTS "Build the tests, benchmarks and examples" ON)
 
+# For the files that only gpupoolctl looks for.
+set(GPUPOOL_PRIVATE_DIR ${CMAKE_INSTALL_LIBDIR}/gpupool)
+if(SKBUILD)
+    set(GPUPOOL_PRIVATE_DIR lib)
+endif()
+
 # Each part builds its own folder. The order is the direction of the includes.
-set(parts common proto daemon client/lib client/preload client/ctl client/python)
+set(parts common proto daemon client/lib client/preload client/launcher client/ctl client/python)
 if(NOT SKBUILD)
     list(APPEND parts packaging)
     if(GPUPOOL_TESTS)

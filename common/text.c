@@ -1,8 +1,6 @@
 #include "common/text.h"
 
 #include <inttypes.h>
-#include <locale.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <wchar.h>
 
@@ -32,26 +30,39 @@ struct text uuid_text(const struct uuid *uuid)
     return text;
 }
 
-static locale_t utf8_locale;
-
-static void load_utf8_locale(void)
+uint64_t text_hash(const char *text)
 {
-    utf8_locale = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+    uint64_t hash = UINT64_C(0xcbf29ce484222325);
+
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * UINT64_C(0x100000001b3);
+    return hash;
 }
 
-/* The length of the character that starts `text`, or 0 if no valid one does. */
+/*
+ * The length of the character that starts `text`, or 0 if no valid one does. The C library would need a UTF-8 locale
+ * for this, and many containers have none.
+ */
 static size_t decode(const char *text, wchar_t *out)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static const wchar_t least_of_length[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    const unsigned char *bytes = (const unsigned char *)text;
 
-    *out = (unsigned char)*text;
-    if (*out < 0x80)
+    *out = bytes[0];
+    if (bytes[0] < 0x80)
         return 1;
-    pthread_once(&once, load_utf8_locale);
-    locale_t before = uselocale(utf8_locale);
-    size_t length = mbrtowc(out, text, strnlen(text, 4), &(mbstate_t){0});
-    uselocale(before);
-    return length <= 4 && *out <= 0x10ffff ? length : 0;
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8)
+        return 0;
+    size_t length = bytes[0] < 0xe0 ? 2 : bytes[0] < 0xf0 ? 3 : 4;
+    wchar_t character = bytes[0] & (0x7f >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        character = character << 6 | (bytes[i] & 0x3f);
+    }
+    *out = character;
+    bool is_surrogate = character >= 0xd800 && character <= 0xdfff;
+    return character >= least_of_length[length] && character <= 0x10ffff && !is_surrogate ? length : 0;
 }
 
 bool text_is_utf8(const char *text)

@@ -5,6 +5,7 @@ endif()
 enable_language(ASM)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.S)
+list(FILTER sources EXCLUDE REGEX "/old_glibc\\.c$")
 
 # A sanitizer's runtime calls dlsym while it starts, when instrumented code cannot run yet.
 set_source_files_properties(loader.c table.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
@@ -12,8 +13,13 @@ set_source_files_properties(loader.c table.c PROPERTIES COMPILE_OPTIONS -fno-san
 # A shared protobuf-c would enter the global scope of every process. It would then replace a plugin's own copy, and a
 # program's own copy would replace it.
 find_library(PROTOBUF_C_ARCHIVE libprotobuf-c.a HINTS ${PROTOBUF_C_LIBRARY_DIRS})
-if(NOT PROTOBUF_C_ARCHIVE)
-    message(STATUS "gpupool: without libprotobuf-c.a, `gpupoolctl run` loads the shared protobuf-c into its programs")
+if(PROTOBUF_C_ARCHIVE)
+    # A container gets this as /etc/ld.so.preload. Its programs would not start if the library needed protobuf-c.
+    configure_file(ld.so.preload ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ld.so.preload COPYONLY NO_SOURCE_PERMISSIONS)
+    install(FILES ld.so.preload DESTINATION ${GPUPOOL_PRIVATE_DIR})
+else()
+    message(STATUS "gpupool: without libprotobuf-c.a, `gpupoolctl run` loads the shared protobuf-c into its programs, "
+        "and containers cannot be limited")
 endif()
 
 function(gpupool_add_preload target client)
@@ -34,8 +40,19 @@ function(gpupool_add_preload target client)
         LINKER:-z,nodelete)
 endfunction()
 
+# What links this asks only for functions of glibc 2.17, where some of them are in libdl and libpthread.
+add_library(gpupool-old-glibc OBJECT old_glibc.c)
+target_compile_options(gpupool-old-glibc PRIVATE -fno-sanitize=all -fno-lto)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS old_glibc.c)
+file(STRINGS old_glibc.c wrapped REGEX "^(MOVED|RENAMED|WRAP)\\(")
+list(TRANSFORM wrapped REPLACE "^[A-Z]+\\(([a-z0-9_]+),.*" "LINKER:--wrap=\\1")
+target_link_options(gpupool-old-glibc INTERFACE ${wrapped})
+target_link_libraries(gpupool-old-glibc INTERFACE
+    -Wl,--push-state,--no-as-needed,-l:libdl.so.2,-l:libpthread.so.0,--pop-state)
+
 if(NOT GPUPOOL_SANITIZE)
     gpupool_add_preload(gpupool-preload gpupool-client-internal)
+    target_link_libraries(gpupool-preload PRIVATE gpupool-old-glibc)
     return()
 endif()
 
@@ -56,3 +73,4 @@ target_link_libraries(gpupool-client-plain PUBLIC PkgConfig::PROTOBUF_C Threads:
 target_compile_options(gpupool-client-plain PUBLIC -fno-sanitize=all)
 target_link_options(gpupool-client-plain INTERFACE -fno-sanitize=all)
 gpupool_add_preload(gpupool-preload gpupool-client-plain)
+target_link_libraries(gpupool-preload PRIVATE gpupool-old-glibc)

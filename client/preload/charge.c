@@ -160,6 +160,15 @@ static enum answer do_without_daemon(const struct attempt *attempt, bool driver_
     return ASK_AGAIN;
 }
 
+/* A container has no limit but its tenant's, which only the daemon knows. */
+static void warn_of_unserved_gpu(const struct error *why)
+{
+    static atomic_bool has_told;
+
+    if (job_is_container())
+        tell_once(&has_told, "the tenant's limit does not hold on this GPU", why);
+}
+
 static enum answer ask_once(const struct attempt *attempt, bool driver_refused)
 {
     struct account *account = attempt->account;
@@ -174,6 +183,7 @@ static enum answer ask_once(const struct attempt *attempt, bool driver_refused)
     case GPUPOOL_E_NO_DAEMON:
         return do_without_daemon(attempt, driver_refused, &err);
     case GPUPOOL_E_NO_DEVICE:
+        warn_of_unserved_gpu(&err);
         account->page->limit = job_limit(account->gpu_size);
         if (is_beyond_limit(attempt))
             return refuse_for_limit(attempt);

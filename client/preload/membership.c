@@ -1,13 +1,16 @@
 #include "client/preload/membership.h"
 
+#include <dlfcn.h>
 #include <gpupool/binding.h>
 #include <limits.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "client/lib/session/background.h"
 #include "client/preload/account.h"
 #include "client/preload/cache.h"
 #include "client/preload/pooled.h"
+#include "common/container.h"
 #include "common/text.h"
 
 _Atomic enum membership membership;
@@ -15,6 +18,8 @@ bool job_uses_pool;
 
 static struct {
     struct job_setting setting;
+    bool is_container;
+    char label[HOST_NAME_MAX + 1]; /* of a container's job; otherwise empty, for the program's name */
     pthread_mutex_t connect_lock;
     gpupool *_Atomic pool;
     atomic_bool uses_cuda;
@@ -29,9 +34,29 @@ static void in_child(void)
     self.pool = NULL;
 }
 
+/*
+ * A process that has the library from a container's tools is in a job even without the variable, so that no process can
+ * lose it by accident. That job has only the tenant's limit. Its processes agree on it through the host name, which is
+ * the container's or the pod's.
+ */
+static bool join_container(void)
+{
+    Dl_info library;
+
+    if (!dladdr(&self, &library) || strcmp(library.dli_fname, CONTAINER_PRELOAD) != 0)
+        return false;
+    gethostname(self.label, sizeof(self.label));
+    self.setting.terms =
+        (struct job_terms){.id = text_hash(self.label) | 1, .max_size = NO_SIZE_LIMIT, .started_ns = now_ns()};
+    snprintf(self.setting.socket, sizeof(self.setting.socket), "%s", socket_path_or_default(NULL));
+    self.is_container = true;
+    return true;
+}
+
 static void read_environment(void)
 {
-    bool is_member = job_read_environment(&self.setting) && pthread_atfork(NULL, NULL, in_child) == 0;
+    bool is_member =
+        (job_read_environment(&self.setting) || join_container()) && pthread_atfork(NULL, NULL, in_child) == 0;
 
     job_uses_pool = is_member && self.setting.uses_pool;
     membership = is_member ? MEMBERSHIP_COUNTING : MEMBERSHIP_NONE;
@@ -54,6 +79,11 @@ __attribute__((constructor)) static void start(void)
 const struct job_setting *job_setting(void)
 {
     return &self.setting;
+}
+
+bool job_is_container(void)
+{
+    return self.is_container;
 }
 
 gpupool *job_context(void)
@@ -134,6 +164,7 @@ static int start_context(struct error *err)
     int64_t wait_ms = self.setting.wait_ms;
     gpupool_options options = {.struct_size = sizeof(options),
                                .socket_path = self.setting.socket,
+                               .label = self.label,
                                .alloc_timeout_ms = wait_ms < 0 || wait_ms > INT_MAX ? -1 : (int)wait_ms};
     gpupool *pool = gpupool_context_new();
 

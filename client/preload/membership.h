@@ -31,6 +31,9 @@ static inline bool is_in_job(void)
 /* The rest is for a process in a job. */
 const struct job_setting *job_setting(void);
 
+/* Whether the job is a whole container, and not one of `gpupoolctl run`. */
+bool job_is_container(void);
+
 /* The job's limit on a GPU of this size, as last heard. */
 uint64_t job_limit(uint64_t gpu_size);
 

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from build import BUILD, HELPERS, OURS, SHIPPED, STUBS, dynamic_section, exported, hooks, needed, run
+from build import HELPERS, OURS, SHIPPED, STUBS, dynamic_section, exported, hooks, run
 
 HOOK = OURS.name
 TOTAL = "cuDeviceTotalMem_v2"
@@ -34,10 +34,7 @@ def test_it_exports_the_hooks_and_dlsym_alone():
     assert exported(SHIPPED) == in_table | {"dlsym"}
 
 
-def test_it_needs_no_more_than_the_client_library_and_is_never_unloaded():
-    besides_the_loader = {name for name in needed(SHIPPED) if not name.startswith("ld-linux")}
-    assert besides_the_loader <= needed(BUILD / "lib/libgpupool-client.so")
-    assert not any("san." in name for name in needed(SHIPPED))
+def test_it_is_never_unloaded():
     assert re.search(r"FLAGS_1.*NODELETE", dynamic_section(SHIPPED))
 
 

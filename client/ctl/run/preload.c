@@ -1,6 +1,6 @@
 #include "client/ctl/run/preload.h"
 
-#ifndef INSTALLED_FOLDER
+#ifndef HAVE_CUDA
 
 int preload_add_to_environment(struct error *err)
 {
@@ -12,54 +12,26 @@ int preload_add_to_environment(struct error *err)
 
 #include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "client/ctl/output.h"
+#include "client/ctl/own_files.h"
 #include "common/base.h"
+#include "common/container.h"
 
-#define LIBRARY "libgpupool-preload.so"
 #define SEPARATORS " :"
 #define SPECIAL SEPARATORS "$" /* to the loader, which knows no way to quote them */
 
-struct path {
-    char chars[PATH_MAX];
-};
-
-static bool join(struct path *out, const char *folder, const char *name)
-{
-    return (size_t)snprintf(out->chars, sizeof(out->chars), "%s/%s", folder, name) < sizeof(out->chars);
-}
-
+/* A container may load its tools' library into every program, and a second copy would count everything twice. */
 static int find_folder(struct path *out, struct error *err)
 {
-    /* That of an installation, and that of the build tree and the wheel. */
-    static const char *const places[] = {INSTALLED_FOLDER, "../lib"};
-    struct path own, place, file;
-
-    if (!realpath("/proc/self/exe", own.chars))
-        return error_errno(err, "cannot find this program's own file through /proc/self/exe");
-    *strrchr(own.chars, '/') = '\0';
-    for (size_t i = 0; i < ARRAY_SIZE(places); i++)
-        if (join(&place, *places[i] == '/' ? "" : own.chars, places[i]) && realpath(place.chars, out->chars) &&
-            join(&file, out->chars, LIBRARY) && access(file.chars, R_OK) == 0)
-            return 0;
-    return error_set(
-        err, GPUPOOL_E_NOT_FOUND,
-        "cannot read " LIBRARY " in " INSTALLED_FOLDER " or ../lib, as seen from %s; install gpupool again", own.chars);
-}
-
-/* FNV-1a. */
-static uint64_t hash_of(const char *text)
-{
-    uint64_t hash = UINT64_C(0xcbf29ce484222325);
-
-    for (; *text; text++)
-        hash = (hash ^ (unsigned char)*text) * UINT64_C(0x100000001b3);
-    return hash;
+    if (access(CONTAINER_PRELOAD, R_OK) != 0)
+        return own_folder_find(PRELOAD_LIBRARY, out, err);
+    *out = (struct path){CONTAINER_TOOLS};
+    return 0;
 }
 
 /* Whoever can write to the folder of links decides what the job's processes load, so it has to be the user's own. */
@@ -72,12 +44,12 @@ static bool link_from(const char *parent, const char *folder, struct path *out)
     if (!parent || *parent != '/' || strpbrk(parent, SPECIAL))
         return false;
     snprintf(name.chars, sizeof(name.chars), "gpupool-%u", geteuid());
-    if (!join(&links, parent, name.chars) || (mkdir(links.chars, 0755) != 0 && errno != EEXIST) ||
+    if (!path_fill(&links, parent, name.chars) || (mkdir(links.chars, 0755) != 0 && errno != EEXIST) ||
         lstat(links.chars, &found) != 0 || !S_ISDIR(found.st_mode) || found.st_uid != geteuid() ||
         (found.st_mode & (S_IWGRP | S_IWOTH)))
         return false;
-    snprintf(name.chars, sizeof(name.chars), "%016" PRIx64, hash_of(folder));
-    return join(out, links.chars, name.chars) && (symlink(folder, out->chars) == 0 || errno == EEXIST) &&
+    snprintf(name.chars, sizeof(name.chars), "%016" PRIx64, text_hash(folder));
+    return path_fill(out, links.chars, name.chars) && (symlink(folder, out->chars) == 0 || errno == EEXIST) &&
            realpath(out->chars, target.chars) && strcmp(target.chars, folder) == 0;
 }
 
@@ -90,8 +62,9 @@ static int link_folder(struct path *folder, struct error *err)
     const char *home = getenv("HOME");
     struct path cache, link;
 
-    const char *const parents[] = {getenv("XDG_CACHE_HOME"), home && join(&cache, home, ".cache") ? cache.chars : NULL,
-                                   getenv("TMPDIR"), "/tmp"};
+    const char *const parents[] = {getenv("XDG_CACHE_HOME"),
+                                   home && path_fill(&cache, home, ".cache") ? cache.chars : NULL, getenv("TMPDIR"),
+                                   "/tmp"};
     for (size_t i = 0; i < ARRAY_SIZE(parents); i++) {
         if (link_from(parents[i], folder->chars, &link)) {
             *folder = link;
@@ -111,9 +84,9 @@ static char *list_with(const char *folder, const char *others)
     size_t size;
     FILE *out = must(open_memstream(&list, &size));
 
-    fprintf(out, "%s/" LIBRARY, folder);
+    fprintf(out, "%s/" PRELOAD_LIBRARY, folder);
     for (char *entry = strtok_r(copy, SEPARATORS, &rest); entry; entry = strtok_r(NULL, SEPARATORS, &rest))
-        if (strcmp(basename(entry), LIBRARY) != 0)
+        if (strcmp(basename(entry), PRELOAD_LIBRARY) != 0)
             fprintf(out, ":%s", entry);
     fclose(out);
     free(copy);
@@ -142,7 +115,9 @@ int preload_add_to_environment(struct error *err)
         rc = link_folder(&folder, err);
     if (rc != 0)
         return rc;
-    char *list = list_with(folder.chars, getenv("LD_PRELOAD"));
+    const char *hidden = getenv(HIDING_PREFIX "LD_PRELOAD");
+    char *list = list_with(folder.chars, hidden ? hidden : getenv("LD_PRELOAD"));
+    unsetenv(HIDING_PREFIX "LD_PRELOAD");
     rc = setenv("LD_PRELOAD", list, true) == 0 ? 0 : error_no_heap(err);
     free(list);
     return rc != 0 ? rc : let_sanitized_programs_start(err);
