@@ -15,7 +15,7 @@ struct text size_text(uint64_t bytes);
 /* "GPU-xxxxxxxx-xxxx-...", as nvidia-smi prints it, or "host". */
 struct text uuid_text(const struct uuid *uuid);
 
-/* FNV-1a, which gives the same number in every process and release. */
+/* FNV-1a. Tenants' ids come from it, so it never changes. */
 uint64_t text_hash(const char *text);
 
 /* Whether the string is well-formed UTF-8. */

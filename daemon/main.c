@@ -7,6 +7,7 @@
 #include "daemon/driver/message.h"
 #include "daemon/driver/serve.h"
 #include "daemon/log.h"
+#include "daemon/server/tenant_socket.h"
 #include "daemon/service.h"
 #include "proto/protocol.h"
 
@@ -44,8 +45,16 @@ static int check_config(const struct config_flags *flags)
         log_error("%s", err.text);
         return EXIT_FAILURE;
     }
+    /* systemd sets MAINPID for a reload's commands. Only they run as the daemon does, in its sandbox. */
+    int status = EXIT_SUCCESS;
+    for (size_t i = 0; getenv("MAINPID") && i < config->n_tenants; i++) {
+        if (*config->tenants[i].socket && tenant_socket_check_place(config->tenants[i].socket, &err) != 0) {
+            log_error("tenant %s: %s", config->tenants[i].name, err.text);
+            status = EXIT_FAILURE;
+        }
+    }
     config_free(config);
-    return EXIT_SUCCESS;
+    return status;
 }
 
 int main(int argc, char **argv)

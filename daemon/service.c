@@ -37,7 +37,7 @@ static void reload(struct service *service)
     struct error err;
 
     outbox_tell(outbox_of(service), "RELOADING=1\nMONOTONIC_USEC=%" PRIu64, now_ns() / 1000);
-    if (config_load(service->flags, &config, &err) != 0 || core_reconfigure(service->server->core, config, &err) != 0) {
+    if (config_load(service->flags, &config, &err) != 0 || server_reconfigure(service->server, config, &err) != 0) {
         log_error("the old config stays in force: %s", err.text);
         config_free(config);
     } else {

@@ -104,7 +104,8 @@ int socket_open(struct listening_socket *socket, struct passed_fds *passed, cons
                 struct error *err)
 {
     for (int i = 0; i < passed->n; i++) {
-        if (sd_is_socket_unix(passed->fds[i], SOCK_STREAM, 1, NULL, 0) > 0) {
+        /* Those of the named tenants come back from the store. */
+        if (!ledger_is_own_name(passed->names[i]) && sd_is_socket_unix(passed->fds[i], SOCK_STREAM, 1, NULL, 0) > 0) {
             socket->fd = passed->fds[i];
             passed->fds[i] = -1;
             return 0;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/ctl/jobs.h"
+#include "client/ctl/tenants.h"
 
 #define FIGURE(field, suffix, help)                                                                                    \
     {                                                                                                                  \

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "client/ctl/tenants.h"
+
 /* A label may be copied from a table or from the JSON, where some of its bytes are shown as \xNN. */
 static bool has_label(const Wire__JobInfo *job, const char *typed)
 {

@@ -4,6 +4,7 @@
 
 #include "client/ctl/commands.h"
 #include "client/ctl/output.h"
+#include "client/ctl/tenants.h"
 
 enum {
     EXIT_USAGE = 2,
@@ -152,6 +153,7 @@ static int run(struct invocation *ctl, struct error *err)
     if (ctl->socket && !*ctl->socket)
         return usage_error(err, "--socket needs a path");
     ctl->socket = socket_path_or_default(ctl->socket);
+    tenants_use_socket(ctl->socket);
 
     int rc = command->run(ctl, err);
     gpupool_disconnect(ctl->pool);

@@ -8,6 +8,7 @@
 
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/ctl/tenants.h"
 #include "client/ctl/turns.h"
 #include "client/lib/bundle/request.h"
 

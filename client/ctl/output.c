@@ -1,8 +1,6 @@
 #include "client/ctl/output.h"
 
-#include <grp.h>
 #include <inttypes.h>
-#include <pwd.h>
 #include <stdarg.h>
 #include <stdlib.h>
 
@@ -77,36 +75,6 @@ struct text duration_text(uint64_t ns)
     else
         snprintf(text.chars, sizeof(text.chars), "%.*fms", ns < 10 * NS_PER_MS, (double)ns / NS_PER_MS);
     return text;
-}
-
-static struct text name_or_number(const char *name, unsigned id)
-{
-    struct text text;
-
-    if (!name || (size_t)snprintf(text.chars, sizeof(text.chars), "%s", name) >= sizeof(text.chars))
-        snprintf(text.chars, sizeof(text.chars), "%u", id);
-    return text;
-}
-
-struct text user_text(uid_t uid)
-{
-    /* A lookup may go over the network, and a listing asks for the same user many times running. */
-    static struct text last;
-    static uid_t last_uid;
-
-    if (!last.chars[0] || uid != last_uid) {
-        const struct passwd *user = getpwuid(uid);
-        last = name_or_number(user ? user->pw_name : NULL, uid);
-        last_uid = uid;
-    }
-    return last;
-}
-
-struct text group_text(gid_t gid)
-{
-    const struct group *group = getgrgid(gid);
-
-    return name_or_number(group ? group->gr_name : NULL, gid);
 }
 
 struct table table_new(const char *headings)

@@ -28,10 +28,6 @@ struct text age_text(uint64_t ms);
 /* "0.4ms", "340ms", "2.5s", and from a minute on as age_text(). */
 struct text duration_text(uint64_t ns);
 
-/* The name, or the number if there is none. */
-struct text user_text(uid_t uid);
-struct text group_text(gid_t gid);
-
 /* Cells are added from left to right, row after row. */
 struct table {
     struct libscols_table *cells;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "client/ctl/figures.h"
+#include "client/ctl/tenants.h"
 
 static uint64_t total_bytes(const Wire__Sender *sender)
 {

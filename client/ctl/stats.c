@@ -3,6 +3,7 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/figures.h"
 #include "client/ctl/metrics.h"
+#include "client/ctl/tenants.h"
 #include "client/ctl/turns.h"
 
 static json_t *device_json(const Wire__DeviceStats *stats)

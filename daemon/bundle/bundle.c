@@ -27,8 +27,8 @@ static void on_expiry(evutil_socket_t fd, short what, void *arg)
     (void)fd, (void)what;
     if (bundle_is_held(bundle)) /* by a stay that began after the timer was set */
         return;
-    log_info("removing bundle '%s' of uid %u: it has been unused for its time to live of %" PRIu64 " ms", title->name,
-             title->owner, bundle->settings.ttl_ms);
+    log_info("removing bundle '%s' of %s: it has been unused for its time to live of %" PRIu64 " ms", title->name,
+             title_owner(title).chars, bundle->settings.ttl_ms);
     bundle_retire(bundle, GPUPOOL_BUNDLE_REMOVED);
     title_announce(title);
 }
@@ -78,7 +78,7 @@ static void drop_catalog(struct bundle *bundle)
     if (bundle->catalog < 0)
         return;
     ledger_drop_fd(core->ledger, bundle_id(bundle));
-    closer_close(bundle->tenant->uid, bundle->catalog);
+    closer_close(bundle->tenant->id, bundle->catalog);
     bundle->catalog = -1;
     charge_refund(&bundle->catalog_objects);
     charge_refund(&bundle->catalog_descriptor);
@@ -226,7 +226,7 @@ void bundle_follow_device(struct bundle *bundle)
         return;
     }
     title->loss = "a failure of the driver, as it was shared by CUDA IPC handles (sharing = vmm avoids that)";
-    log_warning("bundle '%s' of uid %u did not survive %s", title->name, title->owner, title->loss);
+    log_warning("bundle '%s' of %s did not survive %s", title->name, title_owner(title).chars, title->loss);
     bundle->lost = true;
     bundle_retire(bundle, GPUPOOL_BUNDLE_REMOVED);
     title_announce(title);

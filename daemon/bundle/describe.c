@@ -211,9 +211,9 @@ static Wire__BundleHolder session_as_holder(struct session *session, const struc
 {
     Wire__BundleHolder message = WIRE__BUNDLE_HOLDER__INIT;
 
-    message.uid = session->peer.uid;
+    message.uid = session->peer.tenant;
     message.state = WIRE__HOLDER_STATE__HOLDER_ASLEEP;
-    if (asker->admin || asker->uid == session->peer.uid) {
+    if (asker->admin || asker->tenant == session->peer.tenant) {
         message.pid = (uint32_t)session->peer.pid;
         message.label = session->label;
         message.command = session->command;
@@ -261,7 +261,7 @@ static bool is_listed(const struct bundle *bundle, const struct title *only, con
     if (only && bundle->title != only)
         return false;
     if (bundle->version == 0)
-        return asker->admin || asker->uid == bundle->title->owner;
+        return asker->admin || asker->tenant == bundle->title->owner;
     return access_allows(&bundle->settings.access, asker, ACCESS_READ);
 }
 

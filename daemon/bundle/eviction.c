@@ -36,7 +36,7 @@ static void update_asks(struct bundle *bundle)
 void eviction_note_failure(struct bundle *bundle, const struct error *err)
 {
     if (!bundle->spill_failure || strcmp(bundle->spill_failure, err->text) != 0)
-        log_warning("bundle '%s' of uid %u stays on %s: %s", bundle->title->name, bundle->title->owner,
+        log_warning("bundle '%s' of %s stays on %s: %s", bundle->title->name, title_owner(bundle->title).chars,
                     bundle->settings.device->name, err->text);
     free(bundle->spill_failure);
     bundle->spill_failure = strdup(err->text);
@@ -148,8 +148,9 @@ static bool may_go_on(struct bundle *bundle, uint64_t now)
     }
     if (use.activity == ACTIVITY_UNUSED || now < victim->firm_since + demand->firm_ns)
         return true;
-    log_info("bundle '%s' of uid %u stays on %s for now: %s has not done with it", bundle->title->name,
-             bundle->title->owner, bundle->settings.device->name, session_name(use.whose->hold.session).chars);
+    log_info("bundle '%s' of %s stays on %s for now: %s has not done with it", bundle->title->name,
+             title_owner(bundle->title).chars, bundle->settings.device->name,
+             session_name(use.whose->hold.session).chars);
     bundle->last_used = bundle->resident_since = bundle->kept_at = demand->gave_up_at = now;
     bundle->wanted_since = 0;
     demand->firm_ns *= 2;

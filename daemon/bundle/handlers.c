@@ -52,7 +52,7 @@ static int read_settings(const struct request *request, const Wire__BundleSettin
     if (rc == 0 && device_is_available(out->device))
         rc = device_choose_kind(out->device, intent->sharing, &out->kind, err);
     if (rc == 0)
-        rc = access_init(&out->access, &request->session->peer, given->has_group, given->group, given->mode, err);
+        rc = access_init(&out->access, request->session, given->has_group, given->group, given->mode, err);
     return rc != 0 ? rc : read_source_key(given->source_key, out->source_key, err);
 }
 
@@ -65,7 +65,7 @@ static int read_title(struct registry *registry, const struct request *request, 
     int rc = name_check("bundle", name->text, err);
     if (rc != 0)
         return rc;
-    return title_get(registry, name->has_owner ? name->owner : request->session->peer.uid, name->text, out, err);
+    return title_get(registry, name->has_owner ? name->owner : request->session->peer.tenant, name->text, out, err);
 }
 
 static int handle_create(struct registry *registry, struct request *request, const Wire__BundleCreate *create,
@@ -75,10 +75,10 @@ static int handle_create(struct registry *registry, struct request *request, con
     struct title *title;
     int rc = read_title(registry, request, create->name, &title, err);
 
-    if (rc == 0 && title->owner != request->session->peer.uid)
+    if (rc == 0 && title->owner != request->session->peer.tenant)
         rc = error_set(err, GPUPOOL_E_DENIED,
-                       "uid %u cannot create a bundle under the names of uid %u; create its own, with a group and mode",
-                       request->session->peer.uid, title->owner);
+                       "%s cannot create a bundle under the names of %s; create its own, with a group and mode",
+                       tenant_text(registry->core, request->session->peer.tenant).chars, title_owner(title).chars);
     if (rc == 0)
         rc = read_settings(request, create->settings, &intent, err);
     return rc != 0 ? rc : waiter_start(title, request->session, request->message->id, &intent, err);
@@ -283,7 +283,8 @@ static int bundles_find_target(void *state, uint64_t id, const struct peer *aske
 
     /* Whoever may not read it does not learn its name from the error either. */
     if (!bundle || !bundle_is_whole(bundle) || bundle_state(bundle) != GPUPOOL_BUNDLE_LOADED ||
-        (asker && access_check(&bundle->settings.access, asker, ACCESS_READ, "open", "bundle", "", err) != 0))
+        (asker && access_check(bundle->tenant->core, &bundle->settings.access, asker, ACCESS_READ, "open", "bundle", "",
+                               err) != 0))
         return error_set(err, GPUPOOL_E_NOT_FOUND,
                          "no bundle that is loaded, and that this user may read, has this id");
     bundle->held.bundle = id;

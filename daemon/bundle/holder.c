@@ -243,8 +243,8 @@ static int try_open_exactly(struct holder *holder, struct error *err)
                          "that version of bundle '%s' is gone: it was replaced or removed and nobody held it, or it "
                          "did not survive a restart of the daemon",
                          title->name);
-    int rc = access_check(&bundle->settings.access, &holder->hold.session->peer, ACCESS_READ, "open", "bundle",
-                          title->name, err);
+    int rc = access_check(bundle->tenant->core, &bundle->settings.access, &holder->hold.session->peer, ACCESS_READ,
+                          "open", "bundle", title->name, err);
     return rc != 0 ? rc : try_read(holder, bundle, err);
 }
 
@@ -258,7 +258,8 @@ static int try_open(struct holder *holder, struct error *err)
     if (intent->id != 0)
         return try_open_exactly(holder, err);
     if (bundle) {
-        int rc = access_check(&bundle->settings.access, peer, ACCESS_READ, "open", "bundle", title->name, err);
+        int rc = access_check(bundle->tenant->core, &bundle->settings.access, peer, ACCESS_READ, "open", "bundle",
+                              title->name, err);
         if (rc != 0)
             return rc;
         bool has_key = !intent->source_key[0] || strcmp(intent->source_key, bundle->settings.source_key) == 0;
@@ -266,7 +267,7 @@ static int try_open(struct holder *holder, struct error *err)
             return try_read(holder, bundle, err);
     }
 
-    bool may_create = intent->kind == INTENT_OPEN_OR_CREATE && peer->uid == title->owner;
+    bool may_create = intent->kind == INTENT_OPEN_OR_CREATE && peer->tenant == title->owner;
     if (may_create && !title_draft(title))
         return become_author(holder, err);
     return has_expired(holder) ? give_up(holder, may_create, err) : KEEP_WAITING;
@@ -290,7 +291,7 @@ static int refuse_open_spill(const struct bundle *bundle, const struct peer *ask
         if (reader_activity(reader, now) < least || n++ >= MOST_NAMED)
             continue;
         error_append(err, "%s %s", n > 1 ? "," : "",
-                     session_name_if(session, asker->admin || asker->uid == session->peer.uid).chars);
+                     session_name_if(session, asker->admin || asker->tenant == session->peer.tenant).chars);
         if (reader_activity(reader, now) == ACTIVITY_SILENT)
             error_append(err, " (which does not answer)");
     }
@@ -310,7 +311,8 @@ static int try_spill(struct holder *holder, struct error *err)
     if (!bundle)
         return title_not_found(title, peer, err);
 
-    int rc = access_check(&bundle->settings.access, peer, ACCESS_WRITE, "spill", "bundle", title->name, err);
+    int rc = access_check(bundle->tenant->core, &bundle->settings.access, peer, ACCESS_WRITE, "spill", "bundle",
+                          title->name, err);
     if (rc != 0)
         return rc;
     if (!bundle->settings.device->gpu)

@@ -114,8 +114,9 @@ static int give_node(struct move *move, struct error *err)
         node_unref(move->from);
     /* Models that take turns would fill the log. */
     if (move->spill || bundle->switches == 0)
-        log_info("%s bundle '%s' of uid %u (%s) %s %s", move->spill ? "spilled" : "loaded", bundle->title->name,
-                 bundle->title->owner, size_text(bundle->size).chars, move->spill ? "from" : "onto", move->gpu->name);
+        log_info("%s bundle '%s' of %s (%s) %s %s", move->spill ? "spilled" : "loaded", bundle->title->name,
+                 title_owner(bundle->title).chars, size_text(bundle->size).chars, move->spill ? "from" : "onto",
+                 move->gpu->name);
     count_copy(move);
     return 0;
 }

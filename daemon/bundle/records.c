@@ -109,7 +109,7 @@ static int read_node(struct server *server, const Wire__BundleSaved *saved, cons
 {
     struct node *node = record_restore_node(server, saved->node, NODE_BUNDLE);
 
-    if (!node || node->size < saved->size || node->tenant->uid != saved->owner ||
+    if (!node || node->size < saved->size || node->tenant->id != saved->owner ||
         (node->kind != NODE_HOST && node->device != settings->device)) {
         node_unref(node);
         return error_set(err, GPUPOOL_E_PROTOCOL, "its record names no fitting node");
@@ -167,7 +167,7 @@ static void reclaim_name(struct bundle *bundle)
         title->current = bundle;
         return;
     }
-    log_warning("bundle '%s' of uid %u did not survive %s", title->name, title->owner, title->loss);
+    log_warning("bundle '%s' of %s did not survive %s", title->name, title_owner(title).chars, title->loss);
     bundle->lost = true;
     bundle_demote(bundle, GPUPOOL_BUNDLE_REMOVED);
 }
@@ -247,8 +247,8 @@ bool bundle_record_restore(struct server *server, struct registry *registry, con
         return false;
     if (restore_bundle(server, registry, body->bundle, slot, &err) == 0)
         return true;
-    log_warning("bundle '%s' of uid %u did not survive the restart: %s", body->bundle->name, body->bundle->owner,
-                err.text);
+    log_warning("bundle '%s' of %s did not survive the restart: %s", body->bundle->name,
+                tenant_text(registry->core, body->bundle->owner).chars, err.text);
     return false;
 }
 

@@ -42,7 +42,12 @@ void registry_clear(struct registry *registry)
     timer_free(registry->review);
 }
 
-struct title *title_find(struct registry *registry, uid_t owner, const char *name)
+struct text title_owner(const struct title *title)
+{
+    return tenant_text(title->registry->core, title->owner);
+}
+
+struct title *title_find(struct registry *registry, tenant_id owner, const char *name)
 {
     struct title **found = tfind(&(struct title){.owner = owner, .name = name}, &registry->tree, title_compare);
 
@@ -67,7 +72,7 @@ static void on_advance(evutil_socket_t fd, short what, void *arg)
         title_free(title);
 }
 
-int title_get(struct registry *registry, uid_t owner, const char *name, struct title **out, struct error *err)
+int title_get(struct registry *registry, tenant_id owner, const char *name, struct title **out, struct error *err)
 {
     struct title *title = title_find(registry, owner, name);
     if (title) {
@@ -121,7 +126,7 @@ void title_announce(struct title *title)
 
 int title_not_found(const struct title *title, const struct peer *asker, struct error *err)
 {
-    bool privy = asker->admin || asker->uid == title->owner;
+    bool privy = asker->admin || asker->tenant == title->owner;
     const struct bundle *draft = title_draft(title);
 
     if (privy && draft)
@@ -131,8 +136,8 @@ int title_not_found(const struct title *title, const struct peer *asker, struct 
         return error_set(err, GPUPOOL_E_NOT_FOUND, "bundle '%s' did not survive %s; load it again", title->name,
                          title->loss);
     return error_set(err, GPUPOOL_E_NOT_FOUND,
-                     "uid %u has no bundle '%s'; `gpupoolctl ls` lists the bundles, and another user's is ~USER/NAME",
-                     title->owner, title->name);
+                     "%s has no bundle '%s'; `gpupoolctl ls` lists the bundles, and another user's is ~USER/NAME",
+                     title_owner(title).chars, title->name);
 }
 
 int title_remove(struct title *title, const struct peer *asker, struct error *err)
@@ -140,7 +145,8 @@ int title_remove(struct title *title, const struct peer *asker, struct error *er
     if (!title->current)
         return title_not_found(title, asker, err);
 
-    int rc = access_check(&title->current->settings.access, asker, ACCESS_WRITE, "remove", "bundle", title->name, err);
+    int rc = access_check(title->registry->core, &title->current->settings.access, asker, ACCESS_WRITE, "remove",
+                          "bundle", title->name, err);
     if (rc != 0)
         return rc;
     bundle_retire(title->current, GPUPOOL_BUNDLE_REMOVED);

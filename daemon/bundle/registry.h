@@ -46,7 +46,7 @@ struct registry {
 struct title {
     struct registry *registry;
     struct list link;
-    uid_t owner;
+    tenant_id owner;
     const char *name;
     uint64_t last_version;
     struct bundle *current;
@@ -61,10 +61,13 @@ int registry_init(struct registry *registry, struct core *core, struct registry_
 /* Frees every bundle and title. No holder is left. */
 void registry_clear(struct registry *registry);
 
-struct title *title_find(struct registry *registry, uid_t owner, const char *name);
+/* "uid 1000" or "tenant vision". */
+struct text title_owner(const struct title *title);
+
+struct title *title_find(struct registry *registry, tenant_id owner, const char *name);
 
 /* Makes it if need be. It lasts at least until the event loop runs again. */
-int title_get(struct registry *registry, uid_t owner, const char *name, struct title **out, struct error *err);
+int title_get(struct registry *registry, tenant_id owner, const char *name, struct title **out, struct error *err);
 void title_advance(struct title *title);
 
 /* The oldest draft, or NULL. */

@@ -73,8 +73,9 @@ void use_log_silence(struct use use)
     if (use.activity != ACTIVITY_SILENT || user->logged_silence == user->unheard_since)
         return;
     user->logged_silence = user->unheard_since;
-    log_warning("bundle '%s' of uid %u stays on %s: %s does not answer; is it stopped?", user->title->name,
-                user->title->owner, user->bundle->settings.device->name, session_name(user->hold.session).chars);
+    log_warning("bundle '%s' of %s stays on %s: %s does not answer; is it stopped?", user->title->name,
+                title_owner(user->title).chars, user->bundle->settings.device->name,
+                session_name(user->hold.session).chars);
 }
 
 static enum residence_ask ask_for(const struct holder *reader)

@@ -196,7 +196,7 @@ static void explain(const struct bundle *bundle, struct use use, const struct re
     if (may_name)
         error_append(err, "; bundle '%s' ", bundle->title->name);
     else
-        error_append(err, "; a bundle of uid %u ", bundle->title->owner);
+        error_append(err, "; a bundle of %s ", refusal_tenant(refusal, bundle->title->owner).chars);
     if (!bundle->settings.spillable) {
         error_append(err, "is not spillable");
     } else if (use.activity <= ACTIVITY_ASLEEP && bundle->spill_failure && !bundle->host_copy) {
@@ -208,7 +208,7 @@ static void explain(const struct bundle *bundle, struct use use, const struct re
         const struct session *user = use.whose->hold.session;
 
         error_append(err, "%s %s", before[use.activity],
-                     session_name_if(user, refusal_may_name(refusal, user->peer.uid)).chars);
+                     session_name_if(user, refusal_may_name(refusal, user->peer.tenant)).chars);
         if (use.activity == ACTIVITY_SILENT)
             error_append(err, ", which does not answer (is it stopped?)");
         else if (use.activity == ACTIVITY_OPEN)

@@ -32,18 +32,18 @@ int terms_read(struct terms *out, const Wire__ChannelTerms *given, const struct 
     if (rc != 0)
         return rc;
 
-    *out = (struct terms){.owner = given->name->has_owner ? given->name->owner : session->peer.uid,
+    *out = (struct terms){.owner = given->name->has_owner ? given->name->owner : session->peer.tenant,
                           .delivery = (gpupool_delivery)given->delivery,
                           .rights = rights};
     snprintf(out->name, sizeof(out->name), "%s", given->name->name);
-    if (out->owner != session->peer.uid)
+    if (out->owner != session->peer.tenant)
         return 0;
     out->has_group = given->has_group;
     out->has_mode = given->mode != 0;
-    return access_init(&out->access, &session->peer, given->has_group, given->group, given->mode, err);
+    return access_init(&out->access, session, given->has_group, given->group, given->mode, err);
 }
 
-struct channel *channel_find(struct channels *channels, uid_t owner, const char *name)
+struct channel *channel_find(struct channels *channels, tenant_id owner, const char *name)
 {
     list_for_each(struct channel, channel, &channels->all, link)
         if (channel->access.owner == owner && strcmp(channel->name, name) == 0)
@@ -57,7 +57,7 @@ int channel_find_named(struct channels *channels, const Wire__ChannelName *name,
     int rc = name_check("channel", name->name, err);
     if (rc != 0)
         return rc;
-    *out = channel_find(channels, name->has_owner ? name->owner : peer->uid, name->name);
+    *out = channel_find(channels, name->has_owner ? name->owner : peer->tenant, name->name);
     return *out ? 0 : error_set(err, GPUPOOL_E_NOT_FOUND, "there is no channel '%s'", name->name);
 }
 
@@ -66,12 +66,12 @@ int channel_consider(struct channels *channels, const struct terms *terms, const
 {
     struct channel *channel = *out = channel_find(channels, terms->owner, terms->name);
 
-    if (!channel && terms->owner != session->peer.uid)
-        return error_set(err, GPUPOOL_E_NOT_FOUND, "there is no channel '~%u/%s'; its owner must open it first",
-                         terms->owner, terms->name);
+    if (!channel && terms->owner != session->peer.tenant)
+        return error_set(err, GPUPOOL_E_NOT_FOUND, "there is no channel '~%s/%s'; its owner must open it first",
+                         tenant_word(session->core, terms->owner).chars, terms->name);
     if (!channel)
         return 0;
-    int rc = access_check(&channel->access, &session->peer, terms->rights,
+    int rc = access_check(channel->core, &channel->access, &session->peer, terms->rights,
                           terms->rights == ACCESS_WRITE ? "produce on" : "consume", "channel", channel->name, err);
     if (rc == 0 && terms->delivery && channel->delivery && terms->delivery != channel->delivery)
         return error_set(err, GPUPOOL_E_INVALID,
@@ -167,7 +167,7 @@ int channel_handle_remove(struct channels *channels, struct request *request, co
 
     int rc = channel_find_named(channels, name, peer, &channel, err);
     if (rc == 0)
-        rc = access_check(&channel->access, peer, ACCESS_WRITE, "remove", "channel", channel->name, err);
+        rc = access_check(channel->core, &channel->access, peer, ACCESS_WRITE, "remove", "channel", channel->name, err);
     if (rc != 0)
         return rc;
     const struct session *party = first_party(channel);
@@ -178,8 +178,8 @@ int channel_handle_remove(struct channels *channels, struct request *request, co
 
     for_each_party(const struct producer, producer, channel->producers)
         waiting += producer_count_queue(producer).waiting;
-    log_info("%s has removed channel '~%u/%s' with its waiting cells: %" PRIu64, session_name(request->session).chars,
-             channel->access.owner, channel->name, waiting);
+    log_info("%s has removed channel '~%s/%s' with its waiting cells: %" PRIu64, session_name(request->session).chars,
+             tenant_word(channel->core, channel->access.owner).chars, channel->name, waiting);
     channel_free(channel);
     channel_reply_empty(request);
     return 0;

@@ -52,7 +52,7 @@ struct channel {
 /* What a party asks of a channel. It borrows nothing, since a producer keeps it while it waits for memory. */
 struct terms {
     char name[PROTOCOL_MAX_TEXT + 1];
-    uid_t owner;
+    tenant_id owner;
     gpupool_delivery delivery;
     unsigned rights;
     bool has_group, has_mode;
@@ -63,7 +63,7 @@ struct terms {
 int terms_read(struct terms *out, const Wire__ChannelTerms *given, const struct session *session, unsigned rights,
                struct error *err);
 
-struct channel *channel_find(struct channels *channels, uid_t owner, const char *name);
+struct channel *channel_find(struct channels *channels, tenant_id owner, const char *name);
 
 /* The channel that a request names, or GPUPOOL_E_NOT_FOUND. */
 int channel_find_named(struct channels *channels, const Wire__ChannelName *name, const struct peer *peer,

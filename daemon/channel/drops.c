@@ -12,10 +12,11 @@ void drops_log(const struct producer *producer)
 
     if (dropped <= logged)
         return;
-    log_warning("channel '~%u/%s' has dropped cell %" PRIu64 " of producer '%s' (pid %u) after %d failed deliveries; "
+    log_warning("channel '~%s/%s' has dropped cell %" PRIu64 " of producer '%s' (pid %u) after %d failed deliveries; "
                 "that producer's drops: %" PRIu64 " new, %" PRIu64 " in all",
-                channel->access.owner, channel->name, atomic_load(&head->last_dropped), producer->label, producer->pid,
-                GPUPOOL_MAX_DELIVERIES, dropped - logged, dropped);
+                tenant_word(channel->core, channel->access.owner).chars, channel->name,
+                atomic_load(&head->last_dropped), producer->label, producer->pid, GPUPOOL_MAX_DELIVERIES,
+                dropped - logged, dropped);
     atomic_store(&head->drops_logged, dropped);
 }
 
@@ -29,10 +30,11 @@ void drops_close(const struct producer *producer)
         return;
     drops_log(producer);
     if (counts.waiting > 0)
-        log_warning("channel '~%u/%s' has dropped the waiting cells of producer '%s' (pid %u), %" PRIu64
+        log_warning("channel '~%s/%s' has dropped the waiting cells of producer '%s' (pid %u), %" PRIu64
                     " in all: they were shared by IPC handle, which cannot be opened after a restart of the daemon "
                     "or a failure of its driver; set sharing = auto or vmm",
-                    channel->access.owner, channel->name, producer->label, producer->pid, counts.waiting);
+                    tenant_word(channel->core, channel->access.owner).chars, channel->name, producer->label,
+                    producer->pid, counts.waiting);
     channel->tally.closed |= port_bit(producer->port);
     channel->tally.requeued += counts.requeued;
     channel->tally.dropped += counts.dropped + counts.waiting;

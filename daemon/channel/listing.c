@@ -27,7 +27,7 @@ static void describe_producer(struct producer *producer, unsigned held[GPUPOOL_M
     out->id = producer->id;
     out->label = producer->label;
     out->pid = producer->pid;
-    out->uid = producer->node->tenant->uid;
+    out->uid = producer->node->tenant->id;
     if (atomic_load(&board.head->stage) == BOARD_FINISHED)
         out->state = WIRE__CHANNEL_PARTY__STATE__FINISHED;
     if (!producer_is_joined(producer))
@@ -49,7 +49,7 @@ static void describe_consumer(const struct consumer *consumer, unsigned held, Wi
     out->id = consumer->id;
     out->label = session->label;
     out->pid = (uint32_t)session->peer.pid;
-    out->uid = session->tenant->uid;
+    out->uid = session->tenant->id;
     if (consumer->state == CONSUMER_STOPPED)
         out->state = WIRE__CHANNEL_PARTY__STATE__FINISHED;
     out->in_flight = held;
@@ -144,7 +144,7 @@ static int find_named(struct channels *channels, const Wire__ChannelName *name, 
     int rc = channel_find_named(channels, name, peer, out, err);
     if (rc != 0 || is_listed(*out, NULL, peer))
         return rc;
-    return access_check(&(*out)->access, peer, ACCESS_READ, "see", "channel", name->name, err);
+    return access_check((*out)->core, &(*out)->access, peer, ACCESS_READ, "see", "channel", name->name, err);
 }
 
 int listing_handle(struct channels *channels, struct request *request, const Wire__ChannelName *name, struct error *err)

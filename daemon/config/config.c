@@ -103,6 +103,7 @@ void config_free(struct config *config)
         free(config->rules->items);
     }
     free(config->rules);
+    free(config->tenants);
     free(config->socket);
     free(config);
 }

@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/uuid.h"
+#include "proto/tenant_name.h"
 
 #define UNLIMITED UINT64_MAX
 
@@ -32,6 +33,21 @@ struct config_quota {
     uint64_t objects;
 };
 
+enum {
+    TENANT_SOCKET_SIZE = 104
+};
+
+/* A [tenant NAME] section. Its quotas are asked for by its id, as a user's are. */
+struct config_tenant {
+    char name[GPUPOOL_MAX_TENANT_NAME + 1];
+    tenant_id id;
+    char socket[TENANT_SOCKET_SIZE]; /* empty for the default */
+    mode_t socket_mode;
+    gid_t socket_group; /* (gid_t)-1 for the daemon's own */
+    unsigned line;      /* that first names it */
+    bool has_section;
+};
+
 struct config {
     char *socket;       /* never NULL */
     mode_t socket_mode; /* for a socket that the daemon makes itself */
@@ -41,6 +57,8 @@ struct config {
     gpupool_sharing sharing;
     bool no_gpus;               /* the driver need not even be loaded */
     struct config_rules *rules; /* per device and per user: ask through the functions below */
+    struct config_tenant *tenants;
+    size_t n_tenants;
 };
 
 /* A mistake is GPUPOOL_E_INVALID, and names the file and line or the flag. */
@@ -53,6 +71,8 @@ int config_check_flags(const struct config_flags *flags, struct error *err);
 /* Fails, naming the line, if the config names a GPU that is not among these: all that the machine has. */
 int config_check_devices(const struct config *config, const struct config_device *devices, size_t n, struct error *err);
 
+const struct config_tenant *config_find_tenant(const struct config *config, tenant_id id); /* or NULL */
+
 bool config_serves(const struct config *config, const struct config_device *gpu);
 
 /* In bytes. By default a GPU's whole size, and half of the host's. */
@@ -62,5 +82,5 @@ uint64_t config_max_size(const struct config *config, const struct config_device
 uint64_t config_keep_free(const struct config *config, const struct config_device *device);
 
 /* In bytes, or UNLIMITED. */
-uint64_t config_user_bytes(const struct config *config, uid_t uid, const struct config_device *device);
-struct config_quota config_user_quota(const struct config *config, uid_t uid);
+uint64_t config_user_bytes(const struct config *config, tenant_id id, const struct config_device *device);
+struct config_quota config_user_quota(const struct config *config, tenant_id id);

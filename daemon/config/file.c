@@ -8,6 +8,7 @@
 #include "common/base.h"
 #include "daemon/config/reader.h"
 #include "daemon/config/rules.h"
+#include "daemon/config/tenants.h"
 #include "proto/protocol.h"
 
 #define invalid(err, ...) error_set(err, GPUPOOL_E_INVALID, __VA_ARGS__)
@@ -17,13 +18,15 @@ enum section {
     IN_DAEMON = 1 << 0,
     IN_DEVICE = 1 << 1,
     IN_USER = 1 << 2,
-    IN_USER_ON_DEVICE = 1 << 3,
+    IN_USER_ON_DEVICE = 1 << 3, /* or of a tenant */
+    IN_TENANT = 1 << 4,
 };
 
 struct parser {
     struct config *config;
     enum section section;
     struct scope scope;
+    struct config_tenant *tenant; /* that the section names, or NULL */
 };
 
 static const struct key {
@@ -32,19 +35,19 @@ static const struct key {
     unsigned sections;
     const char *home; /* a section that takes it */
 } keys[] = {
-    {"socket", SETTING_SOCKET, IN_DAEMON, "[daemon]"},
-    {"socket_mode", SETTING_SOCKET_MODE, IN_DAEMON, "[daemon]"},
-    {"socket_group", SETTING_SOCKET_GROUP, IN_DAEMON, "[daemon]"},
+    {"socket", SETTING_SOCKET, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
+    {"socket_mode", SETTING_SOCKET_MODE, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
+    {"socket_group", SETTING_SOCKET_GROUP, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
     {"idle_timeout", SETTING_IDLE_TIMEOUT, IN_DAEMON, "[daemon]"},
     {"switch_after", SETTING_SWITCH_AFTER, IN_DAEMON, "[daemon]"},
     {"sharing", SETTING_SHARING, IN_DAEMON, "[daemon]"},
     {"gpus", SETTING_GPUS, IN_DAEMON, "[daemon]"},
     {"max_size", SETTING_MAX_SIZE, IN_DAEMON | IN_DEVICE, "[daemon]"},
     {"keep_free", SETTING_KEEP_FREE, IN_DEVICE, "[device gpus] or [device NAME]"},
-    {"max_size", SETTING_USER_SIZE, IN_USER | IN_USER_ON_DEVICE, "[daemon]"},
-    {"max_sessions", SETTING_USER_SESSIONS, IN_USER, "[users] or [user NAME]"},
-    {"max_descriptors", SETTING_USER_DESCRIPTORS, IN_USER, "[users] or [user NAME]"},
-    {"max_objects", SETTING_USER_OBJECTS, IN_USER, "[users] or [user NAME]"},
+    {"max_size", SETTING_USER_SIZE, IN_USER | IN_USER_ON_DEVICE | IN_TENANT, "[daemon]"},
+    {"max_sessions", SETTING_USER_SESSIONS, IN_USER | IN_TENANT, "[users], [user NAME] or [tenant NAME]"},
+    {"max_descriptors", SETTING_USER_DESCRIPTORS, IN_USER | IN_TENANT, "[users], [user NAME] or [tenant NAME]"},
+    {"max_objects", SETTING_USER_OBJECTS, IN_USER | IN_TENANT, "[users], [user NAME] or [tenant NAME]"},
 };
 
 static bool is(const char *text, const char *word)
@@ -88,7 +91,18 @@ static int parse_reach(const char *text, struct scope *scope, struct error *err)
     return scope->reach == ONE_DEVICE ? parse_device(text, &scope->device, err) : 0;
 }
 
-static int parse_heading(struct parser *parser, const char *heading, struct error *err)
+static int parse_tenant(struct parser *parser, const char *name, unsigned line, struct error *err)
+{
+    int rc = config_mention_tenant(parser->config, name, line, &parser->tenant, err);
+
+    if (rc == 0) {
+        parser->scope.tenant = parser->tenant->id;
+        parser->tenant->has_section |= parser->section == IN_TENANT;
+    }
+    return rc;
+}
+
+static int parse_heading(struct parser *parser, unsigned line, const char *heading, struct error *err)
 {
     char copy[256], *position = NULL;
     const char *words[] = {"", "", "", "", ""}, *word;
@@ -97,23 +111,27 @@ static int parse_heading(struct parser *parser, const char *heading, struct erro
     bool fits = (size_t)snprintf(copy, sizeof(copy), "%s", heading) < sizeof(copy);
     while (fits && n < ARRAY_SIZE(words) && (word = strtok_r(n ? NULL : copy, " \t\"", &position)))
         words[n++] = word;
-    size_t n_who = is(words[0], "users") ? 1 : is(words[0], "user") ? 2 : 0;
+    bool is_tenant = is(words[0], "tenant");
+    size_t n_who = is(words[0], "users") ? 1 : is_tenant || is(words[0], "user") ? 2 : 0;
     bool on_device = n_who && n == n_who + 2 && is(words[n_who], "on");
 
-    parser->scope = (struct scope){.uid = EVERY_USER};
+    parser->scope = (struct scope){.tenant = EVERY_USER};
+    parser->tenant = NULL;
     if (n == 1 && is(words[0], "daemon"))
         parser->section = IN_DAEMON;
     else if (n == 2 && is(words[0], "device"))
         parser->section = IN_DEVICE;
     else if (on_device || (n_who && n == n_who))
-        parser->section = on_device ? IN_USER_ON_DEVICE : IN_USER;
+        parser->section = on_device ? IN_USER_ON_DEVICE : is_tenant ? IN_TENANT : IN_USER;
     else
         return invalid(err,
                        "unknown section [%.100s]; there are [daemon], [device NAME], [users], [user NAME], "
-                       "[users on DEVICE] and [user NAME on DEVICE]",
+                       "[tenant NAME], [users on DEVICE], [user NAME on DEVICE] and [tenant NAME on DEVICE]",
                        heading);
 
-    int rc = n_who == 2 ? parse_user(words[1], &parser->scope.uid, err) : 0;
+    int rc = is_tenant    ? parse_tenant(parser, words[1], line, err)
+             : n_who == 2 ? parse_user(words[1], &parser->scope.tenant, err)
+                          : 0;
     if (rc == 0 && (on_device || parser->section == IN_DEVICE))
         rc = parse_reach(words[n - 1], &parser->scope, err);
     return rc;
@@ -122,7 +140,7 @@ static int parse_heading(struct parser *parser, const char *heading, struct erro
 static int on_section(void *arg, unsigned line, char *heading, struct error *err)
 {
     struct parser *parser = arg;
-    int rc = parse_heading(parser, heading, err);
+    int rc = parse_heading(parser, line, heading, err);
 
     if (rc != 0 || parser->scope.reach != ONE_DEVICE)
         return rc;
@@ -130,12 +148,14 @@ static int on_section(void *arg, unsigned line, char *heading, struct error *err
                      (struct rule){.setting = SETTING_HEADING, .scope = parser->scope, .line = line}, err);
 }
 
-static int set_socket(struct config *config, const char *path, struct error *err)
+static int set_socket(struct config *config, struct config_tenant *tenant, const char *path, struct error *err)
 {
     struct sockaddr_un address;
 
     if (path[0] != '/')
         return invalid(err, "\"%s\" is not an absolute path", path);
+    if (tenant)
+        return config_set_tenant_socket(config, tenant, path, err);
     int rc = socket_address(path, &address, err);
     if (rc != 0)
         return rc;
@@ -155,7 +175,7 @@ static int parse_mode(const char *text, mode_t *out, struct error *err)
 
 static int set_gpus(struct config *config, char *list, unsigned line, struct error *err)
 {
-    struct rule rule = {.setting = SETTING_SERVED, .scope = {.uid = EVERY_USER, .reach = EVERY_GPU}, .line = line};
+    struct rule rule = {.setting = SETTING_SERVED, .scope = {.tenant = EVERY_USER, .reach = EVERY_GPU}, .line = line};
     char *position = NULL;
 
     config->no_gpus = is(list, "none");
@@ -188,17 +208,17 @@ static int parse_limit(const char *value, struct rule *rule, struct error *err)
     return parse_count(value, INT64_MAX, &rule->amount.value, err);
 }
 
-static int apply(struct config *config, struct rule *rule, char *value, struct error *err)
+static int apply(struct config *config, struct config_tenant *tenant, struct rule *rule, char *value, struct error *err)
 {
     if (!*value)
         return invalid(err, "there is no value; give one, or remove the line for the default");
     switch (rule->setting) {
     case SETTING_SOCKET:
-        return set_socket(config, value, err);
+        return set_socket(config, tenant, value, err);
     case SETTING_SOCKET_MODE:
-        return parse_mode(value, &config->socket_mode, err);
+        return parse_mode(value, tenant ? &tenant->socket_mode : &config->socket_mode, err);
     case SETTING_SOCKET_GROUP:
-        return parse_group(value, &config->socket_group, err);
+        return parse_group(value, tenant ? &tenant->socket_group : &config->socket_group, err);
     case SETTING_IDLE_TIMEOUT:
         return parse_time_ms(value, &config->idle_timeout_ms, err);
     case SETTING_SWITCH_AFTER:
@@ -251,7 +271,7 @@ static int on_key(void *arg, unsigned line, const char *name, char *value, struc
         return invalid(err, "%s is already set on line %u; remove one of the two", key->name, earlier->line);
 
     struct rule rule = {.setting = key->setting, .scope = parser->scope, .line = line};
-    rc = apply(parser->config, &rule, value, err);
+    rc = apply(parser->config, parser->tenant, &rule, value, err);
     if (rc != 0) {
         config_blame(err, key->name, 0);
         return rc;
@@ -266,5 +286,6 @@ int config_apply_file(struct config *config, FILE *file, const char *path, struc
     config->rules->path = strdup(path);
     if (!config->rules->path)
         return error_no_heap(err);
-    return config_read(file, path, &(struct config_visitor){on_section, on_key, &parser}, err);
+    int rc = config_read(file, path, &(struct config_visitor){on_section, on_key, &parser}, err);
+    return rc != 0 ? rc : config_check_tenants(config, path, err);
 }

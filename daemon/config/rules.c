@@ -35,7 +35,7 @@ const struct rule *rules_find(const struct config_rules *rules, enum setting set
 {
     for (size_t i = 0; i < rules->count; i++) {
         const struct rule *rule = &rules->items[i];
-        if (rule->setting == setting && rule->scope.uid == scope->uid && rule->scope.reach == scope->reach &&
+        if (rule->setting == setting && rule->scope.tenant == scope->tenant && rule->scope.reach == scope->reach &&
             strcmp(rule->scope.device.name, scope->device.name) == 0)
             return rule;
     }
@@ -56,27 +56,27 @@ static bool reaches(const struct scope *scope, const struct config_device *devic
 /* Naming the user counts for more than naming the device. */
 static unsigned specificity(const struct scope *scope)
 {
-    return (scope->uid == EVERY_USER ? 0 : ONE_DEVICE + 1) + scope->reach;
+    return (scope->tenant == EVERY_USER ? 0 : ONE_DEVICE + 1) + scope->reach;
 }
 
-static const struct rule *rule_for(const struct config *config, enum setting setting, uid_t uid,
+static const struct rule *rule_for(const struct config *config, enum setting setting, tenant_id id,
                                    const struct config_device *device)
 {
     const struct rule *best = NULL;
 
     for (size_t i = 0; i < config->rules->count; i++) {
         const struct rule *rule = &config->rules->items[i];
-        if (rule->setting == setting && (rule->scope.uid == EVERY_USER || rule->scope.uid == uid) &&
+        if (rule->setting == setting && (rule->scope.tenant == EVERY_USER || rule->scope.tenant == id) &&
             reaches(&rule->scope, device) && (!best || specificity(&rule->scope) > specificity(&best->scope)))
             best = rule;
     }
     return best;
 }
 
-static uint64_t amount_for(const struct config *config, enum setting setting, uid_t uid,
+static uint64_t amount_for(const struct config *config, enum setting setting, tenant_id id,
                            const struct config_device *device, uint64_t fallback)
 {
-    const struct rule *rule = rule_for(config, setting, uid, device);
+    const struct rule *rule = rule_for(config, setting, id, device);
 
     return rule ? size_spec_bytes(rule->amount, device ? device->size : 0) : fallback;
 }
@@ -107,17 +107,17 @@ uint64_t config_keep_free(const struct config *config, const struct config_devic
     return amount_for(config, SETTING_KEEP_FREE, EVERY_USER, device, 0);
 }
 
-uint64_t config_user_bytes(const struct config *config, uid_t uid, const struct config_device *device)
+uint64_t config_user_bytes(const struct config *config, tenant_id id, const struct config_device *device)
 {
-    return amount_for(config, SETTING_USER_SIZE, uid, device, UNLIMITED);
+    return amount_for(config, SETTING_USER_SIZE, id, device, UNLIMITED);
 }
 
-struct config_quota config_user_quota(const struct config *config, uid_t uid)
+struct config_quota config_user_quota(const struct config *config, tenant_id id)
 {
     return (struct config_quota){
-        .sessions = amount_for(config, SETTING_USER_SESSIONS, uid, NULL, DEFAULT_SESSIONS),
-        .descriptors = amount_for(config, SETTING_USER_DESCRIPTORS, uid, NULL, DEFAULT_DESCRIPTORS),
-        .objects = amount_for(config, SETTING_USER_OBJECTS, uid, NULL, DEFAULT_OBJECTS),
+        .sessions = amount_for(config, SETTING_USER_SESSIONS, id, NULL, DEFAULT_SESSIONS),
+        .descriptors = amount_for(config, SETTING_USER_DESCRIPTORS, id, NULL, DEFAULT_DESCRIPTORS),
+        .objects = amount_for(config, SETTING_USER_OBJECTS, id, NULL, DEFAULT_OBJECTS),
     };
 }
 
@@ -128,7 +128,7 @@ static int check_not_twice(const struct config_rules *rules, const struct rule *
     if (rule->setting == SETTING_HEADING || rule->setting == SETTING_SERVED)
         return 0;
     for (const struct rule *earlier = rules->items; earlier < rule; earlier++)
-        if (earlier->setting == rule->setting && earlier->scope.uid == rule->scope.uid &&
+        if (earlier->setting == rule->setting && earlier->scope.tenant == rule->scope.tenant &&
             earlier->scope.reach == ONE_DEVICE && reaches(&earlier->scope, device))
             return error_set(err, GPUPOOL_E_INVALID, "line %u has already set this, as %s and %s are the same GPU",
                              earlier->line, earlier->scope.device.name, rule->scope.device.name);

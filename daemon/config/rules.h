@@ -4,7 +4,7 @@
 #include "common/units.h"
 #include "daemon/config/config.h"
 
-#define EVERY_USER ((uid_t)-1)
+#define EVERY_USER ((tenant_id)-1)
 
 enum setting {
     SETTING_SOCKET,
@@ -32,7 +32,7 @@ enum reach {
 };
 
 struct scope {
-    uid_t uid;
+    tenant_id tenant;
     enum reach reach;
     struct device_spec device; /* empty unless ONE_DEVICE */
 };

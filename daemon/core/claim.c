@@ -141,7 +141,7 @@ int claim_start(const struct claim_spec *spec, struct claim **out, struct error 
     struct refusal refusal = {.device = device,
                               .tenant = spec->tenant,
                               .budget = spec->budget,
-                              .viewer = spec->asker ? spec->asker->peer.uid : spec->tenant->uid,
+                              .viewer = spec->asker ? spec->asker->peer.tenant : spec->tenant->id,
                               .admin = spec->asker && spec->asker->peer.admin,
                               .is_wake = spec->is_wake,
                               .size = spec->min_size};
@@ -221,8 +221,8 @@ void claim_join(struct claim *claim, const struct claim_spec *other)
     }
     /* All its askers get the same refusal. */
     claim->refusal.admin &= other->asker->peer.admin;
-    if (claim->refusal.viewer != other->asker->peer.uid)
-        claim->refusal.viewer = (uid_t)-1;
+    if (claim->refusal.viewer != other->asker->peer.tenant)
+        claim->refusal.viewer = (tenant_id)-1;
     claim->spec.is_wake &= other->is_wake;
     claim->spec.is_nested |= other->is_nested;
     claim->spec.is_part |= other->is_part;
@@ -235,7 +235,7 @@ bool claim_explain_wait(const struct claim *claim, const struct peer *viewer, st
 
     if (!claim->is_held_up)
         return false;
-    refusal.viewer = viewer->uid;
+    refusal.viewer = viewer->tenant;
     refusal.admin = viewer->admin;
     claim_describe_refusal(claim, &refusal, NULL, out);
     return true;

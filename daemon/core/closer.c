@@ -30,7 +30,7 @@ enum lane_kind {
 /* Exists while it has chores. */
 struct lane {
     struct list link;
-    uid_t user;
+    tenant_id user;
     enum lane_kind kind;
     size_t n_chores;     /* the first THREADS_PER_LANE of them are ready or running */
     struct list waiting; /* the rest */
@@ -45,7 +45,7 @@ struct chore {
 
 struct skip {
     struct chore chore;
-    uid_t user;
+    tenant_id user;
     bool abandoned; /* the closer's thread closes the socket, and frees the skip */
     struct skipped result;
     size_t size;
@@ -178,7 +178,7 @@ static void start_thread(void)
 
 /* ---- Handing over ---- */
 
-static struct lane *find_lane(uid_t user, enum lane_kind kind)
+static struct lane *find_lane(tenant_id user, enum lane_kind kind)
 {
     list_for_each(struct lane, lane, &closer.lanes, link)
         if (lane->user == user && lane->kind == kind)
@@ -186,7 +186,7 @@ static struct lane *find_lane(uid_t user, enum lane_kind kind)
     return NULL;
 }
 
-static struct lane *get_lane(uid_t user, enum lane_kind kind)
+static struct lane *get_lane(tenant_id user, enum lane_kind kind)
 {
     struct lane *lane = find_lane(user, kind);
 
@@ -211,7 +211,7 @@ static void submit(struct chore *chore, struct lane *lane)
 }
 
 /* False if there is no memory or no thread for it. */
-static bool hand_over(struct chore *chore, uid_t user, enum lane_kind kind)
+static bool hand_over(struct chore *chore, tenant_id user, enum lane_kind kind)
 {
     pthread_mutex_lock(&closer.lock);
     if (closer.n_threads == 0)
@@ -224,7 +224,7 @@ static bool hand_over(struct chore *chore, uid_t user, enum lane_kind kind)
     return lane != NULL;
 }
 
-static void close_in_lane(uid_t user, enum lane_kind kind, int fd)
+static void close_in_lane(tenant_id user, enum lane_kind kind, int fd)
 {
     int error = errno;
     struct chore *chore = malloc(sizeof(*chore));
@@ -238,13 +238,13 @@ static void close_in_lane(uid_t user, enum lane_kind kind, int fd)
     errno = error;
 }
 
-void closer_close(uid_t user, int fd)
+void closer_close(tenant_id user, int fd)
 {
     if (fd >= 0)
         close_in_lane(user, LANE_SENT, fd);
 }
 
-bool closer_is_behind(uid_t user)
+bool closer_is_behind(tenant_id user)
 {
     pthread_mutex_lock(&closer.lock);
     const struct lane *lane = find_lane(user, LANE_SENT);
@@ -253,7 +253,7 @@ bool closer_is_behind(uid_t user)
     return behind;
 }
 
-void closer_hang_up(uid_t user, int socket)
+void closer_hang_up(tenant_id user, int socket)
 {
     int unread = 0;
 
@@ -266,7 +266,7 @@ void closer_hang_up(uid_t user, int socket)
         close_in_lane(user, LANE_SOCKETS, socket);
 }
 
-struct skip *skip_start(uid_t user, int socket, size_t size)
+struct skip *skip_start(tenant_id user, int socket, size_t size)
 {
     struct skip *skip = malloc(sizeof(*skip) + size);
 

@@ -12,14 +12,16 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#include "proto/tenant_name.h"
+
 /* Takes a descriptor that this user sent. Accepts -1. */
-void closer_close(uid_t user, int fd);
+void closer_close(tenant_id user, int fd);
 
 /* Whether so many of the user's descriptors wait to be closed that no more should be taken from it. */
-bool closer_is_behind(uid_t user);
+bool closer_is_behind(tenant_id user);
 
 /* Takes a Unix stream socket. Its peer sees the hang-up at once. Accepts -1. */
-void closer_hang_up(uid_t user, int socket);
+void closer_hang_up(tenant_id user, int socket);
 
 /* A skip reads bytes from a socket only to be rid of them, and has the kernel drop the descriptors among them. */
 struct skip;
@@ -33,7 +35,7 @@ struct skipped {
 struct skipped skip_now(int socket, void *buffer, size_t size);
 
 /* Borrows the socket until skip_finish() or skip_hang_up(). NULL if there is no memory. */
-struct skip *skip_start(uid_t user, int socket, size_t size);
+struct skip *skip_start(tenant_id user, int socket, size_t size);
 
 /* If it is done, frees it and sets *out. */
 bool skip_finish(struct skip *skip, struct skipped *out);

@@ -59,7 +59,7 @@ struct core {
     char no_gpu_reason[sizeof(((struct error *)0)->text)]; /* empty while any is available */
 
     struct map nodes;    /* by id */
-    struct map tenants;  /* by uid */
+    struct map tenants;  /* by id */
     struct map sessions; /* by id */
     struct map shares;   /* by id */
     struct map stays;    /* by id */

@@ -106,13 +106,13 @@ void job_note_refusal(struct job *job, const struct error *err)
 struct session_name job_name(const struct job *job)
 {
     struct session_name name;
+    struct text tenant = tenant_text(job->tenant->core, job->tenant->id);
     char label[80];
 
     text_printable(label, sizeof(label), job->label);
     if (job->runner)
-        snprintf(name.chars, sizeof(name.chars), "job %s (pid %d, uid %u)", label, job->runner->peer.pid,
-                 job->tenant->uid);
+        snprintf(name.chars, sizeof(name.chars), "job %s (pid %d, %s)", label, job->runner->peer.pid, tenant.chars);
     else
-        snprintf(name.chars, sizeof(name.chars), "job %s (uid %u)", label, job->tenant->uid);
+        snprintf(name.chars, sizeof(name.chars), "job %s (%s)", label, tenant.chars);
     return name;
 }

@@ -29,7 +29,7 @@ static void name_largest_holder(const struct refusal *refusal, const struct tena
     map_for_each(struct session, session, &tenant->core->sessions, link) {
         const struct budget *budget = budget_find(session, refusal->device);
 
-        if (session->tenant != tenant || !refusal_may_name(refusal, tenant->uid) ||
+        if (session->tenant != tenant || !refusal_may_name(refusal, tenant->id) ||
             (budget && budget == refusal->budget))
             continue;
         uint64_t bytes = max_u64(session_usage(session, refusal->device).bytes, budget_held(budget));
@@ -41,7 +41,7 @@ static void name_largest_holder(const struct refusal *refusal, const struct tena
     if (most > 0)
         error_append(err, "; %s holds the most%s, %s", largest.chars, besides, size_text(most).chars);
     else if (bytes_of_tenant(refusal, tenant) > 0)
-        error_append(err, "; uid %u holds the most%s, %s", tenant->uid, besides,
+        error_append(err, "; %s holds the most%s, %s", refusal_tenant(refusal, tenant->id).chars, besides,
                      size_text(bytes_of_tenant(refusal, tenant)).chars);
 }
 
@@ -53,7 +53,7 @@ static void name_silent(const struct refusal *refusal, struct error *err)
         if (!session->silent || !session_has_mapped(session, refusal->device) || named++ >= 3)
             continue;
         error_append(err, "; %s did not answer a recall",
-                     session_name_if(session, refusal_may_name(refusal, session->tenant->uid)).chars);
+                     session_name_if(session, refusal_may_name(refusal, session->tenant->id)).chars);
     }
 }
 
@@ -90,8 +90,10 @@ static void describe_quota(const struct refusal *refusal, struct error *err)
     const struct tenant *tenant = refusal->tenant;
     const struct device *device = refusal->device;
 
-    error_append(err, "uid %u uses %s of its quota of %s", tenant->uid, size_text(tenant->bytes[device->index]).chars,
-                 size_text(tenant_quota(tenant, device)).chars);
+    error_append(err, "%s uses %s of its quota of %s", refusal_tenant(refusal, tenant->id).chars,
+                 size_text(tenant->bytes[device->index]).chars, size_text(tenant_quota(tenant, device)).chars);
+    if (tenant_has_left(tenant))
+        error_append(err, ", as it is no longer in the daemon's config");
     name_largest_holder(refusal, tenant, err);
     explain_bundles(refusal, err);
 }
@@ -174,10 +176,10 @@ int refuse_for_turn(const struct refusal *refusal, const struct refusal *waiter,
 
     begin(refusal, err);
     error_append(err, "the room is kept for an earlier request for %s, by ", size_text(waiter->size).chars);
-    if (session && refusal_may_name(refusal, session->tenant->uid))
+    if (session && refusal_may_name(refusal, session->tenant->id))
         error_append(err, "%s", session->job ? job_name(session->job).chars : session_name(session).chars);
     else
-        error_append(err, "uid %u", waiter->tenant->uid);
+        error_append(err, "%s", refusal_tenant(refusal, waiter->tenant->id).chars);
     error_append(err, "; to wait in line behind it, set or raise %s",
                  refusal->is_wake  ? "the timeout"
                  : refusal->budget ? "--wait"

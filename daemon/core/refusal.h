@@ -7,15 +7,20 @@ struct refusal {
     const struct device *device;
     const struct tenant *tenant;
     const struct budget *budget; /* of the job that asks, or NULL */
-    uid_t viewer;                /* who will read it: the tenant, or somebody who loads the tenant's bundle */
+    tenant_id viewer;            /* who will read it: the tenant, or somebody who loads the tenant's bundle */
     bool admin;                  /* other users' processes may be named */
     bool is_wake;
     uint64_t size;
 };
 
-static inline bool refusal_may_name(const struct refusal *refusal, uid_t owner)
+static inline bool refusal_may_name(const struct refusal *refusal, tenant_id owner)
 {
     return refusal->admin || refusal->viewer == owner;
+}
+
+static inline struct text refusal_tenant(const struct refusal *refusal, tenant_id id)
+{
+    return tenant_text_if(refusal->tenant->core, id, refusal_may_name(refusal, id));
 }
 
 /* It would not fit with the device to itself: under its job's limit, the cap or the quota. */

@@ -65,7 +65,7 @@ static int charge_session(struct session *session, enum session_origin origin, s
     return 0;
 }
 
-int session_new(struct core *core, uint64_t id, uid_t uid, int process, enum session_origin origin,
+int session_new(struct core *core, uint64_t id, tenant_id tenant, int process, enum session_origin origin,
                 struct session **out, struct error *err)
 {
     struct session *session = calloc(1, sizeof(*session) + MAX_DEVICES * sizeof(session->devices[0]));
@@ -75,7 +75,7 @@ int session_new(struct core *core, uint64_t id, uid_t uid, int process, enum ses
         return error_no_heap(err);
     }
     session->core = core;
-    session->peer = (struct peer){.uid = uid, .gid = (gid_t)-1};
+    session->peer = (struct peer){.tenant = tenant, .gid = (gid_t)-1};
     session->state = SESSION_DETACHED;
     session->started = now_ns();
     list_init(&session->shares);
@@ -85,7 +85,7 @@ int session_new(struct core *core, uint64_t id, uid_t uid, int process, enum ses
 
     int rc = program_watch(session, process, on_program_ended, err);
     if (rc == 0)
-        rc = tenant_get(core, uid, &session->tenant, err);
+        rc = tenant_get(core, tenant, &session->tenant, err);
     if (rc == 0)
         rc = charge_session(session, origin, err);
     if (rc != 0) {
@@ -194,8 +194,8 @@ struct session_name session_name(const struct session *session)
     snprintf(program, sizeof(program), "%.*s", (int)strcspn(session->command, " "), session->command);
     const char *slash = strrchr(program, '/');
     text_printable(printable, sizeof(printable), *session->label ? session->label : slash ? slash + 1 : program);
-    snprintf(name.chars, sizeof(name.chars), "%s (pid %d, uid %u)", *printable ? printable : "a client",
-             session->peer.pid, session->peer.uid);
+    snprintf(name.chars, sizeof(name.chars), "%s (pid %d, %s)", *printable ? printable : "a client", session->peer.pid,
+             tenant_text(session->core, session->peer.tenant).chars);
     return name;
 }
 
@@ -205,6 +205,7 @@ struct session_name session_name_if(const struct session *session, bool may_name
 
     if (may_name)
         return session_name(session);
-    snprintf(name.chars, sizeof(name.chars), "a process of uid %u", session->peer.uid);
+    snprintf(name.chars, sizeof(name.chars), "a process of %s",
+             tenant_text_if(session->core, session->peer.tenant, false).chars);
     return name;
 }

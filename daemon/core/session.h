@@ -12,9 +12,9 @@ enum {
     SESSION_TEXT_SIZE = 256
 };
 
-/* Who is at the other end, from the kernel. */
+/* Who is at the other end, from the kernel; or, on a named tenant's socket, from the config. */
 struct peer {
-    uid_t uid;
+    tenant_id tenant;
     gid_t gid;
     pid_t pid;
     gid_t *groups;
@@ -86,7 +86,7 @@ enum session_origin {
 };
 
 /* Makes a detached session. Takes `process`, which is as in program_watch(), also on failure. */
-int session_new(struct core *core, uint64_t id, uid_t uid, int process, enum session_origin origin,
+int session_new(struct core *core, uint64_t id, tenant_id tenant, int process, enum session_origin origin,
                 struct session **out, struct error *err);
 struct session *session_find(struct core *core, uint64_t id);
 
@@ -113,7 +113,7 @@ bool peer_in_group(const struct peer *peer, gid_t group);
 
 /* "python (pid 4711, uid 1000)". */
 struct session_name {
-    char chars[128];
+    char chars[160];
 };
 struct session_name session_name(const struct session *session);
 

@@ -97,10 +97,10 @@ int stay_new(struct stay_target *target, const struct stay_spec *spec, struct st
     if (map_find(&core->stays, id))
         return error_set(err, GPUPOOL_E_EXISTS, "there is a held ticket with this id already");
     /* A receiver needs objects to open what is held, before it can end the stay. Its sender has other ways to send. */
-    uint64_t quota = config_user_quota(core->config, spec->tenant->uid).objects;
+    uint64_t quota = config_user_quota(core->config, spec->tenant->id).objects;
     if (spec->id && !spec->restored && spec->tenant->used[RESOURCE_OBJECTS] >= quota / 2)
-        return error_set(err, GPUPOOL_E_QUOTA,
-                         "uid %u has used half its quota of objects, and the rest is for receivers", spec->tenant->uid);
+        return error_set(err, GPUPOOL_E_QUOTA, "%s has used half its quota of objects, and the rest is for receivers",
+                         tenant_text(core, spec->tenant->id).chars);
     if (spec->restored)
         charge_force(&charge, spec->tenant, RESOURCE_OBJECTS, 1);
     else if (charge_take(&charge, spec->tenant, RESOURCE_OBJECTS, 1, err) != 0)

@@ -1,7 +1,8 @@
-/* A tenant is a uid, and what it is charged for. Tenants live as long as the core. */
+/* A tenant is a uid or a named tenant of the config, and what it is charged for. Tenants live as long as the core. */
 #pragma once
 
 #include "common/job_terms.h"
+#include "common/text.h"
 #include "daemon/core/core.h"
 
 enum resource {
@@ -17,9 +18,10 @@ enum {
 };
 
 struct tenant {
-    struct map_link link; /* its key is the uid */
+    struct map_link link; /* its key is the id */
     struct core *core;
-    uid_t uid;
+    tenant_id id;
+    char name[GPUPOOL_MAX_TENANT_NAME + 1]; /* empty for a uid */
     uint64_t used[RESOURCE_COUNT];
     uint64_t n_greeting; /* connections that have not said hello yet */
     struct map jobs;     /* by id */
@@ -36,7 +38,28 @@ struct charge {
     uint64_t amount;
 };
 
-int tenant_get(struct core *core, uid_t uid, struct tenant **out, struct error *err);
+int tenant_get(struct core *core, tenant_id id, struct tenant **out, struct error *err);
+struct tenant *tenant_find(const struct core *core, tenant_id id); /* or NULL */
+
+static inline bool tenant_is_named(const struct tenant *tenant)
+{
+    return tenant->name[0] != '\0';
+}
+
+/* Whether it is named, and the config no longer has it. Its quota of memory is then 0. */
+bool tenant_has_left(const struct tenant *tenant);
+
+/* Whether it is charged for anything. */
+bool tenant_is_active(const struct tenant *tenant);
+
+/* "uid 1000" or "tenant vision". */
+struct text tenant_text(const struct core *core, tenant_id id);
+
+/* The same, or "another tenant" for a viewer who may not know that one's name. */
+struct text tenant_text_if(const struct core *core, tenant_id id, bool may_name);
+
+/* "1000" or "vision", as in ~OWNER/NAME. */
+struct text tenant_word(const struct core *core, tenant_id id);
 
 /* In bytes, or UNLIMITED. */
 uint64_t tenant_quota(const struct tenant *tenant, const struct device *device);

@@ -22,7 +22,7 @@ enum {
 struct watch {
     struct map_link link; /* in core->watches; see identify() */
     struct core *core;
-    uid_t user;
+    tenant_id user;
     int fd;          /* a pipe's writing end, or a probe */
     uint32_t socket; /* see watch_spec */
     bool ending;     /* it is telling its users, and frees itself afterwards */
@@ -137,7 +137,7 @@ static int identify(int fd, const struct watch_spec *spec, uint64_t *key, struct
     if (spec->socket ? !socket_probe_is_one(fd) : !is_pipe_for_writing(fd) || fstat(fd, &status) != 0)
         return error_set(err, GPUPOOL_E_INVALID,
                          "the descriptor is neither the writing end of an unnamed pipe, nor a probe for a socket");
-    *key = (uint64_t)status.st_ino ^ (uint64_t)spec->tenant->uid << 32;
+    *key = (uint64_t)status.st_ino ^ (uint64_t)spec->tenant->id << 32;
     return 0;
 }
 
@@ -148,7 +148,7 @@ static int watch_new(const struct watch_spec *spec, uint64_t key, int fd, struct
 
     if (!watch)
         return error_no_heap(err);
-    *watch = (struct watch){.core = core, .user = spec->tenant->uid, .fd = -1, .socket = spec->socket};
+    *watch = (struct watch){.core = core, .user = spec->tenant->id, .fd = -1, .socket = spec->socket};
     list_init(&watch->users);
     map_insert(&core->watches, &watch->link, key);
 
@@ -228,5 +228,5 @@ void watch_rejoin(struct watch_user *user, const struct watch_spec *spec, uint64
         return;
     }
     ledger_drop_fd(core->ledger, key);
-    closer_close(spec->tenant->uid, fd);
+    closer_close(spec->tenant->id, fd);
 }

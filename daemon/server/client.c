@@ -32,7 +32,8 @@ static void fail(struct client *client, const struct error *err)
     if (err && !client->failed && client->session)
         log_warning("disconnecting %s: %s", session_name(client->session).chars, err->text);
     else if (err && !client->failed)
-        log_warning("disconnecting pid %d of uid %u: %s", client->peer.pid, client->peer.uid, err->text);
+        log_warning("disconnecting pid %d of %s: %s", client->peer.pid,
+                    tenant_text(client->server->core, client->peer.tenant).chars, err->text);
     client->failed = true;
     event_active(client->turn, EV_TIMEOUT, 0);
 }
@@ -319,11 +320,12 @@ static void on_readable(evutil_socket_t fd, short what, void *arg)
 
     (void)what;
     if (client->peer.is_unknown) {
-        if (peer_identify_sender(fd, &client->peer, &err) != 0) {
+        if (peer_identify_sender(fd, &client->peer, &err) != 0 ||
+            peer_assign_tenant(&client->peer, client->server->core, client->named, &err) != 0) {
             expel(client, 0, &err);
             return;
         }
-        client->intake.user = client->peer.uid;
+        client->intake.user = client->peer.tenant;
     }
     handle_requests(client, 1);
 }
@@ -373,7 +375,7 @@ static bool is_in_reserve(int fd)
  */
 static void limit_greetings(struct server *server, const struct tenant *tenant, int fd)
 {
-    uint64_t quota = max_u64(config_user_quota(server->core->config, tenant->uid).sessions, MIN_GREETINGS);
+    uint64_t quota = max_u64(config_user_quota(server->core->config, tenant->id).sessions, MIN_GREETINGS);
     bool is_over_quota = tenant->n_greeting >= quota;
     struct client *oldest = NULL;
     unsigned count = 0;
@@ -392,7 +394,7 @@ static int count_greeting(struct client *client, int fd, struct error *err)
 {
     struct tenant *tenant;
 
-    int rc = tenant_get(client->server->core, client->peer.uid, &tenant, err);
+    int rc = tenant_get(client->server->core, client->peer.tenant, &tenant, err);
     if (rc != 0)
         return rc;
     limit_greetings(client->server, tenant, fd);
@@ -414,7 +416,7 @@ static int watch(struct client *client, int fd, struct error *err)
     return 0;
 }
 
-void client_accept(struct server *server, int fd)
+void client_accept(struct server *server, const struct tenant *named, int fd)
 {
     struct client *client = calloc(1, sizeof(*client));
     struct error err;
@@ -425,6 +427,7 @@ void client_accept(struct server *server, int fd)
         return;
     }
     client->server = server;
+    client->named = named;
     client->replies.link = (struct link){.fd = -1, .max_size = PROTOCOL_MAX_REQUEST, .pace_fds = true};
     client->events.link.fd = -1;
     link_init(&client->replies.link);
@@ -433,14 +436,15 @@ void client_accept(struct server *server, int fd)
     list_init(&client->opens);
     list_append(&server->clients, &client->link);
 
-    if (peer_identify(fd, &client->peer, &err) != 0 || count_greeting(client, fd, &err) != 0 ||
+    if (peer_identify(fd, &client->peer, &err) != 0 ||
+        peer_assign_tenant(&client->peer, server->core, named, &err) != 0 || count_greeting(client, fd, &err) != 0 ||
         watch(client, fd, &err) != 0) {
         client_free(client);
         client_turn_away(fd, &err);
         return;
     }
     client->replies.link.fd = fd;
-    intake_init(&client->intake, client->peer.uid, fd);
+    intake_init(&client->intake, client->peer.tenant, fd);
 }
 
 void client_free(struct client *client)

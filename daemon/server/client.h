@@ -17,10 +17,11 @@ struct outlet {
 
 struct client {
     struct server *server;
-    struct list link;        /* in server->clients */
-    struct peer peer;        /* until the session takes it */
-    struct tenant *greeter;  /* counts the connection until it has a session */
-    struct session *session; /* NULL before the hello */
+    struct list link;           /* in server->clients */
+    struct peer peer;           /* until the session takes it */
+    const struct tenant *named; /* whose socket it came by, or NULL */
+    struct tenant *greeter;     /* counts the connection until it has a session */
+    struct session *session;    /* NULL before the hello */
 
     struct outlet replies, events;
     struct intake intake;
@@ -41,7 +42,7 @@ struct client {
 };
 
 /* Takes the socket. A connection that cannot be served is told why, and closed. */
-void client_accept(struct server *server, int fd);
+void client_accept(struct server *server, const struct tenant *named, int fd);
 
 /* Tells the reason to a connection that has no client, and closes it. */
 void client_turn_away(int fd, const struct error *err);

@@ -7,6 +7,7 @@
 #include "daemon/server/hello.h"
 #include "daemon/server/job.h"
 #include "daemon/server/lease.h"
+#include "daemon/server/named_tenant.h"
 #include "daemon/server/notes.h"
 #include "daemon/server/prolong.h"
 #include "daemon/server/reply.h"
@@ -105,6 +106,8 @@ int dispatch(struct client *client, struct request *request, bool fds_lost, stru
         return report_handle_stats(request, err);
     case WIRE__REQUEST__BODY_CLIENTS:
         return report_handle_clients(request, err);
+    case WIRE__REQUEST__BODY_TENANTS:
+        return named_tenants_handle_list(request, err);
     default:
         return error_set(err, GPUPOOL_E_PROTOCOL,
                          "gpupoold " GPUPOOL_VERSION " does not know this request; upgrade it");

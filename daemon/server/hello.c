@@ -24,6 +24,8 @@ static int check(const struct client *client, const struct request *request, str
                          request->n_fds);
     if (strlen(hello->label) > PROTOCOL_MAX_TEXT || strlen(hello->command) > PROTOCOL_MAX_TEXT)
         return error_set(err, GPUPOOL_E_INVALID, "a label or a command may have at most %d bytes", PROTOCOL_MAX_TEXT);
+    if (client->named && tenant_has_left(client->named))
+        return error_set(err, GPUPOOL_E_DENIED, "tenant %s is no longer in the daemon's config", client->named->name);
     /* Given up while the daemon was away. Resuming its session would end that, and leave the next hello nothing. */
     if (hello->resume != 0 && poll(&(struct pollfd){.fd = client->replies.link.fd}, 1, 0) > 0)
         return error_set(err, GPUPOOL_E_PROTOCOL, "the client hung up before its hello was read");
@@ -34,7 +36,7 @@ static struct session *find_resumable(const struct client *client, uint64_t id)
 {
     struct session *session = session_find(client->server->core, id);
 
-    return session && session->state == SESSION_DETACHED && session->peer.uid == client->peer.uid &&
+    return session && session->state == SESSION_DETACHED && session->peer.tenant == client->peer.tenant &&
                    session->peer.pid == client->peer.pid
                ? session
                : NULL;
@@ -70,7 +72,7 @@ static void count_declared(struct server *server, struct session *session, const
         return;
 
     Wire__Node described = *held->node;
-    described.tenant = session->tenant->uid;
+    described.tenant = session->tenant->id;
     struct node *node = record_restore_node(server, &described, NODE_LEASED);
     if (node)
         lease_inherit(session, held->id, node, true, 0);
@@ -118,7 +120,7 @@ static void welcome(struct session *session, const Wire__Request *request, bool 
     message.n_devices = core->n_devices;
     message.no_gpu_reason = (char *)core->no_gpu_reason;
     message.version = GPUPOOL_VERSION;
-    message.uid = session->peer.uid;
+    message.uid = session->peer.tenant;
     message.admin = session->peer.admin;
     reply.message.body_case = WIRE__REPLY__BODY_WELCOME;
     reply.message.welcome = &message;
@@ -134,7 +136,7 @@ static int begin_session(struct client *client, const Wire__Hello *hello, int pr
                                  : client->peer.admin ? SESSION_OF_ADMIN
                                                       : SESSION_OF_CONTROL;
 
-    int rc = session_new(core, core_new_id(core), client->peer.uid, process, origin, out, err);
+    int rc = session_new(core, core_new_id(core), client->peer.tenant, process, origin, out, err);
     if (rc != 0 || !hello->wants_mark)
         return rc;
     rc = program_mark(*out, mark, err);

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <sys/socket.h>
 
-void intake_init(struct intake *intake, uid_t user, int socket)
+void intake_init(struct intake *intake, tenant_id user, int socket)
 {
     *intake = (struct intake){.user = user};
     /* Otherwise a read throws out-of-band bytes away, and with them descriptors that no peek has shown. */

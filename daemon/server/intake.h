@@ -11,13 +11,13 @@
 #include "proto/link.h"
 
 struct intake {
-    uid_t user;
+    tenant_id user;
     struct skip *skip; /* NULL unless the closer is skipping */
     struct glimpse seen;
 };
 
 /* Prepares a socket that has just been accepted. */
-void intake_init(struct intake *intake, uid_t user, int socket);
+void intake_init(struct intake *intake, tenant_id user, int socket);
 
 /* As link_receive(). LINK_PACED means that the closer has to get on first, so ask again after a while. */
 enum link_result intake_receive(struct intake *intake, struct link *link, struct error *err);

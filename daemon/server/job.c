@@ -91,7 +91,7 @@ static int send_info(const struct request *request, struct job *job, struct erro
 static int handle_limit(struct request *request, const Wire__SetLimit *message, struct error *err)
 {
     const struct session *session = request->session;
-    struct tenant *owner = map_get(&session->core->tenants, message->uid, struct tenant, link);
+    struct tenant *owner = tenant_find(session->core, message->uid);
 
     if (owner != session->tenant && !session->peer.admin)
         return error_set(err, GPUPOOL_E_DENIED, "only root and the daemon's user may limit another user's job");

@@ -51,7 +51,7 @@ Wire__JobInfo *job_describe(struct job *job)
     Wire__JobInfo *info = &described->info;
     wire__job_info__init(info);
     info->id = job->terms.id;
-    info->uid = job->tenant->uid;
+    info->uid = job->tenant->id;
     info->pid = job->runner ? (uint32_t)job->runner->peer.pid : 0;
     info->label = job->label;
     info->command = job->command;

@@ -16,6 +16,7 @@ enum {
 
 struct listener {
     struct server *server;
+    const struct tenant *named;
     int fd;
     int spare; /* given up for a moment to answer a connection at the open-file limit */
     struct event *readable, *rest;
@@ -73,7 +74,7 @@ static void on_readable(evutil_socket_t socket, short what, void *arg)
             return;
         }
         listener->warned = false;
-        client_accept(listener->server, fd);
+        client_accept(listener->server, listener->named, fd);
     }
 }
 
@@ -87,7 +88,7 @@ static void on_rested(evutil_socket_t fd, short what, void *arg)
         timer_set(listener->rest, deadline_after(REST_MS));
 }
 
-int listener_new(struct server *server, int fd, struct listener **out, struct error *err)
+int listener_new(struct server *server, int fd, const struct tenant *named, struct listener **out, struct error *err)
 {
     struct listener *listener = malloc(sizeof(*listener));
 
@@ -95,6 +96,7 @@ int listener_new(struct server *server, int fd, struct listener **out, struct er
         return error_no_heap(err);
     *listener = (struct listener){
         .server = server,
+        .named = named,
         .fd = fd,
         .spare = -1,
         .readable = event_new(server->core->loop, fd, EV_READ | EV_PERSIST, on_readable, listener),
@@ -109,6 +111,11 @@ int listener_new(struct server *server, int fd, struct listener **out, struct er
     }
     *out = listener;
     return 0;
+}
+
+int listener_fd(const struct listener *listener)
+{
+    return listener->fd;
 }
 
 void listener_free(struct listener *listener)

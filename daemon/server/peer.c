@@ -21,7 +21,7 @@ int peer_identify(int socket, struct peer *peer, struct error *err)
 
     if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) < 0)
         return error_errno(err, "the daemon cannot tell who has connected");
-    *peer = (struct peer){.uid = credentials.uid, .gid = credentials.gid, .pid = credentials.pid};
+    *peer = (struct peer){.tenant = credentials.uid, .gid = credentials.gid, .pid = credentials.pid};
 
     size = 0;
     if (getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0)
@@ -31,7 +31,8 @@ int peer_identify(int socket, struct peer *peer, struct error *err)
     if (peer->groups_unknown) {
         /* Most versions of gVisor answer SO_PEERCRED with the caller's own identity. */
         if (peer->pid == getpid())
-            *peer = (struct peer){.uid = (uid_t)-1, .gid = (gid_t)-1, .groups_unknown = true, .is_unknown = true};
+            *peer =
+                (struct peer){.tenant = (tenant_id)-1, .gid = (gid_t)-1, .groups_unknown = true, .is_unknown = true};
         return 0;
     }
     if (errno != ERANGE || !(peer->groups = malloc(size)) ||
@@ -71,8 +72,23 @@ int peer_identify_sender(int socket, struct peer *peer, struct error *err)
         return error_set(err, GPUPOOL_E_DENIED,
                          "this kernel does not tell the daemon which process has connected; upgrade the client's "
                          "library, and run both in one pid namespace");
-    *peer =
-        (struct peer){.uid = credentials.uid, .gid = credentials.gid, .pid = credentials.pid, .groups_unknown = true};
+    *peer = (struct peer){
+        .tenant = credentials.uid, .gid = credentials.gid, .pid = credentials.pid, .groups_unknown = true};
+    return 0;
+}
+
+int peer_assign_tenant(struct peer *peer, const struct core *core, const struct tenant *of_socket, struct error *err)
+{
+    const struct tenant *of_uid = tenant_find(core, peer->tenant);
+
+    if (of_socket) {
+        free(peer->groups);
+        *peer = (struct peer){
+            .tenant = of_socket->id, .gid = of_socket->id, .pid = peer->pid, .is_unknown = peer->is_unknown};
+    } else if (of_uid && tenant_is_named(of_uid)) {
+        return error_set(err, GPUPOOL_E_DENIED, "uid %u happens to be the id of a named tenant; rename that tenant",
+                         peer->tenant);
+    }
     return 0;
 }
 
@@ -204,7 +220,7 @@ bool peer_is_admin(const struct peer *peer)
     static bool known;
     struct surroundings theirs;
 
-    if (peer->pid == 0 || (peer->uid != 0 && peer->uid != geteuid()))
+    if (peer->pid == 0 || (peer->tenant != 0 && peer->tenant != geteuid()))
         return false;
     known = known || read_surroundings(getpid(), &ours);
     return known && read_surroundings(peer->pid, &theirs) && theirs.pid_depth == ours.pid_depth &&

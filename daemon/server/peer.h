@@ -12,6 +12,12 @@ int peer_identify(int socket, struct peer *peer, struct error *err);
  */
 int peer_identify_sender(int socket, struct peer *peer, struct error *err);
 
+/*
+ * After either of those. On a named tenant's socket the peer becomes that tenant, and its uid and groups count for
+ * nothing. `of_socket` is NULL for the daemon's own socket.
+ */
+int peer_assign_tenant(struct peer *peer, const struct core *core, const struct tenant *of_socket, struct error *err);
+
 /* Root or the daemon's own user, with the daemon's pid namespace, uids and root file system. */
 bool peer_is_admin(const struct peer *peer);
 

@@ -69,7 +69,7 @@ static int save(struct stay *stay, struct error *err)
     Wire__Node node;
     int rc = 0;
 
-    info.uid = sender->tenant->uid;
+    info.uid = sender->tenant->id;
     info.pid = (uint32_t)sender->pid;
     info.label = (char *)sender->label;
     info.command = (char *)sender->command;

@@ -8,6 +8,7 @@
 #include "daemon/log.h"
 #include "daemon/server/account.h"
 #include "daemon/server/lease.h"
+#include "daemon/server/named_tenant.h"
 #include "daemon/server/peer.h"
 #include "daemon/server/prolong.h"
 
@@ -34,7 +35,7 @@ static int record_session(struct session *session, struct error *err)
         info.job = job_terms_to_wire(&session->job->terms, &terms);
         info.job->is_runner = session == session->job->runner;
     }
-    info.uid = session->peer.uid;
+    info.uid = session->peer.tenant;
     info.pid = (uint32_t)session->peer.pid;
     info.label = session->label;
     info.command = session->command;
@@ -141,6 +142,8 @@ static bool restore(struct server *server, const Wire__Record *record, ledger_sl
 {
     if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO)
         return restore_session(server->core, record, slot);
+    if (record->body_case == WIRE__RECORD__BODY_TENANT)
+        return named_tenant_restore(server, record->tenant, slot);
     if (record->body_case == WIRE__RECORD__BODY_STAY)
         return prolong_restore(server, record->stay, slot);
 
@@ -162,7 +165,7 @@ static bool restore(struct server *server, const Wire__Record *record, ledger_sl
 }
 
 enum pass {
-    PASS_SESSIONS,
+    PASS_SESSIONS, /* and named tenants */
     PASS_OBJECTS,
     PASS_HOLDS,
     PASS_COUNT
@@ -170,7 +173,7 @@ enum pass {
 
 static enum pass pass_of(const Wire__Record *record)
 {
-    if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO)
+    if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO || record->body_case == WIRE__RECORD__BODY_TENANT)
         return PASS_SESSIONS;
     return record->session == 0 && record->body_case != WIRE__RECORD__BODY_STAY ? PASS_OBJECTS : PASS_HOLDS;
 }

@@ -50,7 +50,7 @@ void node_describe(const struct node *node, Wire__Node *out)
     out->device = uuid_to_wire(&node->device->uuid);
     out->kind = (Wire__Kind)node->kind;
     out->size = node->size;
-    out->tenant = node->tenant->uid;
+    out->tenant = node->tenant->id;
 }
 
 Wire__Memory *memory_describe(const struct node *node, struct reply *reply, struct described_memory *out)

@@ -50,22 +50,17 @@ static void describe_device(const struct device *device, Wire__DeviceStats *out)
     }
 }
 
-static bool is_active(const struct tenant *tenant)
+/* A tenant of the config is listed even while it holds nothing, to show its quota. */
+static bool is_listed(const struct tenant *tenant)
 {
-    uint64_t any = 0;
-
-    for (size_t i = 0; i < RESOURCE_COUNT; i++)
-        any |= tenant->used[i];
-    for (size_t i = 0; i < tenant->core->n_devices; i++)
-        any |= tenant->bytes[i];
-    return any != 0;
+    return tenant_is_active(tenant) || (tenant_is_named(tenant) && !tenant_has_left(tenant));
 }
 
 static bool describe_user(const struct tenant *tenant, Wire__UserStats *out)
 {
     const struct core *core = tenant->core;
 
-    out->uid = tenant->uid;
+    out->uid = tenant->id;
     out->sessions = tenant->used[RESOURCE_SESSIONS];
     out->descriptors = tenant->used[RESOURCE_DESCRIPTORS];
     out->objects = tenant->used[RESOURCE_OBJECTS];
@@ -136,7 +131,7 @@ int report_handle_stats(struct request *request, struct error *err)
         describe_device(core->devices[i], stats.devices[stats.n_devices++]);
     }
     map_for_each(struct tenant, tenant, &core->tenants, link)
-        if (whole && may_see(request->session, tenant) && is_active(tenant))
+        if (whole && may_see(request->session, tenant) && is_listed(tenant))
             whole = describe_user(tenant, stats.users[stats.n_users++]);
     if (whole) {
         reply.message.body_case = WIRE__REPLY__BODY_STATS;
@@ -168,7 +163,7 @@ static bool describe_client(const struct session *session, uint64_t now, Wire__C
     const struct core *core = session->core;
 
     out->session = session_id(session);
-    out->uid = session->peer.uid;
+    out->uid = session->peer.tenant;
     out->pid = (uint32_t)session->peer.pid;
     out->label = (char *)session->label;
     out->command = (char *)session->command;
@@ -236,7 +231,7 @@ static bool describe_sender(const struct sender *sender, uint64_t now, Wire__Sen
     const struct session *session = session_find(core, sender->link.key);
 
     out->session = sender->link.key;
-    out->uid = sender->tenant->uid;
+    out->uid = sender->tenant->id;
     out->pid = (uint32_t)sender->pid;
     out->label = (char *)sender->label;
     out->command = (char *)sender->command;

@@ -5,10 +5,12 @@
 
 #include "daemon/core/recall.h"
 #include "daemon/core/survey.h"
+#include "daemon/log.h"
 #include "daemon/server/client.h"
 #include "daemon/server/job.h"
 #include "daemon/server/lease.h"
 #include "daemon/server/listener.h"
+#include "daemon/server/named_tenant.h"
 #include "daemon/server/pledge.h"
 #include "daemon/server/prolong.h"
 #include "daemon/server/record.h"
@@ -141,13 +143,25 @@ int server_listen(struct server *server, int fd, struct error *err)
     /* From now on there are clients, who must not wait for systemd. */
     int rc = outbox_run_on(ledger_outbox(server->core->ledger), server->core->loop, err);
 
-    return rc != 0 ? rc : listener_new(server, fd, &server->listener, err);
+    if (rc == 0)
+        rc = listener_new(server, fd, NULL, &server->listener, err);
+    return rc != 0 ? rc : named_tenants_serve(server, err);
+}
+
+int server_reconfigure(struct server *server, const struct config *config, struct error *err)
+{
+    int rc = core_reconfigure(server->core, config, err);
+
+    if (rc == 0 && named_tenants_serve(server, err) != 0)
+        log_error("some tenants have no socket until the next reload: %s", err->text);
+    return rc;
 }
 
 static void stop(struct server *server)
 {
     prolong_save_all(server);
     core_stop(server->core);
+    named_tenants_free(server);
     list_for_each_safe(struct client, client, &server->clients, link)
         client_free(client);
     for (size_t i = 0; i < FEATURE_COUNT; i++)

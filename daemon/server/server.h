@@ -16,6 +16,7 @@ struct server {
     struct core *core;
     void *features[FEATURE_COUNT];
     struct listener *listener;
+    struct map named_tenants; /* by id */
     struct list clients;
     struct list opens; /* Open requests that wait for other clients' earlier messages to be read */
     struct event *resolve;
@@ -72,8 +73,11 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
                struct error *err);
 void server_free(struct server *server); /* accepts NULL */
 
-/* Borrows the listening socket. */
+/* Borrows the daemon's own listening socket, and opens those of the named tenants. */
 int server_listen(struct server *server, int fd, struct error *err);
+
+/* Borrows the config. On failure the old one stays in force. */
+int server_reconfigure(struct server *server, const struct config *config, struct error *err);
 
 /* Fails with GPUPOOL_E_NO_DEVICE, or GPUPOOL_E_PROTOCOL if the bytes are no UUID. */
 int server_device(struct server *server, ProtobufCBinaryData uuid, struct device **out, struct error *err);

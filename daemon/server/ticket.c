@@ -54,9 +54,9 @@ static int find_share(const struct session *session, uint64_t owner_id, uint64_t
                          "made before the daemon restarted; share with hold_ms if the sender does not wait");
     if (share->node->tenant != session->tenant)
         return error_set(err, GPUPOOL_E_DENIED,
-                         "this ticket belongs to uid %u, and only its processes may use it; between users, use a "
+                         "this ticket belongs to %s, and only its processes may use it; between users, use a "
                          "bundle or a channel",
-                         share->node->tenant->uid);
+                         tenant_text_if(session->core, share->node->tenant->id, session->peer.admin).chars);
     *out = share;
     return 0;
 }

@@ -154,6 +154,18 @@ GPUPOOL_API gpupool_status gpupool_get_options(gpupool *pool, gpupool_options *o
  */
 GPUPOOL_API gpupool_status gpupool_devices(gpupool *pool, gpupool_device_info *out, size_t capacity, size_t *count);
 
+#define GPUPOOL_MAX_TENANT_NAME 32
+
+/*
+ * The context's *tenant*, who owns its bundles and channels and pays for its memory. That is the process's uid as the
+ * daemon sees it, or else the id of the named tenant whose socket it has connected to. Each `uid` and `owner` in a
+ * listing is such an id.
+ */
+GPUPOOL_API gpupool_status gpupool_tenant(gpupool *pool, uint32_t *id);
+
+/* Gives the name of a named tenant, or "" if the id is a uid. */
+GPUPOOL_API gpupool_status gpupool_tenant_name(gpupool *pool, uint32_t id, char name[GPUPOOL_MAX_TENANT_NAME + 1]);
+
 /* Why this thread's last failed call failed: cause, numbers and remedy. Valid until its next call. Never NULL. */
 GPUPOOL_API const char *gpupool_last_error(void);
 

@@ -7,8 +7,7 @@ gpupool.conf - the settings of gpupoold
 # DESCRIPTION
 
 _/etc/gpupool/gpupool.conf_ is UTF-8 text with *[sections]* and _key_ *=* _value_
-lines. A comment starts with *#* or *;*. Letter case, spaces, quotes around a
-value, CRLF and a byte order mark make no difference. A mistake is reported with
+lines. A comment starts with *#* or *;*. Letter case (but for names and paths), spaces, quotes around a value, CRLF and a byte order mark make no difference. A mistake is reported with
 its line. A setting may have 190 bytes, and a line 4096.
 
 A _SIZE_ is written like 8589934592, 512M, 1.5GiB or 2 gb, all powers of 1024, or as a
@@ -87,6 +86,42 @@ The quota of each user, or of one, by uid or by a login name that exists. With
 Caps and quotas cover gpupool's memory only, and rely on clients to unmap what
 they hand back.
 
+# [tenant NAME], [tenant NAME on DEVICE]
+
+A tenant with a socket of its own, such as a group of containers. Whoever
+connects there is that tenant, whatever their uid, and never an administrator.
+It has its own names, memory, quotas and jobs, and sees of others only what
+their modes allow, and each device's totals.
+
+A name has up to 32 of a-z, 0-9, - and \_, with a letter first. There may be 1024
+tenants. In ~_NAME_/, *--group* and *--user*, a tenant goes before a user or a
+group of the same name. Naming a tenant as the group of a bundle or a channel
+gives the group's rights to that tenant alone.
+
+The section takes the keys of *[user]*, and *[users]* gives their defaults.
+With *on*, only *max_size* may be set. It also takes:
+
+*socket* = _PATH_
+	Up to 103 bytes. By default _NAME/gpupool.sock_ in the folder of the
+	daemon's own socket. The system unit can write only under _/run/gpupool_.
+
+*socket_mode* = _MODE_, *socket_group* = _GROUP_
+	Who on the machine may connect there, or mount the socket in a rootless
+	container. By default 0600: the daemon's user, and root. The daemon's user
+	must be in the group.
+
+_PATH_ is a link into the folder _PATH.d/mount_. A container mounts that folder
+at _/run/gpupool_, and then every uid in it can connect. Give no container a
+folder that has other tenants' sockets below it: its root could use them all.
+
+The sockets exist only once the daemon has started, so enable the service at
+boot with *systemctl enable gpupoold*. One that cannot be made does not stop the
+daemon. The log and *gpupoolctl doctor* say why, and each reload tries again.
+
+A reload adds and removes tenants. One that is removed loses its socket and
+gets no more memory. Its programs run on, and its bundles stay until it returns
+or an administrator removes them.
+
 # EXAMPLE
 
 ```
@@ -99,6 +134,9 @@ max_size = 25%
 
 [user alice on cuda:0]
 max_size = unlimited
+
+[tenant vision]
+max_size = 24GiB
 ```
 
 # SEE ALSO

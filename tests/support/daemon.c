@@ -336,7 +336,11 @@ static char *find_leftovers(const struct daemon *daemon)
     unsigned files = count_files(daemon);
     if (files > daemon->files_at_rest)
         (void)fprintf(out, " %u descriptors are open, and were %u at the start;", files, daemon->files_at_rest);
-    if (daemon->manager && manager_stored(daemon->manager) > 1)
+    /* The record stays in the store, and so does the socket of each tenant. */
+    reply = ask(daemon, RAW_REQUEST(TENANTS, .tenants = 0));
+    size_t lasting = 1 + reply->tenants->n_tenants;
+    raw_free(reply);
+    if (daemon->manager && manager_stored(daemon->manager) > lasting)
         (void)fprintf(out, " the store holds %u descriptors;", manager_stored(daemon->manager));
     MUST(fclose(out) == 0);
     return text;

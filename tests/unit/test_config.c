@@ -124,6 +124,18 @@ static void a_mistake_is_named_with_its_line(void **state)
     } mistakes[] = {
         {"[daemon]\nmax_sise = 1G\n", ":2:", "max_size"},
         {"[deamon]\n", ":1:", "unknown section"},
+        {"[tenant]\n", ":1:", "unknown section"},
+        {"[tenant Vision]\n", ":1:", "cannot be a tenant's name"},
+        {"[tenant ../etc]\n", ":1:", "cannot be a tenant's name"},
+        {"[tenant 1000]\n", ":1:", "cannot be a tenant's name"},
+        {"[tenant abcdefghijklmnopqrstuvwxyz0123456]\n", ":1:", "up to 32"},
+        {"[tenant vision]\n[tenant visoin on gpus]\nmax_size = 1G\n", ":2:", "no section [tenant visoin]"},
+        {"[tenant a]\nsocket = a.sock\n", ":2:", "absolute"},
+        {"[tenant a]\nsocket = /run/a/\n", ":2:", "is a folder"},
+        {"[tenant a]\nsocket = /run/a\n[tenant b]\nsocket = /run/a\n", ":4:", "tenant a has this socket"},
+        {"[tenant a]\nsocket = /run/a\n[tenant a]\nsocket = /run/b\n", ":4:", "already set"},
+        {"[tenant a]\n[tenant a on host]\nsocket = /run/a\n", ":3:", "[tenant NAME]"},
+        {"[tenant zdvfgud]\n[tenant rtyfsbt]\n", ":2:", "the same id"},
         {"[daemon\n", ":1:", "brackets"},
         {"max_size = 1G\n", ":1:", "[daemon]"},
         {"[daemon]\n\nmax_size\n", ":3:", "KEY = VALUE"},
@@ -215,6 +227,29 @@ static void the_most_specific_quota_counts(void **state)
     config_free(config);
 }
 
+static void a_tenant_has_a_socket_and_quotas_of_its_own(void **state)
+{
+    struct config *config = load("[tenant vision on cuda:1]\nmax_size = 5G\n[users]\nmax_size = 1G\nmax_sessions = 8\n"
+                                 "[Tenant \"vision\"]\nsocket = /run/v.sock\nsocket_mode = 660\nmax_size = 4G\n"
+                                 "[tenant speech]\n[daemon]\nsocket_mode = 666\n");
+    /* Restart records hold this id, so it must never change. */
+    const struct config_tenant *vision = config_find_tenant(config, 2418431620U);
+    const struct config_tenant *speech = config_find_tenant(config, tenant_id_of_name("speech"));
+
+    (void)state;
+    assert_int_equal(config->n_tenants, 2);
+    assert_string_equal(vision->name, "vision");
+    assert_string_equal(vision->socket, "/run/v.sock");
+    assert_int_equal(vision->socket_mode, 0660);
+    assert_string_equal(speech->socket, "");
+    assert_int_equal(speech->socket_mode, 0600);
+    assert_int_equal(config_user_bytes(config, vision->id, &gpus[0]), 4 * GIB);
+    assert_int_equal(config_user_bytes(config, vision->id, &gpus[1]), 5 * GIB);
+    assert_int_equal(config_user_quota(config, vision->id).sessions, 8);
+    assert_int_equal(config_user_bytes(config, speech->id, &gpus[1]), GIB);
+    config_free(config);
+}
+
 static void a_flag_overrides_the_file_but_raises_no_devices_own_cap(void **state)
 {
     struct config *config =
@@ -240,6 +275,7 @@ int main(void)
         cmocka_unit_test(a_size_that_cannot_be_meant_is_refused_with_the_likely_spelling),
         cmocka_unit_test(zero_and_byte_counts_stand),
         cmocka_unit_test(the_most_specific_quota_counts),
+        cmocka_unit_test(a_tenant_has_a_socket_and_quotas_of_its_own),
         cmocka_unit_test(a_flag_overrides_the_file_but_raises_no_devices_own_cap),
     };
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client/ctl/doctor/checks.h"
+#include "client/ctl/tenants.h"
 
 static bool is_listed_member(gid_t gid, const char *user)
 {

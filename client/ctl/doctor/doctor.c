@@ -1,5 +1,27 @@
 #include "client/ctl/commands.h"
 #include "client/ctl/doctor/checks.h"
+#include "client/ctl/tenants.h"
+
+static void check_tenants(struct report *report, struct invocation *ctl)
+{
+    struct check check = {report, "tenant"};
+    struct error err;
+    struct call call;
+
+    if (tenants_list(ctl, &call, &err) != 0) {
+        report_add(check, VERDICT_FAILED, "see `systemctl status gpupoold`", "%s", err.text);
+        return;
+    }
+    for (size_t i = 0; i < call.reply->tenants->n_tenants; i++) {
+        const Wire__Tenant *tenant = call.reply->tenants->tenants[i];
+        if (*tenant->unavailable)
+            report_add(check, VERDICT_FAILED, "mend that, and reload the daemon's config", "%s has no socket: %s",
+                       tenant->name, tenant->unavailable);
+        else
+            report_ok(check, "%s is served on %s", tenant->name, tenant->socket);
+    }
+    call_end(&call);
+}
 
 /* Leaves the process unconnected, as the trials fork. */
 static bool check_daemon(struct report *report, struct invocation *ctl, struct call *call)
@@ -18,6 +40,8 @@ static bool check_daemon(struct report *report, struct invocation *ctl, struct c
     else
         report_add(check, VERDICT_FAILED, "see `systemctl status gpupoold`, and run `sudo systemctl restart gpupoold`",
                    "%s", err.text);
+    if (rc == 0)
+        check_tenants(report, ctl);
     gpupool_disconnect(ctl->pool);
     ctl->pool = NULL;
     return rc == 0;

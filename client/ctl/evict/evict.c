@@ -12,11 +12,28 @@
 #include "client/ctl/evict/members.h"
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/lib/session/tenant.h"
 
 enum {
     KILL_WAIT_MS = 30000,   /* tearing down a large CUDA process takes seconds */
     SETTLE_WAIT_MS = 10000, /* for the daemon to notice, and to free */
 };
+
+static int read_user(struct invocation *ctl, const char *user, uint64_t *out, struct error *err)
+{
+    tenant_id tenant = 0;
+
+    int rc = tenant_name_is_valid(user) ? ctl_connect(ctl, err) : 0;
+    if (rc == 0)
+        rc = tenant_find_id(ctl->pool, user, &tenant, err);
+    if (rc != 0)
+        return rc;
+    const struct passwd *entry = tenant ? NULL : getpwnam(user);
+    *out = entry ? entry->pw_uid : tenant;
+    if (!tenant && !entry && parse_count(user, UINT32_MAX - 1, out, err) != 0)
+        return usage_error(err, "there is no user \"%s\", and no such tenant; give a name or a uid", user);
+    return 0;
+}
 
 static int read_options(struct invocation *ctl, struct eviction *eviction, struct error *err)
 {
@@ -30,13 +47,7 @@ static int read_options(struct invocation *ctl, struct eviction *eviction, struc
         return WRONG_USAGE;
     if (pid && (parse_count(pid, INT32_MAX, &eviction->id, err) != 0 || eviction->id == 0))
         return usage_error(err, "\"%s\" is not a pid; `gpupoolctl clients` lists them", pid);
-
-    const struct passwd *entry = user ? getpwnam(user) : NULL;
-    if (entry)
-        eviction->id = entry->pw_uid;
-    else if (user && parse_count(user, UINT32_MAX - 1, &eviction->id, err) != 0)
-        return usage_error(err, "there is no user \"%s\"; give a name or a uid", user);
-    return 0;
+    return user ? read_user(ctl, user, &eviction->id, err) : 0;
 }
 
 static const Wire__Client *find_session(const Wire__Clients *clients, uint64_t session)
@@ -253,7 +264,7 @@ const struct command evict_command = {
         {
             {"pid", "PID", "the client with this pid, or the job that it runs"},
             {"job", "JOB", "the job with this label, pid or id"},
-            {"user", "USER", "every job and client of this user, by name or uid"},
+            {"user", "USER", "every job and client of this user or tenant"},
             {"dry-run", NULL, "only say what would be ended"},
             {"grace", "TIME", "between the two signals; default: 5s"},
             OPTION_JSON,

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "client/ctl/jobs.h"
+#include "proto/tenant_name.h"
 
 struct process {
     pid_t pid, parent;
@@ -58,10 +59,21 @@ static bool read_process(pid_t pid, struct process *out)
     return out->parent >= 0 && (!is_zombie || has_threads);
 }
 
-/* This finds a process whose parent has ended, and which so is nobody's descendant any more. */
-static bool names_job(const struct process *process, const Wire__JobInfo *job)
+/* A named tenant's job runs under any uid, which its known processes tell. */
+static uid_t uid_of_job(const struct targets *targets, const Wire__JobInfo *job)
 {
-    FILE *file = process->uid == job->uid ? open_file_of(process->pid, "environ") : NULL;
+    struct process process;
+
+    for (size_t i = 0; tenant_may_be_named(job->uid) && i < targets->count; i++)
+        if (targets->each[i].job == job && targets->each[i].pidfd >= 0 && read_process(targets->each[i].pid, &process))
+            return process.uid;
+    return job->uid;
+}
+
+/* This finds a process whose parent has ended, and which so is nobody's descendant any more. */
+static bool names_job(const struct process *process, const Wire__JobInfo *job, uid_t uid)
+{
+    FILE *file = process->uid == uid ? open_file_of(process->pid, "environ") : NULL;
     char *entry = NULL;
     bool found = false;
     size_t size = 0;
@@ -87,6 +99,7 @@ static int by_pid(const void *left, const void *right)
 static struct processes list_processes(const struct targets *targets, const Wire__JobInfo *job)
 {
     struct processes all = {.each = must(malloc(sizeof(struct process)))};
+    uid_t uid = uid_of_job(targets, job);
     DIR *folder = opendir("/proc");
 
     for (const struct dirent *entry; folder && (entry = readdir(folder));) {
@@ -95,7 +108,7 @@ static struct processes list_processes(const struct targets *targets, const Wire
         if (pid <= 0 || pid == getpid() || !read_process(pid, process))
             continue;
         const struct target *target = targets_find(targets, pid);
-        process->is_member = (target && target->job == job && target->pidfd >= 0) || names_job(process, job);
+        process->is_member = (target && target->job == job && target->pidfd >= 0) || names_job(process, job, uid);
         all.each = must(reallocarray(all.each, ++all.count + 1, sizeof(*all.each)));
     }
     if (folder)
@@ -119,13 +132,14 @@ static void mark_descendants(const struct processes *all)
 
 static struct target *add_member(struct targets *targets, const struct process *process, const Wire__JobInfo *job)
 {
-    struct target *target = targets_add(targets, process->pid, process->uid);
+    struct target *target = targets_add(targets, process->pid, tenant_may_be_named(job->uid) ? job->uid : process->uid);
     struct process now;
 
     memcpy(target->name, process->name, sizeof(target->name));
     target->job = job;
     /* A newcomer may have got the pid before we opened it. That has another parent, and is not in the job. */
-    if (!read_process(process->pid, &now) || (now.parent != process->parent && !names_job(&now, job)))
+    if (!read_process(process->pid, &now) ||
+        (now.parent != process->parent && !names_job(&now, job, uid_of_job(targets, job))))
         target_finish(target, ESRCH);
     return target;
 }

@@ -3,6 +3,7 @@
 #include "client/ctl/evict/eviction.h"
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/ctl/tenants.h"
 
 static uint64_t bytes_in_use(const Wire__Stats *stats, const char *device)
 {

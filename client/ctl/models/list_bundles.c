@@ -5,6 +5,7 @@
 #include "client/ctl/models/export.h"
 #include "client/ctl/models/listing.h"
 #include "client/ctl/output.h"
+#include "client/ctl/tenants.h"
 #include "client/ctl/turns.h"
 
 static void add_bundle_row(struct table *table, const gpupool_bundle_info *info, bool with_switches)

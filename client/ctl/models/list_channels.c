@@ -2,6 +2,7 @@
 
 #include "client/ctl/models/listing.h"
 #include "client/ctl/output.h"
+#include "client/ctl/tenants.h"
 
 static const char *delivery_name(gpupool_delivery delivery)
 {

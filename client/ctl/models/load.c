@@ -213,7 +213,7 @@ static int check_gpu_options(const struct load *load, struct error *err)
     return 0;
 }
 
-static bool has_other_settings(const struct load *load, const gpupool_bundle_info *info)
+static bool has_other_settings(gpupool *pool, const struct load *load, const gpupool_bundle_info *info)
 {
     const gpupool_bundle_options *asked = &load->options;
     uint32_t unwanted =
@@ -222,18 +222,18 @@ static bool has_other_settings(const struct load *load, const gpupool_bundle_inf
     struct error ignored;
 
     if (asked->group)
-        group_parse(asked->group, &group, &ignored);
+        group_parse(pool, asked->group, &group, &ignored);
     return group != info->group || (asked->mode != 0 && asked->mode != info->mode) || (asked->flags & unwanted) ||
            (asked->ttl_ms != 0 && (asked->ttl_ms < 0 ? 0 : asked->ttl_ms) != info->ttl_ms);
 }
 
-static void report(const struct load *load, bool loaded)
+static void report(gpupool *pool, const struct load *load, bool loaded)
 {
     const gpupool_bundle_info *info = gpupool_bundle_describe(load->bundle);
 
     for (size_t i = 0; loaded && i < json_array_size(load->model.notes); i++)
         print_line(stderr, "gpupoolctl: note: %s", json_string_value(json_array_get(load->model.notes, i)));
-    if (!loaded && has_other_settings(load, info))
+    if (!loaded && has_other_settings(pool, load, info))
         print_line(stderr, "gpupoolctl: note: the bundle keeps its earlier settings; to change them, give --replace");
     print_line(stdout, "%s %s: version %" PRIu64 ", %" PRIu64 " block%s, %s %s %s", loaded ? "loaded" : "unchanged",
                load->name, info->version, info->n_blocks, plural(info->n_blocks), size_text(info->size).chars,
@@ -261,7 +261,7 @@ static int run_load(struct invocation *ctl, struct error *err)
     if (rc == 0 && must_load)
         rc = fill_and_commit(&load, err);
     if (rc == 0)
-        report(&load, must_load);
+        report(ctl->pool, &load, must_load);
     gpupool_bundle_close(load.bundle);
     model_clear(&load.model);
     return rc;

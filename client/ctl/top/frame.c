@@ -5,6 +5,7 @@
 
 #include "client/ctl/figures.h"
 #include "client/ctl/jobs.h"
+#include "client/ctl/tenants.h"
 #include "client/ctl/turns.h"
 
 enum list_index {

@@ -40,7 +40,7 @@ static int read_arguments(gpupool *pool, const char *name, const gpupool_bundle_
     if (!out->options.source_key)
         out->options.source_key = "";
     rc = source_key_check(out->options.source_key, err);
-    return rc != 0 ? rc : bundle_name_to_wire(name, &out->name, err);
+    return rc != 0 ? rc : bundle_name_to_wire(pool, name, &out->name, err);
 }
 
 /* Leaves *device alone if no bundle has the name. */
@@ -94,7 +94,7 @@ static int read_settings(gpupool *pool, const char *name, int device, int *timeo
     settings->no_ttl = options->ttl_ms < 0;
     settings->source_key = (char *)options->source_key;
     settings->has_group = options->group && *options->group;
-    return settings->has_group ? group_parse(options->group, &settings->group, err) : 0;
+    return settings->has_group ? group_parse(pool, options->group, &settings->group, err) : 0;
 }
 
 static int map_catalog(gpupool_bundle *bundle, const struct call *call, uint64_t node_size, struct error *err)

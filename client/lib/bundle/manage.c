@@ -9,7 +9,7 @@ static int call_by_name(gpupool *pool, const char *name, Wire__BundleName *wire,
     int rc = context_check(pool, thread_error());
 
     if (rc == 0)
-        rc = bundle_name_to_wire(name, wire, thread_error());
+        rc = bundle_name_to_wire(pool, name, wire, thread_error());
     if (rc == 0)
         rc = bundle_call(pool, &call, &request, WIRE__BUNDLE_REPLY__BODY__NOT_SET, thread_error());
     call_end(&call);
@@ -74,7 +74,7 @@ gpupool_status gpupool_bundle_list(gpupool *pool, const char *name, gpupool_bund
     if (rc == 0 && !out)
         rc = error_set(err, GPUPOOL_E_INVALID, "gpupool_bundle_list() was given no place for the listing");
     if (rc == 0 && name)
-        rc = bundle_name_to_wire(name, &wire, err);
+        rc = bundle_name_to_wire(pool, name, &wire, err);
     if (rc == 0)
         rc = bundle_call(pool, &call, &request, WIRE__BUNDLE_REPLY__BODY_LISTING, err);
     if (rc == 0)

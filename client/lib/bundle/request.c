@@ -24,10 +24,10 @@ int bundle_call(gpupool *pool, struct call *call, Wire__BundleRequest *request, 
     return error_set(err, GPUPOOL_E_PROTOCOL, "the daemon's reply does not answer the bundle request");
 }
 
-int bundle_name_to_wire(const char *given, Wire__BundleName *out, struct error *err)
+int bundle_name_to_wire(gpupool *pool, const char *given, Wire__BundleName *out, struct error *err)
 {
     struct name name;
-    int rc = name_parse("bundle", given, &name, err);
+    int rc = name_parse(pool, "bundle", given, &name, err);
 
     if (rc == 0) {
         wire__bundle_name__init(out);

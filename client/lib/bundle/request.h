@@ -15,7 +15,7 @@ int bundle_call(gpupool *pool, struct call *call, Wire__BundleRequest *request, 
                 struct error *err);
 
 /* The result borrows from `given`. */
-int bundle_name_to_wire(const char *given, Wire__BundleName *out, struct error *err);
+int bundle_name_to_wire(gpupool *pool, const char *given, Wire__BundleName *out, struct error *err);
 
 /* Replaces *info, which may be NULL, with one allocation. `home` is the bundle's device, or NULL if not looked up. */
 int bundle_info_from_wire(const Wire__BundleInfo *wire, const struct device *home, gpupool_bundle_info **info,

@@ -126,7 +126,7 @@ gpupool_status gpupool_channel_list(gpupool *pool, const char *name, gpupool_cha
     if (rc == 0 && (!out || !count))
         rc = error_set(err, GPUPOOL_E_INVALID, "gpupool_channel_list() was given a NULL pointer");
     if (rc == 0 && name)
-        rc = channel_name_to_wire(name, &wanted, err);
+        rc = channel_name_to_wire(pool, name, &wanted, err);
     if (rc == 0)
         rc = channel_call(pool, &call, &CHANNEL_REQUEST(LIST, .list = &wanted), err);
     if (rc != 0)

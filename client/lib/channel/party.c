@@ -8,11 +8,11 @@
 #include "client/lib/session/name.h"
 #include "client/lib/session/options.h"
 
-int channel_name_to_wire(const char *given, Wire__ChannelName *out, struct error *err)
+int channel_name_to_wire(gpupool *pool, const char *given, Wire__ChannelName *out, struct error *err)
 {
     struct name name;
 
-    int rc = name_parse("channel", given, &name, err);
+    int rc = name_parse(pool, "channel", given, &name, err);
     if (rc == 0) {
         wire__channel_name__init(out);
         out->name = (char *)name.text;
@@ -38,7 +38,7 @@ int terms_read(struct terms *out, gpupool *pool, const char *name, const gpupool
 {
     int rc = context_check(pool, err);
     if (rc == 0)
-        rc = channel_name_to_wire(name, &out->name, err);
+        rc = channel_name_to_wire(pool, name, &out->name, err);
     if (rc == 0)
         rc = options_read(&out->options, sizeof(out->options), options, err);
     if (rc == 0)
@@ -51,7 +51,7 @@ int terms_read(struct terms *out, gpupool *pool, const char *name, const gpupool
     out->wire.delivery = (Wire__Delivery)out->options.delivery;
     out->wire.mode = out->options.mode;
     out->wire.has_group = out->options.group != NULL;
-    return out->options.group ? group_parse(out->options.group, &out->wire.group, err) : 0;
+    return out->options.group ? group_parse(pool, out->options.group, &out->wire.group, err) : 0;
 }
 
 int channel_call(gpupool *pool, struct call *call, Wire__ChannelRequest *request, struct error *err)

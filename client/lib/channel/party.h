@@ -63,7 +63,7 @@ struct terms {
 /* Checks the caller's arguments. The result borrows `name`. */
 int terms_read(struct terms *out, gpupool *pool, const char *name, const gpupool_channel_options *options,
                struct error *err);
-int channel_name_to_wire(const char *given, Wire__ChannelName *out, struct error *err);
+int channel_name_to_wire(gpupool *pool, const char *given, Wire__ChannelName *out, struct error *err);
 
 #define CHANNEL_REQUEST(which, ...)                                                                                    \
     ((Wire__ChannelRequest){.base = PROTOBUF_C_MESSAGE_INIT(&wire__channel_request__descriptor),                       \

@@ -10,7 +10,7 @@ gpupool_status gpupool_channel_remove(gpupool *pool, const char *name)
 
     int rc = context_check(pool, err);
     if (rc == 0)
-        rc = channel_name_to_wire(name, &wire, err);
+        rc = channel_name_to_wire(pool, name, &wire, err);
     if (rc == 0)
         rc = channel_call(pool, &call, &CHANNEL_REQUEST(REMOVE, .remove = &wire), err);
     if (rc == 0)

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/lib/session/tenant.h"
 #include "common/text.h"
 #include "proto/object_name.h"
 #include "proto/protocol.h"
@@ -45,14 +46,19 @@ static int find_group(const char *text, char *buffer, size_t size, uint32_t *out
     return 0;
 }
 
-static int resolve(const char *what, int (*find)(const char *, char *, size_t, uint32_t *), const char *text,
-                   uint32_t *out, struct error *err)
+/* A tenant goes before a user or a group of the same name, which in a container would mean nothing to the daemon. */
+static int resolve(gpupool *pool, const char *what, int (*find)(const char *, char *, size_t, uint32_t *),
+                   const char *text, uint32_t *out, struct error *err)
 {
     char printable[PROTOCOL_MAX_TEXT + 1];
-    int rc = ERANGE;
 
     if (parse_id(text, out))
         return 0;
+    int rc = tenant_find_id(pool, text, out, err);
+    if (rc != 0 || *out != 0)
+        return rc;
+
+    rc = ERANGE;
     /* A group's entry lists all its members, so it has no bound. */
     for (size_t size = 4096; rc == ERANGE; size *= 4) {
         char *buffer = malloc(size);
@@ -65,13 +71,13 @@ static int resolve(const char *what, int (*find)(const char *, char *, size_t, u
         return 0;
     text_printable(printable, sizeof(printable), text);
     if (rc == ENOENT)
-        return error_set(err, GPUPOOL_E_INVALID, "there is no %s '%s' here; give its name or its number", what,
-                         printable);
+        return error_set(err, GPUPOOL_E_INVALID,
+                         "there is no %s '%s' here, and no such tenant; give its name or its number", what, printable);
     errno = rc;
     return error_errno(err, "cannot look up %s '%s'", what, printable);
 }
 
-static int parse_owner(const char *kind, const char *given, struct name *name, struct error *err)
+static int parse_owner(gpupool *pool, const char *kind, const char *given, struct name *name, struct error *err)
 {
     char user[PROTOCOL_MAX_TEXT + 1];
     const char *slash = strchr(given, '/');
@@ -85,13 +91,13 @@ static int parse_owner(const char *kind, const char *given, struct name *name, s
     user[length] = '\0';
     name->text = slash + 1;
     name->has_owner = length > 0;
-    return name->has_owner ? resolve("user", find_user, user, &name->owner, err) : 0;
+    return name->has_owner ? resolve(pool, "user", find_user, user, &name->owner, err) : 0;
 }
 
-int name_parse(const char *kind, const char *given, struct name *out, struct error *err)
+int name_parse(gpupool *pool, const char *kind, const char *given, struct name *out, struct error *err)
 {
     struct name name = {.text = given};
-    int rc = given && given[0] == '~' ? parse_owner(kind, given, &name, err) : 0;
+    int rc = given && given[0] == '~' ? parse_owner(pool, kind, given, &name, err) : 0;
 
     if (rc == 0)
         rc = name_check(kind, name.text, err);
@@ -100,7 +106,7 @@ int name_parse(const char *kind, const char *given, struct name *out, struct err
     return rc;
 }
 
-int group_parse(const char *given, uint32_t *out, struct error *err)
+int group_parse(gpupool *pool, const char *given, uint32_t *out, struct error *err)
 {
-    return resolve("group", find_group, given, out, err);
+    return resolve(pool, "group", find_group, given, out, err);
 }

@@ -1,4 +1,4 @@
-/* Names of bundles and channels, users and groups, as people type them. The daemon knows only numbers. */
+/* Names of bundles and channels, users and groups, as people type them. Requests have only numbers. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,8 +11,8 @@ struct name {
     uint32_t owner;
 };
 
-/* Takes "NAME", "~/NAME", "~LOGIN/NAME" or "~UID/NAME". `kind` is "bundle" or "channel", for the message. */
-int name_parse(const char *kind, const char *given, struct name *out, struct error *err);
+/* Takes "NAME", "~/NAME", "~TENANT/NAME", "~LOGIN/NAME" or "~UID/NAME". `kind` is "bundle" or "channel". */
+int name_parse(gpupool *pool, const char *kind, const char *given, struct name *out, struct error *err);
 
-/* Takes a group's name or a gid. */
-int group_parse(const char *given, uint32_t *out, struct error *err);
+/* Takes a tenant's name, a group's name or a gid. */
+int group_parse(gpupool *pool, const char *given, uint32_t *out, struct error *err);

@@ -90,6 +90,33 @@ static PyObject *core_mem_info(PyObject *module, PyObject *args)
     return failed ? NULL : Py_BuildValue("KK", (unsigned long long)available, (unsigned long long)limit);
 }
 
+static PyObject *core_tenant(PyObject *module, PyObject *object)
+{
+    struct handle *context;
+    uint32_t id;
+    int failed;
+
+    (void)module;
+    if (!as_context(object, &context))
+        return NULL;
+    BLOCKING(failed, context->pool, gpupool_tenant(context->pool, &id));
+    return failed ? NULL : PyLong_FromUnsignedLong(id);
+}
+
+static PyObject *core_tenant_name(PyObject *module, PyObject *args)
+{
+    char name[GPUPOOL_MAX_TENANT_NAME + 1];
+    struct handle *context;
+    unsigned id;
+    int failed;
+
+    (void)module;
+    if (!PyArg_ParseTuple(args, "O&I", as_context, &context, &id))
+        return NULL;
+    BLOCKING(failed, context->pool, gpupool_tenant_name(context->pool, id, name));
+    return failed ? NULL : PyUnicode_FromString(name);
+}
+
 static PyObject *core_trim(PyObject *module, PyObject *object)
 {
     struct handle *context;
@@ -125,5 +152,7 @@ PyMethodDef context_functions[] = {{"connect", core_connect, METH_VARARGS},
                                    {"devices", core_devices, METH_O},
                                    {"current_gpu", core_current_gpu, METH_NOARGS},
                                    {"mem_info", core_mem_info, METH_VARARGS},
+                                   {"tenant", core_tenant, METH_O},
+                                   {"tenant_name", core_tenant_name, METH_VARARGS},
                                    {"trim", core_trim, METH_O},
                                    {0}};

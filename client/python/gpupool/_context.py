@@ -155,6 +155,15 @@ class Context(_handles.Holder):
     def mem_info(self, device: object = "host") -> MemoryInfo:
         return MemoryInfo(*_core.mem_info(self._handle, device_ordinal(device)))
 
+    @property
+    def tenant(self) -> int:
+        """Who owns what this context makes: a uid, or the id of the named tenant whose socket it has connected to."""
+        return _core.tenant(self._handle)
+
+    def tenant_name(self, tenant: int) -> str | None:
+        """The name of a named tenant, given its id, as in a bundle's `owner`. None for a uid."""
+        return _core.tenant_name(self._handle, tenant) or None
+
     def trim(self) -> None:
         """Hands unused memory back to the daemon now, also that of dropped objects, queues and allocator hooks.
 

@@ -435,6 +435,27 @@ def test_another_users_pickle_needs_trust(daemon, tmp_path):
         os.rmdir(marker)
 
 
+def test_another_tenants_pickle_needs_trust_though_the_uid_is_the_same(tmp_path):
+    marker = str(tmp_path / "marker")
+    (tmp_path / "conf").write_text("[tenant vision]\n[tenant speech]\n")
+    with gpupool.local_daemon(config=tmp_path / "conf") as daemon:
+        folder = os.path.dirname(daemon.socket)
+        vision, speech = (gpupool.connect(f"{folder}/{name}/gpupool.sock") for name in ("vision", "speech"))
+        machine = gpupool.connect(daemon.socket)
+        assert (speech.tenant_name(vision.tenant), machine.tenant_name(machine.tenant)) == ("vision", None)
+
+        for owner, trusted, readers in (vision, "vision", [speech, machine]), (machine, os.geteuid(), [speech]):
+            shared("m", lambda: Marker(marker), mode=0o644, pool=owner)
+            os.rmdir(marker)
+            for reader in readers:
+                for trust in {False, "vision", "speech", os.geteuid()} - {trusted}:
+                    with pytest.raises(gpupool.DeniedError, match=f"trust={trusted!r}"):
+                        shared(f"~{trusted}/m", must_not_load, trust=trust, pool=reader)
+                assert not os.path.exists(marker)
+                shared(f"~{trusted}/m", must_not_load, trust=["unknown", trusted], pool=reader)
+                os.rmdir(marker)
+
+
 def test_the_worker_that_loads_keeps_no_copy_of_its_own():
     def load():
         model = nn.Linear(1, 1)

@@ -63,7 +63,8 @@ def shared(
     mode. Layers that repack their weights, such as those of torch.ao.quantization, are exact but private.
 
     All but the tensors travels as a pickle, which can run any code. So another user's bundle, "~USER/NAME", needs
-    `trust`: a user's name or uid, several of them, or True for anyone.
+    `trust`: a user's name or uid, a named tenant, several of them, or True for anyone. So does a bundle of this named
+    tenant's that a process of another uid wrote.
 
     These are refused:
 
@@ -104,7 +105,7 @@ def shared_with_metadata(
             return _publish(pool, found, loader, device, private, bool(options.get("spillable")))
         with found:
             _in_use.add(found._bundle_handle, pool)
-            _check_may_unpickle(found, name, trust)
+            _check_may_unpickle(pool, found, name, trust)
             if (difference := _snapshot.difference(found)) is None:
                 return _snapshot.restore(found, private), found.metadata
             if name.startswith("~"):
@@ -143,25 +144,37 @@ def connect_unless_given(pool: Context | None) -> Context:
         ) from None
 
 
-def _check_may_unpickle(bundle: Bundle, name: str, trust: Trust) -> None:
+def _check_may_unpickle(pool: Context, bundle: Bundle, name: str, trust: Trust) -> None:
     if SNAPSHOT not in bundle.metadata:
         raise ExistsError(
             f"bundle {name!r} has only tensors, as publish() and `gpupoolctl load` make them. "
             "Use attach() for it, choose another name, or remove it"
         )
-    if bundle._author != os.geteuid() and trust is not True and bundle._author not in _uids(trust):
-        raise DeniedError(
-            f"bundle {name!r} was written by uid {bundle._author}, and restoring it would let that user run any code "
-            f"here. If you trust them, pass trust={bundle._author}"
-        )
+    if trust is True:
+        return
+    trusted = [] if trust is False else [trust] if isinstance(trust, str | int) else list(trust)
+    tenant = pool.tenant_name(bundle.owner)
+    # The uid is the kernel's word, and so holds against a false daemon too. But it proves nothing between named
+    # tenants, whose containers may all run as root.
+    if bundle.owner == pool.tenant and bundle._author == os.geteuid():
+        return
+    if tenant is None and any(_uid(user) == bundle._author for user in trusted):
+        return
+    if tenant is not None and (tenant in trusted or bundle.owner in trusted):
+        return
+    writer = f"uid {bundle._author}" + (f" in tenant {tenant}" if tenant else "")
+    raise DeniedError(
+        f"bundle {name!r} was written by {writer}, and restoring it would let that user run any code here. "
+        f"If you trust them, pass trust={tenant or bundle._author!r}"
+    )
 
 
-def _uids(trust: Trust) -> set[int]:
-    users = [] if trust is False else [trust] if isinstance(trust, str | int) else list(trust)
+def _uid(user: str | int) -> int | None:
+    """None for a name that is no user's, which may be a tenant's."""
     try:
-        return {pwd.getpwnam(user).pw_uid if isinstance(user, str) else user for user in users}
-    except KeyError as error:
-        raise InvalidError(f"trust names a user who is unknown here: {error}") from None
+        return pwd.getpwnam(user).pw_uid if isinstance(user, str) else user
+    except KeyError:
+        return None
 
 
 def _publish(
