@@ -3,7 +3,8 @@
  * which only its creator can see and which ends with its creator. Committing publishes it, read-only for good.
  *
  * Names. A name is 1 to 255 bytes of UTF-8 without control characters, and does not start with '~'. It belongs to the
- * calling user. Another user's bundle is "~USER/NAME", where USER is a login name or a uid.
+ * calling user. Another user's bundle is "~USER/NAME", where USER is a login name or a uid. A named tenant
+ * counts as a user, and as a group with no other member: see gpupool_tenant().
  *
  * Threads. Any number of threads may look up, read, fill, wake and sleep one bundle at once. Defining, setting
  * metadata, committing and closing need the handle to themselves.

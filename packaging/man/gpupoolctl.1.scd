@@ -147,7 +147,7 @@ job in its environment, and all their descendants.
 	This job.
 
 *--user* _USER_
-	Every job and client of this user, by name or uid.
+	Every job and client of this user or named tenant, by name or number.
 
 *--dry-run*
 	Only say what would be ended.
@@ -737,7 +737,8 @@ Each command prints one object:
 	*bundles* [_bundle_] and *channels* [_channel_]. With a bundle's name it also has
 	*version*, *metadata* and *blocks* [_block_].
 
-Those objects have these keys:
+For a named tenant, *uid* and *gid* are its id, and *user*, *owner* and *group* its
+name. Those objects have these keys:
 
 _device_
 	*name*, *uuid*, *model*, *pci_bus_id*, *size_bytes*, *has_vmm* and *has_context*

@@ -168,18 +168,20 @@ wait
 """
 
 
-@pytest.fixture
-def family(daemon):
+def start_family(daemon, request):
     """The runner and the other processes, which the end of their standard input would not end."""
     job = Runner(daemon, "--label", "family", "--reserve", "200M", "sh", "-c", f"echo $$; {FAMILY}")
     pids = [int(job.line()) for _ in range(4)]
     assert job.allocate(100 * MIB) == SUCCESS
     # In the middle of an exec a process shows no environment, and a dry run looks only once.
     wait_until(lambda: Path(f"/proc/{pids[1]}/comm").read_text() == "sleep\n" and state_of(pids[1]) == "S")
-    yield job, pids
-    for pid in pids:
-        if state_of(pid) != "Z":
-            os.kill(pid, signal.SIGKILL)
+    request.addfinalizer(lambda: [os.kill(pid, signal.SIGKILL) for pid in pids if state_of(pid) != "Z"])
+    return job, pids
+
+
+@pytest.fixture
+def family(daemon, request):
+    return start_family(daemon, request)
 
 
 @pytest.mark.parametrize("way", ["--job", "--pid", "--user"])
@@ -199,6 +201,31 @@ def test_evict_ends_a_job_as_a_whole(daemon, family, way):
     assert set(map(state_of, pids)) == {"Z"}
     job.finish(-signal.SIGTERM)
     assert not bystander or bystander.state() == "running"
+
+
+def test_a_named_tenant_has_jobs_of_its_own_under_its_quota(start, request):
+    daemon = start("auto", "[tenant vision]\nmax_size = 300M\n[tenant speech]")
+    own, vision, speech = (
+        {"GPUPOOL_SOCKET": str(path)}
+        for path in (daemon.socket, daemon.folder / "vision/gpupool.sock", daemon.folder / "speech/gpupool.sock")
+    )
+    daemon.env |= vision
+    job, pids = start_family(daemon, request)
+    other = Runner(daemon, ALLOCATOR)
+    assert (other.allocate(150 * MIB), other.allocate(50 * MIB)) == (OUT_OF_MEMORY, SUCCESS)
+    other.finish()
+
+    daemon.env |= speech
+    assert daemon.json("clients")["jobs"] == []
+    daemon.error("evict", "--user", "vision")
+    daemon.error("evict", "--job", "family")
+
+    daemon.env |= own
+    assert 'user="vision"' in daemon.text("stats", "--prometheus")
+    ended = daemon.json("evict", "--user", "vision")["processes"]
+    assert {each["pid"]: each["user"] for each in ended}.items() >= dict.fromkeys([job.pid, *pids], "vision").items()
+    assert set(map(state_of, pids)) == {"Z"}
+    job.finish(-signal.SIGTERM)
 
 
 def test_evict_finds_a_job_whose_runner_has_gone(daemon, family):

@@ -192,6 +192,7 @@ TEST_ON(ON_HOST | ON_VMM, a_tenant_survives_restarts_with_its_socket_and_what_it
     gpupool_bundle *bundle;
 
     sample_publish(vision, "model", 2 * MIB, 1, NULL);
+    assert_true(manager_stored_fd(daemon->manager, "fd-ffffffff90265684") >= 0); /* later releases look for it there */
     for (int signal = SIGTERM; signal; signal = signal == SIGTERM ? SIGKILL : 0) {
         (signal == SIGTERM ? daemon_terminate : daemon_kill)(daemon);
         /* A client that comes meanwhile waits in the socket. */

@@ -23,7 +23,7 @@ class BundleHolder(NamedTuple):
 
 class BundleInfo(NamedTuple):
     name: str
-    owner: int  # a uid
+    owner: int  # a uid, or a named tenant's id
     version: int  # from 1; 0 for a draft
     device: str  # as the daemon numbers its GPUs
     nbytes: int
@@ -106,7 +106,7 @@ class Bundle(Blocks):
         self._map(handle)
         fields = _core.bundle_describe(handle)
         info, self._id, self._author = info_from(fields), *fields[8:10]
-        #: The uid of the user who made it.
+        #: Who made it: a uid, or a named tenant's id.
         self.owner = info.owner
         self.name = info.name
         self.version = info.version

@@ -40,7 +40,7 @@ class PartyInfo(NamedTuple):
 
 class ChannelInfo(NamedTuple):
     name: str
-    owner: int  # a uid
+    owner: int  # a uid, or a named tenant's id
     group: int  # a gid
     mode: int
     delivery: str | None  # "broadcast" or "queue"; None while nobody has chosen
