@@ -9,6 +9,7 @@
 #include "daemon/log.h"
 #include "daemon/server/tenant_socket.h"
 #include "daemon/service.h"
+#include "daemon/store/program.h"
 #include "proto/protocol.h"
 
 enum {
@@ -25,6 +26,9 @@ static const char usage[] =
     "  --max-size SIZE      cap each device, as in 512M, 1.5GiB or 80%;\n"
     "                       default: all of a GPU, and half of the host's memory\n"
     "  --sharing KIND       auto, ipc or vmm; default: auto\n"
+    "  --watch-config       reload whenever the config file changes\n"
+    "  --store PATH         without systemd: keep bundles and channels in the store at PATH\n"
+    "  --serve-store PATH   be that store, and no daemon; takes no other option\n"
     "  --check              read the config, say what is wrong with it, and exit\n"
     "  --help, --version\n"
     "\n"
@@ -57,6 +61,20 @@ static int check_config(const struct config_flags *flags)
     return status;
 }
 
+static int serve_store(const char *path, int n_options)
+{
+    struct error err;
+
+    if (n_options > 1 || !*path) {
+        log_error("--serve-store takes a path, and no other option");
+        return wrong_usage();
+    }
+    if (store_program_run(path, &err) == 0)
+        return EXIT_SUCCESS;
+    log_error("%s", err.text);
+    return EXIT_FAILURE;
+}
+
 int main(int argc, char **argv)
 {
     static const struct option options[] = {
@@ -65,18 +83,23 @@ int main(int argc, char **argv)
         {"idle-timeout", required_argument, NULL, 'i'},
         {"max-size", required_argument, NULL, 'm'},
         {"sharing", required_argument, NULL, 'k'},
+        {"watch-config", no_argument, NULL, 'w'},
+        {"store", required_argument, NULL, 'o'},
+        {"serve-store", required_argument, NULL, 'O'},
         {"check", no_argument, NULL, 't'},
         {"help", no_argument, NULL, 'h'},
         {"version", no_argument, NULL, 'v'},
         {0},
     };
     struct config_flags flags = {0};
+    const char *served_store = NULL;
     bool only_check = false;
+    int n_options = 0;
     struct error err;
 
     if (argc == 1 && strcmp(argv[0], DRIVER_PROGRAM) == 0)
         driver_serve();
-    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1; n_options++) {
         switch (option) {
         case 'c':
             flags.file = optarg;
@@ -92,6 +115,15 @@ int main(int argc, char **argv)
             break;
         case 'k':
             flags.sharing = optarg;
+            break;
+        case 'w':
+            flags.watch_file = true;
+            break;
+        case 'o':
+            flags.store = optarg;
+            break;
+        case 'O':
+            served_store = optarg;
             break;
         case 't':
             only_check = true;
@@ -110,6 +142,8 @@ int main(int argc, char **argv)
         log_error("takes only options, and got \"%s\"", argv[optind]);
         return wrong_usage();
     }
+    if (served_store)
+        return serve_store(served_store, n_options);
     if (config_check_flags(&flags, &err) != 0) {
         log_error("%s", err.text);
         return wrong_usage();

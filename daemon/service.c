@@ -4,16 +4,18 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "daemon/core/files.h"
 #include "daemon/core/recovery.h"
 #include "daemon/log.h"
 #include "daemon/server/server.h"
 #include "daemon/socket.h"
+#include "daemon/store/connection.h"
 
 struct service {
     const struct config_flags *flags;
@@ -22,6 +24,10 @@ struct service {
     int signal_fd;
     struct event *signals;
     struct event *watchdog;
+    struct event *config_watch;
+    struct stat config_file; /* at the last look */
+    bool config_is_changing;
+    struct store_connection *store;
     struct listening_socket socket;
     struct server *server;
 };
@@ -48,6 +54,38 @@ static void reload(struct service *service)
         log_info("reloaded the config");
     }
     outbox_tell(outbox_of(service), "READY=1");
+}
+
+static bool config_file_has_changed(struct service *service)
+{
+    const struct stat old = service->config_file, *now = &service->config_file;
+
+    /* A file that is away for a moment, as it is being replaced, has not changed yet. */
+    if (stat(service->flags->file ? service->flags->file : CONFIG_DEFAULT_FILE, &service->config_file) < 0)
+        return false;
+    return now->st_ino != old.st_ino || now->st_size != old.st_size || now->st_ctim.tv_sec != old.st_ctim.tv_sec ||
+           now->st_ctim.tv_nsec != old.st_ctim.tv_nsec;
+}
+
+static void on_config_watch(evutil_socket_t fd, short what, void *arg)
+{
+    struct service *service = arg;
+    bool was_changing = service->config_is_changing;
+
+    (void)fd, (void)what;
+    /* A file that is written in place is read only once it has come to rest. */
+    service->config_is_changing = config_file_has_changed(service);
+    if (was_changing && !service->config_is_changing)
+        reload(service);
+}
+
+/* It polls, since Kubernetes replaces a link above the file, which a watch on the file would not report. */
+static int watch_config(struct service *service, struct error *err)
+{
+    const struct timeval period = {.tv_usec = 250000};
+
+    service->config_watch = event_new(service->loop, -1, EV_PERSIST, on_config_watch, service);
+    return service->config_watch && event_add(service->config_watch, &period) == 0 ? 0 : error_no_heap(err);
 }
 
 static void on_signal(evutil_socket_t fd, short what, void *arg)
@@ -147,16 +185,36 @@ static void free_passed(struct passed_fds *passed, struct outbox *outbox)
     free(passed->fds);
 }
 
+static int open_socket_and_ledger(struct service *service, struct passed_fds *passed, struct ledger **ledger,
+                                  struct error *err)
+{
+    int rc;
+
+    if (!service->flags->store) {
+        rc = receive_fds(passed, err);
+        if (rc == 0)
+            rc = socket_open(&service->socket, passed, service->config, err);
+        return rc != 0 ? rc : ledger_open(passed, ledger, err);
+    }
+    if (getenv("NOTIFY_SOCKET"))
+        return error_set(
+            err, GPUPOOL_E_INVALID,
+            "--store takes the place of systemd, which would hear nothing; leave it out, or unset NOTIFY_SOCKET");
+    rc = store_connection_open(service->flags->store, passed, &service->store, err);
+    passed->store = service->store;
+    if (rc == 0)
+        rc = ledger_open(passed, ledger, err);
+    if (rc == 0 && (rc = socket_open_stored(&service->socket, *ledger, service->config, err)) != 0)
+        ledger_free(*ledger);
+    return rc;
+}
+
 static int start_server(struct service *service, struct error *err)
 {
     struct passed_fds passed = {0};
     struct ledger *ledger;
 
-    int rc = receive_fds(&passed, err);
-    if (rc == 0)
-        rc = socket_open(&service->socket, &passed, service->config, err);
-    if (rc == 0)
-        rc = ledger_open(&passed, &ledger, err);
+    int rc = open_socket_and_ledger(service, &passed, &ledger, err);
     if (rc == 0)
         rc = server_new(service->loop, service->config, ledger, &service->server, err);
     free_passed(&passed, rc == 0 ? outbox_of(service) : NULL);
@@ -181,20 +239,9 @@ static void announce(const struct service *service)
     log_info("serving host memory, up to %s of %s", size_text(core->devices[0]->limit).chars,
              size_text(core->devices[0]->size).chars);
     if (ledger_capacity(core->ledger) == 0)
-        log_info("without systemd's descriptor store, bundles and channels will not survive a restart");
+        log_info("without systemd's descriptor store or --store, bundles and channels will not survive a restart");
     getsockname(service->socket.fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address) - 1});
     log_info("version " GPUPOOL_VERSION " is ready on %s", address.sun_path);
-}
-
-/* Every node and every client takes descriptors, and the soft limit is low only for the sake of select(). */
-static void raise_file_limit(void)
-{
-    struct rlimit files;
-
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
 }
 
 int service_run(const struct config_flags *flags, struct error *err)
@@ -203,7 +250,8 @@ int service_run(const struct config_flags *flags, struct error *err)
 
     signal(SIGPIPE, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* a parent that ignores it would hide the end of a driver process */
-    raise_file_limit();
+    files_raise_limit();
+    config_file_has_changed(&service);
     int rc = config_load(flags, &service.config, err);
     if (rc == 0)
         rc = start_loop(&service, err);
@@ -211,6 +259,8 @@ int service_run(const struct config_flags *flags, struct error *err)
         rc = watch_signals(&service, err);
     if (rc == 0)
         rc = start_server(&service, err);
+    if (rc == 0 && flags->watch_file)
+        rc = watch_config(&service, err);
     if (rc == 0) {
         announce(&service);
         rc = report_ready(&service, err);
@@ -221,7 +271,9 @@ int service_run(const struct config_flags *flags, struct error *err)
         outbox_tell(outbox_of(&service), "STOPPING=1");
     }
 
+    timer_free(service.config_watch);
     server_free(service.server);
+    store_connection_free(service.store);
     socket_close(&service.socket);
     timer_free(service.watchdog);
     if (service.signals)
@@ -231,5 +283,5 @@ int service_run(const struct config_flags *flags, struct error *err)
     if (service.loop)
         event_base_free(service.loop);
     config_free(service.config);
-    return rc;
+    return rc == GPUPOOL_E_INTERRUPTED ? 0 : rc;
 }

@@ -14,6 +14,9 @@
 #include "daemon/core/closer.h"
 #include "proto/protocol.h"
 
+/* No id of a node, a session or a tenant is this. */
+#define LEDGER_KEY (UINT64_MAX << 32)
+
 static int already_served(const char *path, struct error *err)
 {
     return error_set(err, GPUPOOL_E_EXISTS, "another daemon already serves %s; stop it, or choose another --socket",
@@ -74,6 +77,13 @@ static int check_not_served(const struct sockaddr_un *address, struct error *err
     return rc;
 }
 
+static int set_access(const struct config *config, struct error *err)
+{
+    if (chown(config->socket, (uid_t)-1, config->socket_group) < 0 || chmod(config->socket, config->socket_mode) < 0)
+        return error_errno(err, "cannot set the group and mode of %s", config->socket);
+    return 0;
+}
+
 static int bind_own(struct listening_socket *made, const struct config *config, struct error *err)
 {
     const char *path = config->socket;
@@ -95,8 +105,8 @@ static int bind_own(struct listening_socket *made, const struct config *config, 
     made->fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (made->fd < 0 || bind(made->fd, (const struct sockaddr *)&address, sizeof(address)) < 0)
         return error_errno(err, "cannot make the socket %s", path);
-    if (chown(path, (uid_t)-1, config->socket_group) < 0 || chmod(path, config->socket_mode) < 0)
-        return error_errno(err, "cannot set the group and mode of %s", path);
+    if ((rc = set_access(config, err)) != 0)
+        return rc;
     return listen(made->fd, SOMAXCONN) < 0 ? error_errno(err, "cannot listen on %s", path) : 0;
 }
 
@@ -114,9 +124,42 @@ int socket_open(struct listening_socket *socket, struct passed_fds *passed, cons
     return bind_own(socket, config, err);
 }
 
+/* The config may have moved the socket, or somebody may have removed its file. */
+static bool still_listens(int fd, const char *path, struct sockaddr_un *address)
+{
+    struct error ignored;
+
+    return sd_is_socket_unix(fd, SOCK_STREAM, 1, path, 0) > 0 && socket_address(path, address, &ignored) == 0 &&
+           check_not_served(address, &ignored) == GPUPOOL_E_EXISTS;
+}
+
+int socket_open_stored(struct listening_socket *socket, struct ledger *ledger, const struct config *config,
+                       struct error *err)
+{
+    struct sockaddr_un address;
+    int rc;
+
+    socket->fd = ledger_take_fd(ledger, LEDGER_KEY);
+    if (socket->fd >= 0 && still_listens(socket->fd, config->socket, &address)) {
+        socket->is_stored = true;
+        if (!(socket->path = strdup(config->socket)))
+            return error_no_heap(err);
+        rc = take_lock(socket, &address, err);
+        return rc != 0 ? rc : set_access(config, err);
+    }
+    closer_close(geteuid(), socket->fd);
+    socket->fd = -1;
+    ledger_drop_fd(ledger, LEDGER_KEY);
+    rc = bind_own(socket, config, err);
+    if (rc == 0)
+        rc = ledger_store_fd(ledger, LEDGER_KEY, socket->fd, err);
+    socket->is_stored = rc == 0;
+    return rc;
+}
+
 void socket_close(struct listening_socket *socket)
 {
-    if (socket->path)
+    if (socket->path && !socket->is_stored)
         unlink(socket->path);
     /* Connections that were never accepted may hold descriptors too. */
     closer_close(geteuid(), socket->fd);

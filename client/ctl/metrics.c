@@ -80,8 +80,9 @@ static void add_daemon(json_t *metrics, const Wire__Stats *stats)
     add(metrics, "gpupool_uptime_seconds", "Time since the daemon started.", NO_LABELS, stats->uptime_ms / 1000);
     add(metrics, "gpupool_open_fds", "Descriptors that the daemon has open.", NO_LABELS, stats->files_open);
     add(metrics, "gpupool_max_fds", "The daemon's limit on open descriptors.", NO_LABELS, stats->file_limit);
-    add(metrics, "gpupool_stored_fds", "Descriptors kept by systemd for a restart.", NO_LABELS, stats->store_used);
-    add(metrics, "gpupool_max_stored_fds", "Room in systemd's descriptor store.", NO_LABELS, stats->store_capacity);
+    add(metrics, "gpupool_stored_fds", "Descriptors kept for a restart.", NO_LABELS, stats->store_used);
+    add(metrics, "gpupool_max_stored_fds", "Room in the descriptor store; 0 if there is none now.", NO_LABELS,
+        stats->store_capacity);
 }
 
 static void add_device(json_t *metrics, const Wire__DeviceStats *stats)

@@ -37,7 +37,7 @@ static Wire__BundleInfo bundle_info(struct bundle *bundle)
     info.device_name = settings->device->name;
     info.unavailable = settings->device->unavailable;
     info.survives = bundle == bundle->title->current && bundle->node && bundle->node->kind != NODE_IPC &&
-                    ledger_capacity(bundle_registry(bundle)->core->ledger) > 0;
+                    ledger_would_survive(bundle_registry(bundle)->core->ledger);
     info.source_key = settings->source_key;
     info.ttl_ms = settings->ttl_ms;
     info.age_ms = excess(now, bundle->born) / NS_PER_MS;

@@ -142,7 +142,7 @@ static const char *take_descriptors(struct bundle *bundle)
 
     int catalog = bundle->node->absent ? -1 : ledger_take_fd(bundle_registry(bundle)->core->ledger, bundle_id(bundle));
     if (catalog < 0)
-        return IN_RESTART("systemd did not keep its descriptors");
+        return IN_RESTART("the store did not keep its descriptors");
     if (bundle_set_catalog(bundle, catalog, true, &err) != 0) {
         ledger_drop_fd(bundle_registry(bundle)->core->ledger, bundle_id(bundle));
         close(catalog);

@@ -23,6 +23,10 @@ static int apply_flags(struct config *config, const struct config_flags *flags, 
         return error_set(err, GPUPOOL_E_INVALID, "--socket: the path is empty");
     if (flags->socket && socket_address(flags->socket, &address, err) != 0)
         return blame_flag(err, "--socket");
+    if (flags->store && !*flags->store)
+        return error_set(err, GPUPOOL_E_INVALID, "--store: the path is empty");
+    if (flags->store && socket_address(flags->store, &address, err) != 0)
+        return blame_flag(err, "--store");
     if (flags->idle_timeout && parse_time_ms(flags->idle_timeout, &config->idle_timeout_ms, err) != 0)
         return blame_flag(err, "--idle-timeout");
     if (flags->sharing && parse_sharing(flags->sharing, &config->sharing, err) != 0)

@@ -17,6 +17,8 @@ struct config_flags {
     const char *idle_timeout;
     const char *max_size;
     const char *sharing;
+    const char *store; /* the socket of the store program */
+    bool watch_file;
 };
 
 /* A device, as the config may name it: "host", "cuda:N" or by UUID. Percentages are of its size. */

@@ -19,6 +19,17 @@ static uint64_t file_limit(void)
     return files.rlim_cur;
 }
 
+uint64_t files_raise_limit(void)
+{
+    struct rlimit files;
+
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
+    return file_limit();
+}
+
 static unsigned reserve_of(uint64_t limit)
 {
     return (unsigned)min_u64(limit / 4, MAX_RESERVE);

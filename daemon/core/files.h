@@ -6,6 +6,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "common/error.h"
 
@@ -14,6 +15,9 @@ enum file_user {
     FILES_FOR_CONTROL, /* anybody's gpupoolctl: the first half of the reserve too */
     FILES_FOR_ADMIN,   /* an administrator's: all of it */
 };
+
+/* Raises the soft limit, which is low only for the sake of select(), to the hard one. Returns the limit. */
+uint64_t files_raise_limit(void);
 
 unsigned files_reserve_size(void);
 bool files_are_reserved_from(int fd, enum file_user user);

@@ -11,6 +11,7 @@
 
 #include "common/map.h"
 #include "common/units.h"
+#include "daemon/store/connection.h"
 
 #define LEDGER_NAME "ledger"
 #define LEDGER_MAGIC "gpupool"
@@ -19,9 +20,9 @@
 enum {
     LEDGER_VERSION = 1,
     NAME_SIZE = sizeof(KEY_PREFIX) + 16,
-    /* systemd passes all the names in one variable. If that is longer than execve() allows, the daemon never starts. */
-    MAX_CAPACITY = (131072 - 256) / NAME_SIZE,
 };
+
+_Static_assert(LEDGER_MAX_CAPACITY <= (131072 - 256) / NAME_SIZE, "the names fit in one variable");
 
 /* In the place of slot 0. */
 struct header {
@@ -47,6 +48,7 @@ struct ledger {
     int shortage; /* the errno that stopped the restoring */
     struct map entries;
     struct outbox *outbox;
+    const struct store_connection *store; /* NULL under systemd */
 
     ledger_slot last_slot;
     ledger_slot *free_slots; /* has room for every slot, so that erasing cannot fail */
@@ -113,7 +115,7 @@ static unsigned store_capacity(void)
 
     if (!text || !getenv("NOTIFY_SOCKET") || parse_count(text, UINT32_MAX, &count, &ignored) != 0)
         return 0;
-    return (unsigned)min_u64(count, MAX_CAPACITY);
+    return (unsigned)min_u64(count, LEDGER_MAX_CAPACITY);
 }
 
 static int create_file(struct ledger *ledger, struct error *err)
@@ -131,19 +133,19 @@ static int read_file(struct ledger *ledger, struct error *err)
     uint8_t record[LEDGER_MAX_RECORD];
     struct header header = {0};
     struct stat file;
+    const char *stopping = ledger->store ? "a stop of the store program" : "`systemctl stop gpupoold`";
 
     if (fstat(ledger->fd, &file) < 0 || pread(ledger->fd, &header, sizeof(header), 0) < 0)
         return error_errno(err, "cannot read the restart record");
     if (memcmp(header.magic, LEDGER_MAGIC, sizeof(header.magic)) != 0 || header.version == 0 ||
         file.st_size > slot_offset(INT32_MAX))
-        return error_set(err, GPUPOOL_E_INVALID,
-                         "the restart record is damaged, and was left as it is; `systemctl stop gpupoold` drops it");
+        return error_set(err, GPUPOOL_E_INVALID, "the restart record is damaged, and was left as it is; %s drops it",
+                         stopping);
     if (header.version > LEDGER_VERSION)
         return error_set(err, GPUPOOL_E_INVALID,
                          "the restart record has format %u and this gpupoold reads up to %d, so it was left as it is; "
-                         "install the newer gpupoold again, or drop all bundles and channels with `systemctl stop "
-                         "gpupoold`",
-                         header.version, LEDGER_VERSION);
+                         "install the newer gpupoold again, or drop all bundles and channels with %s",
+                         header.version, LEDGER_VERSION, stopping);
 
     ledger->last_slot = (ledger_slot)((size_t)(file.st_size - 1) / sizeof(struct slot));
     int rc = reserve_slots(ledger, ledger->last_slot, err);
@@ -193,11 +195,14 @@ int ledger_open(struct passed_fds *passed, struct ledger **out, struct error *er
     if (!ledger)
         return error_no_heap(err);
     ledger->fd = -1;
-    ledger->capacity = store_capacity();
+    ledger->store = passed->store;
+    ledger->capacity = passed->store ? store_connection_capacity(passed->store) : store_capacity();
 
     int rc = outbox_new(ledger->capacity, &ledger->outbox, err);
-    if (rc == 0)
+    if (rc == 0) {
+        outbox_use_store(ledger->outbox, passed->store);
         rc = take_passed(ledger, passed, err);
+    }
     ledger->inherited = ledger->fd >= 0;
     if (rc == 0 && ledger->inherited)
         rc = read_file(ledger, err);
@@ -256,6 +261,11 @@ unsigned ledger_used(const struct ledger *ledger)
     return (unsigned)ledger->entries.count + (ledger->fd >= 0);
 }
 
+bool ledger_would_survive(const struct ledger *ledger)
+{
+    return ledger->capacity > 0 && (!ledger->store || store_connection_is_whole(ledger->store));
+}
+
 int ledger_write(struct ledger *ledger, ledger_slot *slot, const void *record, size_t size, struct error *err)
 {
     if (!is_live(ledger))
@@ -308,9 +318,11 @@ int ledger_store_fd(struct ledger *ledger, uint64_t key, int fd, struct error *e
     /* systemd would only log that it has dropped it. */
     if (ledger_used(ledger) >= ledger->capacity)
         return error_set(err, GPUPOOL_E_LIMIT,
-                         "systemd's descriptor store is full at %u, so this would not survive a restart of the daemon; "
-                         "remove bundles or channels, or raise FileDescriptorStoreMax (up to %d)",
-                         ledger->capacity, MAX_CAPACITY);
+                         "the descriptor store is full at %u, so this would not survive a restart of the daemon; "
+                         "remove bundles or channels, or raise %s (up to %d)",
+                         ledger->capacity,
+                         ledger->store ? "the store program's open-file limit" : "FileDescriptorStoreMax",
+                         LEDGER_MAX_CAPACITY);
     struct entry *entry = add_entry(ledger, key);
     if (!entry)
         return error_no_heap(err);

@@ -1,6 +1,7 @@
 /*
- * The ledger is what outlives the daemon: descriptors in systemd's store, each under a 64-bit key, and one more, a
- * memfd of slots that say what they are. A slot is replaced by one write within one page, which a kill cannot tear.
+ * The ledger is what outlives the daemon: descriptors in a store, each under a 64-bit key, and one more, a memfd of
+ * slots that say what they are. A slot is replaced by one write within one page, which a kill cannot tear. The store is
+ * systemd's, or the program in daemon/store, which takes the same messages. Comments say systemd for either.
  *
  * Store a descriptor before the slot that names it, and erase the slot before dropping the descriptor. The next run
  * then finds at worst a descriptor that no slot claims, and drops it.
@@ -16,6 +17,8 @@
 
 enum {
     LEDGER_MAX_RECORD = 1020, /* bytes */
+    /* systemd passes all the names in one variable. With more, that is too long for execve(), and nothing starts. */
+    LEDGER_MAX_CAPACITY = 6540,
 };
 
 typedef uint32_t ledger_slot; /* 0 is none */
@@ -27,6 +30,7 @@ struct passed_fds {
     int *fds;
     char **names;
     int n;
+    struct store_connection *store; /* if they came from the store program. It must outlive the ledger. */
 };
 
 /* Whether the store would have got this name from a ledger. */
@@ -48,6 +52,9 @@ bool ledger_is_inherited(const struct ledger *ledger);
 /* Descriptors that the store may hold, 0 if there is none; and how many it does. */
 unsigned ledger_capacity(const struct ledger *ledger);
 unsigned ledger_used(const struct ledger *ledger);
+
+/* Whether the next run would find it: there is a store, and it is not away. */
+bool ledger_would_survive(const struct ledger *ledger);
 
 /* Writes *slot, taking a free one if it is 0. On failure the slot is as it was. */
 int ledger_write(struct ledger *ledger, ledger_slot *slot, const void *record, size_t size, struct error *err);

@@ -13,6 +13,8 @@
 
 #include "daemon/core/core.h"
 #include "daemon/log.h"
+#include "daemon/send.h"
+#include "daemon/store/connection.h"
 
 enum {
     MAX_WAITING = 16384, /* steps, of about 1 KiB at most */
@@ -31,7 +33,8 @@ struct step {
 };
 
 struct outbox {
-    int socket; /* -1 if there is nobody to tell */
+    struct store_connection *store; /* takes the place of the socket, if there is one */
+    int socket;                     /* -1 if there is nobody to tell */
     struct sockaddr_un address;
     socklen_t address_size;
     bool connected;
@@ -48,31 +51,18 @@ struct outbox {
 /* These give 0 or an errno. Only a connected socket can be watched for room in its receiver's queue. */
 static int send_message(struct outbox *outbox, const struct step *step)
 {
-    union {
-        struct cmsghdr header;
-        char space[CMSG_SPACE(sizeof(int))];
-    } control = {.space = {0}};
-    struct msghdr message = {.msg_iov = &(struct iovec){(void *)step->bytes, step->size}, .msg_iovlen = 1};
-
+    if (outbox->store)
+        return store_connection_send(outbox->store, step->bytes, step->size, step->fd);
     if (outbox->socket < 0)
         return ENOENT;
-    if (step->fd >= 0) {
-        control.header.cmsg_len = CMSG_LEN(sizeof(int));
-        control.header.cmsg_level = SOL_SOCKET;
-        control.header.cmsg_type = SCM_RIGHTS;
-        memcpy(CMSG_DATA(&control.header), &step->fd, sizeof(int));
-        message.msg_control = &control;
-        message.msg_controllen = sizeof(control);
-    }
     if (outbox->connected) {
-        if (sendmsg(outbox->socket, &message, MSG_NOSIGNAL) >= 0)
-            return 0;
-        if (errno != ECONNREFUSED)
-            return errno;
+        int error = send_with_fd(outbox->socket, step->bytes, step->size, step->fd);
+        if (error != ECONNREFUSED)
+            return error;
     }
     /* The first message, or systemd has closed its socket and may have made another. */
     outbox->connected = connect(outbox->socket, (struct sockaddr *)&outbox->address, outbox->address_size) == 0;
-    return outbox->connected && sendmsg(outbox->socket, &message, MSG_NOSIGNAL) >= 0 ? 0 : errno;
+    return outbox->connected ? send_with_fd(outbox->socket, step->bytes, step->size, step->fd) : errno;
 }
 
 static int attempt(struct outbox *outbox, const struct step *step)
@@ -83,10 +73,11 @@ static int attempt(struct outbox *outbox, const struct step *step)
     return wrote == (ssize_t)step->size ? 0 : wrote < 0 ? errno : ENOSPC;
 }
 
-/* Any other failure means that nobody listens, as when the variable is a leftover of whatever started our parent. */
-static bool is_temporary(int error)
+static void wait_for_room(const struct outbox *outbox)
 {
-    return error == EAGAIN || error == ENOMEM || error == ENOBUFS || error == ENOSPC || error == ETOOMANYREFS;
+    int socket = outbox->store ? store_connection_socket(outbox->store) : outbox->socket;
+
+    poll(&(struct pollfd){.fd = socket, .events = POLLOUT}, 1, -1);
 }
 
 static int explain(const struct step *step, int error, struct error *err)
@@ -94,7 +85,7 @@ static int explain(const struct step *step, int error, struct error *err)
     errno = error;
     if (step->file >= 0)
         return error_errno(err, "the daemon cannot write its restart record");
-    return error_errno(err, "the daemon cannot %s systemd",
+    return error_errno(err, "the daemon cannot %s its descriptor store",
                        step->fd >= 0 ? "hand a descriptor to" : "send a message to");
 }
 
@@ -127,7 +118,7 @@ static int advance(struct outbox *outbox)
     int error = attempt(outbox, step);
     struct error err;
 
-    if (is_temporary(error))
+    if (send_failure_is_temporary(error))
         return error;
     if (error && (step->file >= 0 || step->fd >= 0)) {
         explain(step, error, &err);
@@ -148,7 +139,8 @@ static int advance(struct outbox *outbox)
 /* `error` is that of the last attempt. */
 static void schedule(struct outbox *outbox, int error)
 {
-    if (outbox->retry && !is_idle(outbox) && (error != EAGAIN || event_add(outbox->writable, NULL) < 0))
+    if (outbox->retry && !is_idle(outbox) &&
+        (error != EAGAIN || outbox->store || event_add(outbox->writable, NULL) < 0))
         timer_set(outbox->retry, error ? deadline_after(RETRY_MS) : 0);
 }
 
@@ -169,10 +161,10 @@ int outbox_flush(struct outbox *outbox, struct error *err)
         int error = advance(outbox);
 
         if (error == EAGAIN) {
-            poll(&(struct pollfd){.fd = outbox->socket, .events = POLLOUT}, 1, -1);
+            wait_for_room(outbox);
         } else if (error) {
             errno = error;
-            return error_errno(err, "the daemon cannot bring systemd up to date");
+            return error_errno(err, "the daemon cannot bring its descriptor store up to date");
         }
     }
     return 0;
@@ -208,8 +200,10 @@ static int add_or_refuse(struct outbox *outbox, const struct step *step, struct 
     }
     if (outbox->n_queued - outbox->n_done >= MAX_WAITING || (step->fd >= 0 && outbox->n_fds >= outbox->max_fds))
         return error_set(err, GPUPOOL_E_LIMIT,
-                         "systemd has stopped reading the daemon's messages, so this would not survive a restart of "
-                         "the daemon; try again once `systemctl status` answers");
+                         "%s has stopped reading the daemon's messages, so this would not survive a restart of "
+                         "the daemon; try again once %s",
+                         outbox->store ? "the store program" : "systemd",
+                         outbox->store ? "it runs" : "`systemctl status` answers");
     return enqueue(outbox, step, 0, err);
 }
 
@@ -218,16 +212,17 @@ static void add_always(struct outbox *outbox, const struct step *step)
     struct error err;
     int error = 0;
 
-    if (list_is_empty(&outbox->steps) && !is_temporary(error = attempt(outbox, step)))
+    if (list_is_empty(&outbox->steps) && !send_failure_is_temporary(error = attempt(outbox, step)))
         return;
     /* Without memory for a place in the line, the only way to keep the order is to wait. */
     while (enqueue(outbox, step, error, &err) != 0) {
         if (outbox_flush(outbox, &err) != 0 || (error = attempt(outbox, step)) != EAGAIN) {
             if (error || !list_is_empty(&outbox->steps))
-                log_warning("a message to systemd, or a change to the restart record, is lost: %s", err.text);
+                log_warning("a message to the descriptor store, or a change to the restart record, is lost: %s",
+                            err.text);
             return;
         }
-        poll(&(struct pollfd){.fd = outbox->socket, .events = POLLOUT}, 1, -1);
+        wait_for_room(outbox);
     }
 }
 
@@ -358,6 +353,11 @@ int outbox_new(unsigned max_fds, struct outbox **out, struct error *err)
     return 0;
 }
 
+void outbox_use_store(struct outbox *outbox, struct store_connection *store)
+{
+    outbox->store = store;
+}
+
 int outbox_run_on(struct outbox *outbox, struct event_base *loop, struct error *err)
 {
     outbox->writable = event_new(loop, outbox->socket, EV_WRITE, take_turn, outbox);
@@ -365,7 +365,7 @@ int outbox_run_on(struct outbox *outbox, struct event_base *loop, struct error *
     if (!outbox->retry)
         return error_no_heap(err);
     schedule(outbox, 0);
-    return 0;
+    return outbox->store ? store_connection_run_on(outbox->store, loop, outbox->retry, err) : 0;
 }
 
 void outbox_free(struct outbox *outbox)

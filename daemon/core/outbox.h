@@ -16,10 +16,14 @@
 #include "common/list.h"
 
 struct outbox;
+struct store_connection;
 
 /* Without $NOTIFY_SOCKET there is nobody to tell. At most `max_fds` descriptors may wait. */
 int outbox_new(unsigned max_fds, struct outbox **out, struct error *err);
 void outbox_free(struct outbox *outbox); /* flushes; accepts NULL */
+
+/* Before the first step: sends all messages to the store program in place of systemd. Borrows the connection. */
+void outbox_use_store(struct outbox *outbox, struct store_connection *store);
 
 /* Until this is called, steps that have to wait go only with outbox_flush(). */
 int outbox_run_on(struct outbox *outbox, struct event_base *loop, struct error *err);

@@ -108,7 +108,7 @@ static void describe_daemon(const struct server *server, Wire__Stats *out)
     out->uptime_ms = (now_ns() - server->started) / NS_PER_MS;
     out->file_limit = files.rlim_cur;
     out->files_open = count_open_files();
-    out->store_capacity = ledger_capacity(core->ledger);
+    out->store_capacity = ledger_would_survive(core->ledger) ? ledger_capacity(core->ledger) : 0;
     out->store_used = ledger_used(core->ledger);
 }
 

@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 _gpupoold() {
-    local current=${COMP_WORDS[COMP_CWORD]} words='--config --socket --idle-timeout --max-size --sharing --check --help --version'
+    local current=${COMP_WORDS[COMP_CWORD]}
+    local words='--config --socket --idle-timeout --max-size --sharing --watch-config --store --serve-store --check --help --version'
     case ${COMP_WORDS[COMP_CWORD - 1]} in
-    --config | --socket) compopt -o default && return ;;
+    --config | --socket | --store | --serve-store) compopt -o default && return ;;
     --idle-timeout | --max-size) return ;;
     --sharing) words='auto ipc vmm' ;;
     esac

@@ -46,20 +46,22 @@ void daemon_spawn(struct daemon *daemon)
     const char *flags[][2] = {
         {"--config", daemon->config.chars},
         {"--socket", daemon->socket.chars},
+        {"--store", options->store},
         {"--max-size", options->max_size},
         {"--idle-timeout", options->idle_timeout},
         {"--sharing", options->sharing ? options->sharing : forced_sharing()},
     };
     struct path program = program_path("gpupoold");
-    const char *argv[2 * ARRAY_SIZE(flags) + 2] = {program.chars};
+    const char *argv[2 * ARRAY_SIZE(flags) + 3] = {program.chars, options->watch_config ? "--watch-config" : NULL};
 
-    for (size_t i = 0, n = 1; i < ARRAY_SIZE(flags); i++) {
+    for (size_t i = 0, n = 1 + options->watch_config; i < ARRAY_SIZE(flags); i++) {
         if (flags[i][1] && *flags[i][1]) {
             argv[n++] = flags[i][0];
             argv[n++] = flags[i][1];
         }
     }
     MUST(daemon->pid == 0);
+    daemon->earlier_runs = daemon_logged(daemon, "is ready on");
     if (daemon->manager)
         daemon->pid = manager_start(daemon->manager, argv, options->process, daemon->log.chars);
     else
@@ -72,6 +74,9 @@ static bool is_up(struct daemon *daemon)
         die("the daemon ended with status %d as it started:\n%s", daemon_wait(daemon), file_read(daemon->log.chars));
     if (daemon->manager)
         return manager_heard(daemon->manager, "READY=1") > 0;
+    /* A store keeps the socket open while no daemon runs. */
+    if (daemon->options.store)
+        return daemon_logged(daemon, "is ready on") > daemon->earlier_runs;
     struct raw raw = {.socket = raw_dial(daemon->socket.chars), .events = -1};
     if (raw.socket < 0)
         return false;

@@ -11,6 +11,8 @@ struct daemon_options {
     const char *idle_timeout;
     const char *sharing; /* default: the kind in $GPUPOOL_TEST_DEVICE, if it is one; "" passes no flag */
     const char *config;  /* the text of its config file */
+    const char *store;   /* the socket of a store program, which the test runs */
+    bool watch_config;
     bool managed;        /* under the stand-in for systemd, so that it can be restarted without loss */
     int store_capacity;  /* if managed; default 1024; -1 for no store */
     bool private_socket; /* leave the socket's mode as the daemon set it, rather than opening it to all users */
@@ -22,7 +24,7 @@ struct daemon {
     struct path socket, config, log;
     struct manager *manager;       /* NULL unless managed */
     struct daemon_options options; /* may be changed before the next daemon_launch() */
-    unsigned files_at_rest;
+    unsigned files_at_rest, earlier_runs;
     struct list link;
 };
 

@@ -47,12 +47,15 @@ void check_restart_store(struct report *report, const Wire__Stats *stats)
     bool full = is_nearly_full(stats->store_used, stats->store_capacity);
 
     if (stats->store_capacity == 0)
-        report_add(check, VERDICT_WARNING, "run the daemon as the systemd service gpupoold",
+        report_add(check, VERDICT_WARNING,
+                   "run the daemon as the systemd service gpupoold, or start the store that its --store names",
                    "bundles and channels will not survive a restart, as the daemon has no descriptor store");
     else
         report_add(check, full ? VERDICT_WARNING : VERDICT_OK,
-                   full ? "raise FileDescriptorStoreMax= with `systemctl edit gpupoold`" : NULL,
-                   "systemd keeps %u descriptors for a restart, and has room for %u", stats->store_used,
+                   full ? "remove bundles or channels, or under systemd raise FileDescriptorStoreMax= with `systemctl "
+                          "edit gpupoold`"
+                        : NULL,
+                   "the store keeps %u descriptors for a restart, and has room for %u", stats->store_used,
                    stats->store_capacity);
 }
 

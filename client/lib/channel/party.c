@@ -191,10 +191,11 @@ int party_failure(const struct party *party)
     case GPUPOOL_E_CLOSED:
         return error_set(err, GPUPOOL_E_CLOSED, "this party has finished with channel '%s'", party->name);
     case GPUPOOL_E_NOT_FOUND:
-        return error_set(err, GPUPOOL_E_NOT_FOUND,
-                         "channel '%s' did not survive the daemon's restart, as only those of a daemon under systemd "
-                         "do; close it and open it again",
-                         party->name);
+        return error_set(
+            err, GPUPOOL_E_NOT_FOUND,
+            "channel '%s' did not survive the daemon's restart, as only those of a daemon with a descriptor store "
+            "do; close it and open it again",
+            party->name);
     case GPUPOOL_E_DRIVER:
         return error_set(err, GPUPOOL_E_DRIVER,
                          "the GPU work before an asynchronous send on channel '%s' failed, so that cell and all later "
