@@ -15,7 +15,7 @@ endif()
 # Each part builds its own folder. The order is the direction of the includes.
 set(parts common proto daemon client/lib client/preload client/launcher client/ctl client/python)
 if(NOT SKBUILD)
-    list(APPEND parts packaging)
+    list(APPEND parts client/exporter packaging)
     if(GPUPOOL_TESTS)
         enable_testing()
         # The tests of jobs preload this one into their own programs.

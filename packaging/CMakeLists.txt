@@ -49,6 +49,8 @@ install(FILES completion/gpupoolctl.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/ba
     RENAME gpupoolctl)
 install(FILES completion/gpupoold.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
     RENAME gpupoold)
+install(FILES completion/gpupool-exporter.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions
+    RENAME gpupool-exporter)
 install(FILES completion/gpupoolctl.zsh DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions RENAME _gpupoolctl)
 
 find_program(SCDOC scdoc)

@@ -1,6 +1,6 @@
 add_executable(cli-holder holder.c)
 target_link_libraries(cli-holder PRIVATE gpupool-client)
-add_dependencies(cli-holder gpupoold gpupoolctl)
+add_dependencies(cli-holder gpupoold gpupoolctl gpupool-exporter)
 add_executable(cli-records records.c)
 target_link_libraries(cli-records PRIVATE gpupool-client)
 
