@@ -55,6 +55,11 @@ class Handler(BaseHTTPRequestHandler):
     timeout = 10
     server: Any
 
+    def do_GET(self) -> None:
+        """For a readiness probe. Only a worker that has its model takes requests."""
+        self.send_response(HTTPStatus.OK)
+        self.end_headers()
+
     def do_POST(self) -> None:
         try:
             reply = self.server.complete(**json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -147,6 +152,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2", help="a folder, or a name on Hugging Face")
     parser.add_argument("--device", default="host")
     parser.add_argument("--workers", type=int, default=3)
+    parser.add_argument("--address", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--local-daemon", action="store_true", help="start a private daemon")
     options = parser.parse_args()
@@ -155,7 +161,7 @@ def main() -> None:
     if not os.path.isdir(folder):
         folder = snapshot_download(folder, allow_patterns=["config.json", "model.safetensors", "tokenizer.json"])
     with gpupool.local_daemon() if options.local_daemon else contextlib.nullcontext():
-        with socket.create_server(("127.0.0.1", options.port)) as listener:
+        with socket.create_server((options.address, options.port)) as listener:
             listener.settimeout(0.2)  # how soon an idle worker notices that it is to stop
             supervise(folder, options.device, options.workers, listener)
 
