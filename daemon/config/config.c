@@ -80,6 +80,7 @@ int config_load(const struct config_flags *flags, struct config **out, struct er
     *config = (struct config){
         .socket_mode = 0660,
         .socket_group = (gid_t)-1,
+        .observer = (uid_t)-1,
         .idle_timeout_ms = 30000,
         .switch_after_ms = 1000,
         .rules = calloc(1, sizeof(*config->rules)),

@@ -54,6 +54,7 @@ struct config {
     char *socket;       /* never NULL */
     mode_t socket_mode; /* for a socket that the daemon makes itself */
     gid_t socket_group; /* likewise; (gid_t)-1 leaves it */
+    uid_t observer;     /* or (uid_t)-1 */
     uint64_t idle_timeout_ms;
     uint64_t switch_after_ms; /* how long a busy bundle keeps its GPU while others wait for the room */
     gpupool_sharing sharing;
@@ -74,6 +75,11 @@ int config_check_flags(const struct config_flags *flags, struct error *err);
 int config_check_devices(const struct config *config, const struct config_device *devices, size_t n, struct error *err);
 
 const struct config_tenant *config_find_tenant(const struct config *config, tenant_id id); /* or NULL */
+
+static inline bool config_is_observer(const struct config *config, tenant_id id)
+{
+    return id == config->observer && !tenant_may_be_named(id);
+}
 
 bool config_serves(const struct config *config, const struct config_device *gpu);
 

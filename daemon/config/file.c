@@ -38,6 +38,7 @@ static const struct key {
     {"socket", SETTING_SOCKET, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
     {"socket_mode", SETTING_SOCKET_MODE, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
     {"socket_group", SETTING_SOCKET_GROUP, IN_DAEMON | IN_TENANT, "[daemon] or [tenant NAME]"},
+    {"observer", SETTING_OBSERVER, IN_DAEMON, "[daemon]"},
     {"idle_timeout", SETTING_IDLE_TIMEOUT, IN_DAEMON, "[daemon]"},
     {"switch_after", SETTING_SWITCH_AFTER, IN_DAEMON, "[daemon]"},
     {"sharing", SETTING_SHARING, IN_DAEMON, "[daemon]"},
@@ -219,6 +220,8 @@ static int apply(struct config *config, struct config_tenant *tenant, struct rul
         return parse_mode(value, tenant ? &tenant->socket_mode : &config->socket_mode, err);
     case SETTING_SOCKET_GROUP:
         return parse_group(value, tenant ? &tenant->socket_group : &config->socket_group, err);
+    case SETTING_OBSERVER:
+        return parse_user(value, &config->observer, err);
     case SETTING_IDLE_TIMEOUT:
         return parse_time_ms(value, &config->idle_timeout_ms, err);
     case SETTING_SWITCH_AFTER:

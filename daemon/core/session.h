@@ -22,6 +22,7 @@ struct peer {
     bool groups_unknown; /* the kernel does not tell its supplementary groups */
     bool is_unknown;     /* the kernel has yet to tell who it is; see peer_identify_sender() */
     bool admin;          /* root or the daemon's own user, and not in a container */
+    bool sees_all;       /* an administrator, or the config's observer, who may list what others have but not use it */
 };
 
 enum session_state {

@@ -47,6 +47,12 @@ naming the device.
 *max_size* = _SIZE_
 	The cap on every device that has none of its own.
 
+*observer* = _USER_
+	A user, by uid or login name, who may list the clients, jobs, bundles and
+	channels of every tenant, even from a container. That gives no right to open
+	or change them. It is meant for *gpupool-exporter*(8). By default nobody. A
+	change applies to new connections.
+
 *socket* = _PATH_, *socket_mode* = _MODE_, *socket_group* = _GROUP_
 	The socket of a daemon that is started by hand. By default
 	_/run/gpupool/gpupool.sock_, 0660 and the daemon's group. Under systemd,

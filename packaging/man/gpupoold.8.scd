@@ -41,6 +41,15 @@ Options override the config file. Sizes and times are written as in
 *--sharing* auto|ipc|vmm
 	How GPU memory travels to clients.
 
+*--watch-config*
+	Reload the config within a second of a change to its file.
+
+*--store* _PATH_
+	Use the store program at _PATH_ in place of systemd. See *THE STORE PROGRAM*.
+
+*--serve-store* _PATH_
+	Be that store program, and no daemon. It takes no other option.
+
 *--check*
 	Read the config, say what is wrong with it, and exit.
 
@@ -82,6 +91,23 @@ once the file is mended.
 
 A daemon can take over a store from any earlier release. If the store is in a newer
 format than it knows, it exits with status 78 and changes nothing.
+
+# THE STORE PROGRAM
+
+Where there is no systemd, as in a container, run *gpupoold --serve-store* _PATH_
+beside *gpupoold --store* _PATH_, as the same user. Either may start first, since the
+daemon waits for the store. The store refuses other users, and a second daemon while
+the first runs. It also keeps the daemon's sockets open, so a client that connects
+during a restart waits for the next daemon, for up to 30s.
+
+The store has room for 6,540 descriptors, or for 16 fewer than its hard open-file
+limit if that is less.
+
+The daemon keeps a second copy of each stored descriptor. If the store ends, the
+daemon logs an error and goes on serving. *gpupoolctl doctor* then warns, and the
+metric *gpupool_max_stored_fds* is 0. As soon as a store is at _PATH_ again, the daemon
+fills it. So bundles and channels end only when both programs are away at once, and
+stopping both is how to drop them.
 
 # FAILURES OF THE DRIVER
 
@@ -154,4 +180,4 @@ pid namespace.
 
 # SEE ALSO
 
-*gpupoolctl*(1), *gpupool*(3), *gpupool.conf*(5)
+*gpupoolctl*(1), *gpupool-exporter*(8), *gpupool*(3), *gpupool.conf*(5)

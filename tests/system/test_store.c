@@ -370,6 +370,26 @@ TEST_ON(ON_HOST | NEEDS_ROOT, the_store_and_the_daemon_are_of_one_user)
     end_store(SIGTERM);
 }
 
+TEST_ON(ON_HOST, a_tenants_socket_stays_open_and_stays_the_tenants)
+{
+    start_store(NULL);
+    struct daemon *daemon =
+        daemon_start(&(struct daemon_options){.store = store_path.chars, .config = "[tenant vision]"});
+    struct path socket = scratch_path("vision/gpupool.sock");
+    gpupool *vision = test_connect(&(gpupool_options){.socket_path = socket.chars});
+
+    sample_publish(vision, "model", KIB, 0x11, NULL);
+    daemon_kill(daemon);
+    struct raw early = raw_connect(socket.chars);
+    daemon_launch(daemon);
+    Wire__Reply *reply = raw_hello(&early, NULL);
+    assert_true(reply->status == GPUPOOL_OK && !reply->welcome->admin);
+    raw_free(reply);
+    raw_close(&early);
+    assert_named_sample(vision, "model", 0x11);
+    finish(daemon, vision);
+}
+
 TEST_ON(ON_HOST, a_watched_config_is_reloaded_when_it_changes)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.watch_config = true});

@@ -316,3 +316,25 @@ TEST_ON(ON_HOST, without_a_store_the_sockets_go_with_the_daemon)
     gpupool_disconnect(test_connect(NULL));
     test_alloc(connect_as("vision"), KIB, 1);
 }
+
+TEST_ON(ON_HOST | NEEDS_ROOT, the_observer_lists_everything_and_may_use_nothing)
+{
+    daemon_start(&(struct daemon_options){.config = "[daemon]\nobserver = 61001\n" VISION});
+    const struct process_options observer = {.uid = UID_ALICE, .namespaces = CONTAINER}, other = {.uid = UID_BOB};
+    gpupool *vision = connect_as("vision");
+    gpupool_producer *producer;
+
+    sample_publish(vision, "model", MIB, 1, NULL);
+    assert_ok(gpupool_producer_open(vision, "frames", GPUPOOL_HOST, KIB, 2, NULL, &producer));
+    struct program_result seen = program_run(&observer, "gpupoolctl", "stats", "--prometheus", NULL);
+    assert_contains(seen.output, "gpupool_user_sessions{user=\"vision\"} 1");
+    assert_contains(seen.output, "gpupool_bundle_bytes{user=\"vision\",name=\"model\"");
+    assert_contains(seen.output, "gpupool_channel_bytes{user=\"vision\",name=\"frames\"");
+    assert_null(strstr(program_run(&other, "gpupoolctl", "stats", "--prometheus", NULL).output, "vision"));
+
+    assert_contains(program_run(&observer, "gpupoolctl", "cat", "~vision/model", "data", NULL).output, "may not open");
+    assert_int_equal(program_run(&observer, "gpupoolctl", "rm", "~vision/model", NULL).status, 1);
+    assert_named_sample(vision, "model", 1);
+    gpupool_producer_close(producer);
+    bundles_remove_all(vision);
+}
