@@ -70,12 +70,15 @@ volumes:
 {{- define "gpupool.conf" -}}
 {{- $observer := add1 .Values.uid -}}
 # Made from the chart's values.
-{{- include "gpupool.section" (list "daemon" (merge (dict "observer" $observer) .Values.daemon)) }}
+{{- include "gpupool.section" (list "daemon" .Values.daemon) }}
+{{- if .Values.metrics.enabled }}
+observer = {{ $observer }}
+{{- include "gpupool.section" (list (printf "user %d" $observer) (dict "max_size" 0)) }}
+{{- end }}
 {{- range $device, $settings := .Values.devices }}
 {{- include "gpupool.section" (list (printf "device %s" $device) $settings) }}
 {{- end }}
 {{- include "gpupool.section" (list "users" .Values.tenantDefaults) }}
-{{- include "gpupool.section" (list (printf "user %d" $observer) (dict "max_size" 0)) }}
 {{- range $name, $settings := .Values.tenants }}
 {{- include "gpupool.section" (list (printf "tenant %s" $name) $settings) }}
 {{- end }}
