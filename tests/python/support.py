@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import json
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -21,11 +20,6 @@ PROGRAMS = Path(gpupool.__file__).parent.resolve() / "bin"
 PATIENCE_S = 60
 MIB = 1 << 20
 TURN_SIZE = 4 * MIB
-
-
-def example(page, heading):
-    """The first Python block under a heading of a guide."""
-    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
 def wait_until(condition):

@@ -1,7 +1,6 @@
 """Discarding a cell, aborting a stream, and how parties wait."""
 
 import asyncio
-import contextlib
 import os
 import pickle
 import resource
@@ -11,32 +10,9 @@ import threading
 import gpupool
 import numpy as np
 import pytest
-from support import PATIENCE_S, example, is_asleep, run_python, start_python, wait_until
+from support import PATIENCE_S, is_asleep, run_python, start_python, wait_until
 
 # ---- Discarding ----
-
-
-@pytest.mark.parametrize("last_fits", [True, False])
-def test_the_loop_of_the_docs_sends_no_stale_frame(pool, last_fits):
-    class Camera:
-        """Like OpenCV, it makes a new array for a frame that does not fit the given one."""
-
-        left = 3
-
-        def read(self, into):
-            self.left -= 1
-            if self.left == 0 and not last_fits:
-                return True, np.ones((2, 2, 3), "u1")
-            into[:] = self.left if self.left else into
-            return self.left > 0, into
-
-    names = {}
-    exec(example("channels.md", "Fill and read cells"), names)
-    consumer = pool.consumer("camera")
-    with pool.producer("camera", (4, 4, 3)) as producer:
-        with contextlib.nullcontext() if last_fits else pytest.raises(AssertionError):
-            names["capture"](producer, Camera())
-    assert [cell.numpy()[0, 0, 0] for cell in consumer] == [2, 1]
 
 
 def test_a_discarded_cell_is_free_at_once_whatever_views_it_has(pool, device):

@@ -13,7 +13,7 @@ import gpupool
 import ml_dtypes
 import numpy as np
 import pytest
-from support import MIB, PATIENCE_S, PROGRAMS, example, start_python, wait_until
+from support import MIB, PATIENCE_S, PROGRAMS, start_python, wait_until
 
 
 @pytest.fixture
@@ -327,8 +327,3 @@ def test_a_video_goes_from_ffmpeg_through_a_stage_that_adds_boxes_and_back(pool,
     assert (tmp_path / "image").read_bytes() == expected
     assert (tmp_path / "boxes").read_bytes() == b"".join(boxes_of(each, i).tobytes() for i, each in enumerate(frames))
     assert (tmp_path / "id").read_text().split() == list(map(str, range(50)))
-
-
-def test_the_example_of_the_docs(pool, capsys):
-    exec(example("channels.md", "Send records"), {"pool": pool, "numpy": np})
-    assert capsys.readouterr().out == "17 1 (2, 4)\n18 2 (2, 4)\n"

@@ -1,7 +1,6 @@
-"""The recipes of docs/models.md and docs/python.md, as they stand there."""
+"""The server of docs/models.md, as it stands there, under gunicorn."""
 
 import concurrent.futures
-import ctypes
 import json
 import os
 import signal
@@ -9,13 +8,11 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
-import onnx
-import onnxruntime
 import torch
 import transformers
+from pages import example
 from pretrained import GPT2
-from support import PATIENCE_S, ctl, example, wait_until
+from support import PATIENCE_S, ctl, wait_until
 
 
 def ask(listener, text):
@@ -39,7 +36,7 @@ def test_gunicorn(daemon, tmp_path):
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "model")
     expected = tokenizer.decode(model.generate(**tokenizer("Hello", return_tensors="pt"), max_new_tokens=8)[0])
-    (tmp_path / "app.py").write_text(example("models.md", "Serve it with gunicorn"))
+    (tmp_path / "app.py").write_text(example("docs/models.md", "# app.py"))
 
     with socket.create_server(str(tmp_path / "http"), family=socket.AF_UNIX) as listener:
         server = subprocess.Popen(
@@ -59,24 +56,3 @@ def test_gunicorn(daemon, tmp_path):
         finally:
             server.terminate()
             server.wait()
-
-
-def test_onnx_runtime(daemon, tmp_path):
-    matrix, row = np.random.default_rng(1).random((2, 64, 64), "f4")
-    ends = [[onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, (64, 64))] for name in "xy"]
-    product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
-    graph = onnx.helper.make_graph([product], "g", *ends, [onnx.numpy_helper.from_array(matrix, "w")])
-    path = str(tmp_path / "model.onnx")
-    onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 17)]), path)
-
-    names = {}
-    exec(example("python.md", "Share weights between ONNX Runtime sessions"), names)
-    (first, weights), (second, _kept) = (names["shared_session"](path, "m") for _ in range(2))
-    expected = onnxruntime.InferenceSession(path).run(None, {"x": row})
-    assert np.array_equal(first.run(None, {"x": row}), expected)
-
-    # The session reads the mapping itself, and no copy of it.
-    assert names["gpupool"]._mappings.locate(-1, weights["w"].data_ptr())
-    ctypes.memset(weights["w"].data_ptr(), 0, matrix.nbytes)
-    assert not np.any(first.run(None, {"x": row}))
-    assert np.array_equal(second.run(None, {"x": row}), expected)

@@ -8,8 +8,9 @@ from multiprocessing.reduction import ForkingPickler
 import gpupool
 import pytest
 import torch
+from pages import example
 from random_views import SEED, SIZE, SOURCES, Queue, fits, memory_of, random_index, random_shape
-from support import MIB, PATIENCE_S, example, held_tickets, leased_bytes, senders, stats, wait_until
+from support import MIB, PATIENCE_S, held_tickets, leased_bytes, senders, stats, wait_until
 from torch import nn
 from workers import in_a_new_worker
 
@@ -257,7 +258,7 @@ AFTER_THE_RECIPE = """
 
 
 def test_the_data_loader_recipe_leaves_nothing_behind_while_its_job_runs(daemon, tmp_path):
-    recipe = example("python.md", "Collate batches in a DataLoader")
+    recipe = example("docs/python.md", "DataLoader(")
     (tmp_path / "job.py").write_text(recipe + AFTER_THE_RECIPE)
     command = [sys.executable, "-W", "ignore", tmp_path / "job.py"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:

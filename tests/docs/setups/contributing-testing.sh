@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+ln -s "${built:?}" build
