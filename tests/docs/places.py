@@ -32,7 +32,9 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 
-Steps = list[tuple[int, str]]
+INSTALLS = re.compile(r"apt install|cmake --install")
+
+Steps = list[tuple[int, str]]  # a block's line, and a command
 
 
 def _clone(into: Path) -> None:
@@ -90,7 +92,7 @@ def in_machine(folder: Path, steps: Steps) -> dict[int, str]:
     shutil.copy(BUILD / "fakecuda/libcuda.so.1", folder)
     shutil.copytree(ROOT / "build-packages", folder / "packages")
     (folder / "settings").write_text(f"built={BUILD}\npatience={PATIENCE_S}\n")
-    if not any("apt install" in command for _, command in steps):
+    if not any(INSTALLS.search(command) for _, command in steps):
         (folder / "preinstall").touch()
     # `cmake --install` reads the checkout, and writes a list of files to the build, which the overlay discards.
     mounts = [f"--bind-ro={ROOT}", f"--overlay={BUILD}::{BUILD}"]

@@ -10,20 +10,27 @@ from pathlib import Path
 import yaml
 from exceptions import Entry
 from pages import Block, example
+from places import INSTALLS, Steps
 from shell import check_without_running, commands_of
 
-NEEDS_MACHINE = re.compile(r"\b(sudo|apt|systemctl|journalctl)\s")
+_NEEDS_MACHINE = re.compile(r"\b(sudo|apt|systemctl|journalctl)\s")
 _FILE_NAME = re.compile(r"(?:#|/\*) (\w+\.(?:py|c))\b")
 _CMAKE_PROJECT = "cmake_minimum_required(VERSION 3.22)\nproject(app C)\nadd_executable(app app.c)\n"
 
 
 @dataclass
 class Plan:
-    """Steps are pairs of a block's line and a command."""
+    sandbox: Steps = field(default_factory=list)
+    machines: list[Steps] = field(default_factory=list)
+    promises: list[tuple[int, str]] = field(default_factory=list)  # a block's line, and what it must print
 
-    sandbox: list[tuple[int, str]] = field(default_factory=list)
-    machine: list[tuple[int, str]] = field(default_factory=list)
-    promises: list[tuple[int, str]] = field(default_factory=list)
+    def place_for(self, shell: str) -> Steps:
+        """Each way of installing gets a new machine, so that it cannot lean on another."""
+        if not _NEEDS_MACHINE.search(shell):
+            return self.sandbox
+        if not self.machines or INSTALLS.search(shell):
+            self.machines.append([])
+        return self.machines[-1]
 
 
 def _write(name: str, text: str) -> str:
@@ -31,9 +38,8 @@ def _write(name: str, text: str) -> str:
 
 
 def _run_c(text: str) -> str:
-    (documented,) = (line for line in example("docs/install.md", "cc app.c").splitlines() if line.startswith("cc "))
-    compile_it = f"{documented.partition('#')[0]} -Wall -Wextra -Werror -o c-block"
-    return f"{_write('app.c', text)}{compile_it}\n./c-block\n"
+    (documented,) = (line for line in example("docs/pool.md", "pkg-config").splitlines() if line.startswith("cc "))
+    return f"{_write('block.c', text)}{documented.replace('ticket', 'block')} -Wall -Wextra -Werror\n./block\n"
 
 
 def _run_python(text: str, line: int) -> str:
@@ -102,8 +108,7 @@ def plan_for(blocks: list[Block], entries: list[Entry], callers: list[Path]) -> 
         place, steps = plan.sandbox, []
         match block.language:
             case "sh":
-                place = plan.machine if NEEDS_MACHINE.search(block.text) else plan.sandbox
-                steps = commands_of(block.text)
+                place, steps = plan.place_for(block.text), commands_of(block.text)
             case "python" | "c":
                 steps = [_program_step(block, blocks, unused)]
                 if printed := re.findall(r"print\(.*\) +# (.*)", block.text):

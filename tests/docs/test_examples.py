@@ -16,10 +16,9 @@ def key_of(page):
 
 
 def play(plan, folder, setup=""):
-    outputs = {}
-    for run, steps in (places.in_sandbox, plan.sandbox), (places.in_machine, plan.machine):
-        if steps:
-            outputs |= run(folder / run.__name__, [(0, setup), *steps])
+    outputs = places.in_sandbox(folder / "sandbox", [(0, setup), *plan.sandbox]) if plan.sandbox else {}
+    for number, steps in enumerate(plan.machines):
+        outputs |= places.in_machine(folder / f"machine-{number}", steps)
     for line, promised in plan.promises:
         assert keeps_promise(outputs[line], promised), f"line {line} printed:\n{outputs[line]}\nand not:\n{promised}"
 
