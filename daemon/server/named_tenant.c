@@ -58,8 +58,8 @@ static int save(struct named_tenant *named, struct error *err)
     saved.name = named->tenant->name;
     saved.socket = named->socket.path;
     saved.inode = named->socket.inode;
-    record.body_case = WIRE__RECORD__BODY_TENANT;
-    record.tenant = &saved;
+    record.body_case = WIRE__RECORD__BODY_NAMED_TENANT;
+    record.named_tenant = &saved;
 
     /* Without its socket in the store, the next run makes a new one, and clients only have to try again. */
     if (ledger_store_fd(core->ledger, ledger_key(named->tenant->id), named->socket.fd, err) != 0)

@@ -142,8 +142,8 @@ static bool restore(struct server *server, const Wire__Record *record, ledger_sl
 {
     if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO)
         return restore_session(server->core, record, slot);
-    if (record->body_case == WIRE__RECORD__BODY_TENANT)
-        return named_tenant_restore(server, record->tenant, slot);
+    if (record->body_case == WIRE__RECORD__BODY_NAMED_TENANT)
+        return named_tenant_restore(server, record->named_tenant, slot);
     if (record->body_case == WIRE__RECORD__BODY_STAY)
         return prolong_restore(server, record->stay, slot);
 
@@ -173,7 +173,7 @@ enum pass {
 
 static enum pass pass_of(const Wire__Record *record)
 {
-    if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO || record->body_case == WIRE__RECORD__BODY_TENANT)
+    if (record->body_case == WIRE__RECORD__BODY_SESSION_INFO || record->body_case == WIRE__RECORD__BODY_NAMED_TENANT)
         return PASS_SESSIONS;
     return record->session == 0 && record->body_case != WIRE__RECORD__BODY_STAY ? PASS_OBJECTS : PASS_HOLDS;
 }
