@@ -15,9 +15,9 @@ enum {
 };
 
 static const struct command *const commands[] = {
-    &stats_command, &clients_command, &top_command,  &release_command, &evict_command, &doctor_command,
-    &run_command,   &limit_command,   &load_command, &ls_command,      &cat_command,   &save_command,
-    &spill_command, &rm_command,      &send_command, &receive_command,
+    &stats_command, &clients_command, &top_command, &release_command, &evict_command,   &doctor_command,
+    &run_command,   &limit_command,   &cdi_command, &load_command,    &ls_command,      &cat_command,
+    &save_command,  &spill_command,   &rm_command,  &send_command,    &receive_command,
 };
 
 static void print_entry(const char *dashes, const char *name, const char *value, const char *help)

@@ -40,19 +40,11 @@ function(gpupool_add_preload target client)
         LINKER:-z,nodelete)
 endfunction()
 
-# What links this asks only for functions of glibc 2.17, where some of them are in libdl and libpthread.
-add_library(gpupool-old-glibc OBJECT old_glibc.c)
-target_compile_options(gpupool-old-glibc PRIVATE -fno-sanitize=all -fno-lto)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS old_glibc.c)
-file(STRINGS old_glibc.c wrapped REGEX "^(MOVED|RENAMED|WRAP)\\(")
-list(TRANSFORM wrapped REPLACE "^[A-Z]+\\(([a-z0-9_]+),.*" "LINKER:--wrap=\\1")
-target_link_options(gpupool-old-glibc INTERFACE ${wrapped})
-target_link_libraries(gpupool-old-glibc INTERFACE
-    -Wl,--push-state,--no-as-needed,-l:libdl.so.2,-l:libpthread.so.0,--pop-state)
+include(old_glibc.cmake)
 
 if(NOT GPUPOOL_SANITIZE)
     gpupool_add_preload(gpupool-preload gpupool-client-internal)
-    target_link_libraries(gpupool-preload PRIVATE gpupool-old-glibc)
+    gpupool_link_for_old_glibc(gpupool-preload)
     return()
 endif()
 
@@ -73,4 +65,4 @@ target_link_libraries(gpupool-client-plain PUBLIC PkgConfig::PROTOBUF_C Threads:
 target_compile_options(gpupool-client-plain PUBLIC -fno-sanitize=all)
 target_link_options(gpupool-client-plain INTERFACE -fno-sanitize=all)
 gpupool_add_preload(gpupool-preload gpupool-client-plain)
-target_link_libraries(gpupool-preload PRIVATE gpupool-old-glibc)
+gpupool_link_for_old_glibc(gpupool-preload)

@@ -21,7 +21,7 @@ _gpupoolctl_jobs() {
 
 _gpupoolctl_value() {
     case $1 in
-    --socket) compopt -o default ;;
+    --socket | --output | --copy-tools) compopt -o default ;;
     --device) _gpupoolctl_offer < <(_gpupoolctl_ask stats | awk 'NR > 1 { if (!NF) exit; print $1 }') ;;
     --pid) _gpupoolctl_offer < <(_gpupoolctl_ask clients --json | sed -nE '/^  "senders"/q; s/^ +"pid": ([0-9]+),$/\1/p') ;;
     --job) _gpupoolctl_offer < <(_gpupoolctl_jobs) ;;

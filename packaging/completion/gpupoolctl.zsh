@@ -14,7 +14,7 @@ _gpupoolctl_jobs() {
 
 _gpupoolctl_value() {
     case $1 in
-    --socket) _files ;;
+    --socket | --output | --copy-tools) _files ;;
     --device) filter='NR > 1 { if (!NF) exit; print $1 }' _gpupoolctl_offer stats ;;
     --pid) filter='/^  "senders"/ { exit } /^ +"pid": / { print $2 + 0 }' _gpupoolctl_offer clients --json ;;
     --job) _gpupoolctl_jobs ;;

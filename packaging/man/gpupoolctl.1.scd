@@ -215,6 +215,38 @@ reservation that is above it.
 *--json*
 	Print the job as JSON.
 
+## cdi
+
+Write a Container Device Interface file for Podman, Docker and other runtimes,
+with two devices for each named tenant. Run it again after adding or removing a
+tenant. If it fails, the file stays as it was.
+
+*gpupool.io/tenant=*_NAME_ gives a container the tenant's socket at the default
+path, and */usr/local/bin/gpupoolctl*. That command runs on this machine's C
+library, which is mounted in */opt/gpupool-tools*, so it works in any image. A
+container that is given two tenants does not start.
+
+*gpupool.io/tenant=*_NAME_*.limited* also mounts an */etc/ld.so.preload*, which
+makes the container's programs one job with the tenant's limit. They need glibc
+2.17 or later; a container with musl or without glibc gets a warning on its
+standard error. Containers of a tenant that have the same host name are one job.
+What their programs take through gpupool's own API counts for the tenant, but
+not for that job. *run* starts a separate job there. A program that was built
+with a shared AddressSanitizer needs *ASAN_OPTIONS=verify_asan_link_order=0*.
+
+*--output* _FILE_
+	By default /etc/cdi/gpupool.json; *-* is standard output.
+
+*--copy-tools* _FOLDER_
+	Write no such file, but copy the tools into this folder, as for a pod's
+	volume. This needs no daemon. Mount the folder at */opt/gpupool-tools*,
+	where its *gpupoolctl* then runs. To limit a container, also mount the
+	folder's *ld.so.preload* at */etc/ld.so.preload*. Nothing warns of an image
+	without glibc then.
+
+*--hook* _CHECK_
+	The file tells the runtime to run this as a container starts.
+
 ## load PATH
 
 Load a .safetensors file, the index of a sharded model, a model's folder, or a

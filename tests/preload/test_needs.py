@@ -14,7 +14,7 @@ def test_it_needs_only_glibc():
 
 
 def test_it_needs_nothing_newer_than_the_oldest_glibc():
-    """A function that this names needs an entry in client/preload/old_glibc.c."""
+    """A function that this names needs an entry in client/preload/old_glibc.cmake or old_glibc.c."""
     listing = subprocess.check_output(["readelf", "--version-info", "--dyn-syms", "--wide", SHIPPED], text=True)
     versions = re.findall(r"Name: (\S+) +Flags", listing)
     assert versions
