@@ -106,6 +106,11 @@ def test_cells_as_a_c_producer_describes_them(pool):
     send(b"its own")
     cell = consumer.receive()
     assert (cell.dtype, cell.shape, cell.meta) == ("uint8", (12,), b"its own".ljust(256, b"\0"))
+    producer.send(cell)
+    assert consumer.receive().meta == b"its own".ljust(120, b"\0")
+    send(b"x" * 121)
+    with pytest.raises(gpupool.LimitError, match=r"121 bytes of meta.*meta="):
+        producer.send(consumer.receive())
     send(b"GPA1" + struct.pack("=BBH16Q", 5, 2, 2, 2, 3, *[0] * 14) + b"hi")
     cell = consumer.receive()
     assert (cell.dtype, cell.shape, cell.meta) == ("int16", (2, 3), b"hi")
@@ -182,6 +187,16 @@ def test_async_waits_time_out_cancel_and_end_on_close(pool):
             await asyncio.wait_for(consumer.receive_async(), PATIENCE_S)
 
     asyncio.run(main())
+
+
+def test_a_cell_that_is_sent_on_keeps_its_meta_unless_given_another(pool):
+    consumer, producer = pool.consumer("c"), pool.producer("c", 1)
+    producer.send(b"x", meta=b"left\0")
+    producer.send(consumer.receive())
+    asyncio.run(producer.send_async(consumer.receive()))
+    cell = consumer.receive()
+    producer.send(cell, meta=b"")
+    assert (cell.meta, consumer.receive().meta) == (b"left\0", b"")
 
 
 def test_meta_from_an_array_arrives_whole(pool):

@@ -156,6 +156,48 @@ def test_a_tuple_may_have_values_and_like_arrays_are_still_one_array(link):
             assert_same(cell, np.asarray(items))
 
 
+@pytest.mark.parametrize("kind", [tuple, list, Pair._make])
+@pytest.mark.parametrize(
+    "numbers", [(17, 0), (17, 0.5), (False, True), (True, 3), (0.5, 1j), (2**53 + 1, 0.5), (-1, 2**63), (0.0, 2.0)]
+)
+def test_the_numbers_of_a_tuple_keep_their_values_and_types(link, kind, numbers):
+    producer, consumer = link
+    producer.send(kind(numbers))
+    cell = consumer.receive()
+    assert repr((*cell, cell[-1])) == repr((*numbers, numbers[-1]))
+
+
+@pytest.mark.parametrize(
+    "numbers", [(17, 0.5), Pair(1, 2), [0, *[0.5] * 254], [0, *[0.5] * 255], [[1, 0], [0.5, 2]], ((1, 0), (0, 1)), ()]
+)
+def test_numbers_are_also_one_array(pool, numbers):
+    producer, consumer = pool.producer("c", cell_size=2048, cells=4096), pool.consumer("c")
+    producer.send(numbers)
+    producer.send(consumer.receive())
+    cell = consumer.receive()
+    for arrived in cell, pool.array(cell), pickle.loads(ForkingPickler.dumps(cell)):
+        assert_same(arrived, np.asarray(numbers))
+
+
+def test_the_lists_of_a_tuple_keep_their_types(link):
+    producer, consumer = link
+    producer.send(([17, 18], [0.5, 0.25]))
+    ids, scores = consumer.receive()
+    assert_same(ids, np.array([17, 18]))
+    assert_same(scores, np.array([0.5, 0.25]))
+
+
+@pytest.mark.parametrize("pair", [Pair(1, 2), Pair(np.ones(2), np.zeros(2)), Pair("cat", np.ones(3, "u1"))])
+def test_a_named_tuple_keeps_its_names_and_its_order(pool, pair):
+    producer, consumer = pool.producer("c", cell_size=100), pool.consumer("c")
+    producer.send(pair)
+    producer.send(consumer.receive())
+    cell = consumer.receive()
+    assert cell.keys() == ["x", "y"]
+    for arrived, sent in zip((*cell, cell["x"], cell["y"]), pair * 2, strict=True):
+        np.testing.assert_array_equal(arrived, sent, strict=True)
+
+
 def test_a_dataclass_is_a_record_even_if_it_has_a_shape(link):
     producer, consumer = link
     detection = dataclasses.make_dataclass("Detection", ["boxes", "shape", "label"], slots=True)
@@ -210,7 +252,8 @@ def test_nothing_else_converts_mixed_arrays_either(pool):
         (dict.fromkeys(map(str, range(257))), gpupool.LimitError, "256 fields"),
         ("text", gpupool.InvalidError, "this str is not an array"),
         (object(), gpupool.InvalidError, "this object is not an array"),
-        ([2**53 + 1, 0.5], gpupool.InvalidError, "rounded"),
+        ({"gpupool.items": None}, gpupool.InvalidError, "gpupool's own"),
+        ([2**53 + 1, *[0.5] * 256], gpupool.InvalidError, "rounded"),
     ],
 )
 def test_what_cannot_be_a_record_is_refused_and_costs_no_cell(pool, message, error, cause):

@@ -8,8 +8,10 @@ from gpupool import _core, _dtypes, _sources
 from gpupool._arguments import ShapeLike, shape_of, stream_handle, text
 from gpupool._array import Array
 from gpupool._channels import record
-from gpupool._errors import InvalidError
+from gpupool._errors import InvalidError, LimitError
 from gpupool._sources import Source
+
+_MAX_META = 120
 
 
 class Cell(_core.Cell, Array):
@@ -79,12 +81,12 @@ class Cell(_core.Cell, Array):
         return owner
 
     def _whole(self) -> Array:
-        if self._entries:
+        if self._entries and (self._is_absent or record.ITEMS not in self._entries):
             raise InvalidError(f"{self!r} would lose its fields; give one of them, or dict() of it")
         return self.view()
 
     def __repr__(self) -> str:
-        names = f"fields {list(self._entries)}"
+        names = f"fields {self._names()}"
         if self._is_absent:
             return f"<gpupool.Cell of {names} on {self.device}{' closed' if self.closed else ''}>"
         return f"{super().__repr__()[:-1]} with {names}>" if self._entries else super().__repr__()
@@ -108,15 +110,18 @@ class Cell(_core.Cell, Array):
         dtype, shape, address = entry
         return Array(super()._owner(), address, self._device, dtype, shape, self._readonly)
 
+    def _names(self) -> list[str]:
+        return [name for name in self._entries if name != record.ITEMS]
+
     def _is_sequence(self) -> bool:
         if self._entries:
-            return all(name == str(place) for place, name in enumerate(self._entries))
+            return record.ITEMS in self._entries or all(name == str(place) for place, name in enumerate(self._entries))
         return not self._is_absent and bool(self._shape)
 
     def _length(self) -> int:
         if not self._is_sequence():
             raise TypeError(f"{self!r} was not sent as a tuple or a list, so it has no numbered items")
-        return len(self._entries) if self._entries else self._shape[0]
+        return len(self._names()) if self._entries else self._shape[0]
 
     def _place_of(self, key: SupportsIndex) -> int:
         if not isinstance(key, SupportsIndex):
@@ -127,10 +132,12 @@ class Cell(_core.Cell, Array):
         return place % length
 
     def _item(self, place: int) -> Any:
-        """Arrays of one type and shape are stacked, which their consumer need not know."""
+        """Numbers or arrays of one type and shape are stacked, which their consumer need not know."""
         if self._entries:
-            return self[str(place)]
-        return self.view(None, self._shape[1:], offset=place * self._dtype.nbytes(self._shape[1:]))
+            return self[self._names()[place]]
+        item = self.view(None, self._shape[1:], offset=place * self._dtype.nbytes(self._shape[1:]))
+        is_number = self._readonly and not item.shape and self._dtype.bits >= 8
+        return record.number_of(self._dtype, bytes(item.read())) if is_number else item
 
     def __iter__(self) -> Iterator[Any]:
         if self._is_sequence() or not (self._entries or self._is_absent):
@@ -139,13 +146,15 @@ class Cell(_core.Cell, Array):
 
     def __contains__(self, name: object) -> bool:
         if name != record.OWN_ARRAY:
-            return name in self._entries
+            return name in self._entries and name != record.ITEMS
+        if record.ITEMS in self._entries:
+            return False
         # A record with no fields arrives as an array of no bytes.
         return not self._is_absent and (self._shape != (0,) or self._dtype is not _dtypes.BYTE or bool(self._entries))
 
     def keys(self) -> list[str]:
         """The names of the fields, after "" if the cell has an array of its own."""
-        return [record.OWN_ARRAY, *self._entries] if record.OWN_ARRAY in self else list(self._entries)
+        return [record.OWN_ARRAY, *self._names()] if record.OWN_ARRAY in self else self._names()
 
     def values(self) -> list[Any]:
         return [self[name] for name in self.keys()]
@@ -163,6 +172,16 @@ class Cell(_core.Cell, Array):
             for name, entry in self._entries.items()
         }
         return None if self._is_absent else _sources.describe(self.view()), fields
+
+    def _meta_to_send(self) -> bytes:
+        """A cell that nobody has described has more, but only zeros beyond what its producer wrote."""
+        meta = bytes(self.meta)
+        if any(meta[_MAX_META:]):
+            raise LimitError(
+                f"{self!r} has {len(meta.rstrip(bytes(1)))} bytes of meta, and only {_MAX_META} can be sent on; "
+                "give send() the part to keep as meta="
+            )
+        return meta[:_MAX_META]
 
     # ---- Writing fields ----
 

@@ -38,6 +38,10 @@ def _message_of(data: object) -> record.Message:
     return _sources.describe(data), {}
 
 
+def _meta_of(data: object) -> bytes:
+    return data._meta_to_send() if isinstance(data, Cell) else b""
+
+
 def _array_field(name: str, form: tuple[ShapeLike, object]) -> tuple[str, _dtypes.DType, Shape]:
     if not isinstance(form, tuple | list) or len(form) != 2 or isinstance(form[1], int):
         raise TypeError(f"field {name!r} needs a shape and a type, such as ((480, 640), 'uint8')")
@@ -121,18 +125,18 @@ class Producer(_core.Producer, _handles.Holder):
             raise self._too_large(own.dtype, own.shape)
         return self._acquire(own.dtype, own.shape, timeout)
 
-    def send(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
+    def send(self, data: object, *, meta: bytes | None = None, timeout: float | None = None) -> None:
         """Copies into a cell, and sends it: an array of any shape and type that fits, a record, or a received cell.
 
         A record is a mapping, dataclass, tuple or list. It arrives as follows:
 
         - A mapping or a dataclass has a field for each key.
-        - A tuple or list of arrays and values has a field for each item, named "0", "1" and so on. That goes for a
-          named tuple too, so send its _asdict() to keep the names.
-        - A tuple or list of only numbers, of equally long lists of them, or of host arrays of one type and shape is one
-          array, as from numpy.asarray(). So (17, 0.5) is two float64, while a dict keeps their types.
-        - A received cell keeps its array and its fields, and `{**cell, "boxes": boxes}` adds a field. To pass on its
-          meta too, give `meta=cell.meta`, which has up to 120 bytes.
+        - A tuple or list gives its items back, as in `image, label = cell`. They are fields named "0", "1" and so on,
+          or as in a named tuple.
+        - Only numbers are also one array, as from numpy.asarray(). In place of fields, so are equally long lists of
+          them, and host arrays of one type and shape, unless they have names or a tuple's would be converted.
+        - A received cell keeps its array, its fields and, unless you give another, its meta of up to 120 bytes.
+          `{**cell, "boxes": boxes}` adds a field, and has no meta.
 
         A field that is an array, a Pillow image, a bytearray or other buffer, or a list of numbers arrives as an Array
         in the cell. A number, bool, str, bytes or None arrives as an equal value, which travels in host memory and
@@ -142,7 +146,7 @@ class Producer(_core.Producer, _handles.Holder):
         A record has up to 256 fields. Its names, str and bytes have 1 MiB together, or 64 MiB divided among the cells
         if there are more than 64. So send a large JPEG as a memoryview, which goes into the cell.
         """
-        message = _message_of(data)
+        message, meta = _message_of(data), _meta_of(data) if meta is None else meta
         with self._acquire_for(message, timeout) as cell:
             cell._fill(message, meta)
 
@@ -201,9 +205,9 @@ class Producer(_core.Producer, _handles.Holder):
         """Tasks get cells in the order in which they asked, here and in send_async(). Cancelling loses no cell."""
         return await self._waiters.repeat_in_turn(self, lambda: self.acquire(shape, dtype, timeout=0), timeout)
 
-    async def send_async(self, data: object, *, meta: bytes = b"", timeout: float | None = None) -> None:
+    async def send_async(self, data: object, *, meta: bytes | None = None, timeout: float | None = None) -> None:
         """The data is copied when a cell is free, so leave it unchanged until then. If cancelled, it sends nothing."""
-        message = _message_of(data)
+        message, meta = _message_of(data), _meta_of(data) if meta is None else meta
         with await self._waiters.repeat_in_turn(self, lambda: self._acquire_for(message, 0), timeout) as cell:
             cell._fill(message, meta)
 

@@ -19,7 +19,11 @@ Message: TypeAlias = tuple[Source | None, dict[str, object]]
 
 #: The key of a cell's own array. No field can have this name.
 OWN_ARRAY = ""
+#: A field without a value. It says that the others are the items of a tuple or list, whatever their names are, and
+#: that the cell's own array only repeats them. A program does not see it.
+ITEMS = "gpupool.items"
 
+_MAX_FIELDS = 256
 _VALUES = frozenset({float, str, bytes, bool, type(None)})
 
 
@@ -63,6 +67,8 @@ def part_of(name: object, value: object) -> object:
     """A Source or an entry. The error of a value that cannot be one names the field."""
     if not isinstance(name, str):
         raise TypeError(f"a field's name must be a str, not {type(name).__name__}")
+    if name == ITEMS:
+        raise InvalidError(f"the name {ITEMS!r} is gpupool's own; give the field another")
     try:
         return value if type(value) in _VALUES else _part_of(value)
     except InvalidError as error:
@@ -79,15 +85,43 @@ def of_fields(items: Iterable[tuple[str, object]]) -> Message:
 
 
 def of_sequence(items: list[Any] | tuple[Any, ...]) -> Message:
-    """Numbers make one array, and so do host arrays of one type and shape. Anything else makes a field of each item."""
-    layouts = {_layout_of(item) for item in items}
-    if len(layouts) <= 1:
+    """Numbers make one array, and so do host arrays of one type and shape. Anything else makes a field of each item.
+
+    One array has one type and no names. Numbers that would lose theirs in it are sent as fields too.
+    """
+    names = getattr(type(items), "__match_args__", ())
+    is_named = bool(names) and len(names) == len(items)
+    are_numbers = all(map(_is_number, items))
+    fits_record = len(items) < _MAX_FIELDS
+    own = None
+    if are_numbers or (not is_named and _are_rows(items)):
         try:
-            return _sources.describe(items), {}
+            own = _sources.describe(items)
         except InvalidError:
-            if all(isinstance(item, numbers.Number) for item in items):
+            if are_numbers and not fits_record:
                 raise
-    return of_fields((str(place), item) for place, item in enumerate(items))
+    if own is not None and not (are_numbers and fits_record and (is_named or len(set(map(type, items))) > 1)):
+        return own, {}
+    _, fields = of_fields(zip(names if is_named else map(str, range(len(items))), items, strict=True))
+    return own, (fields | {ITEMS: None} if is_named or own is not None else fields)
+
+
+def _is_number(item: object) -> bool:
+    return isinstance(item, int | float | numbers.Number) or _sources.is_instance(item, "numpy", "bool_")
+
+
+def _are_rows(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether they are alike. In a tuple, each must also come out of their array as it would arrive by itself."""
+    if len(layouts := set(map(_layout_of, items))) > 1:
+        return False
+    if isinstance(items, list):
+        return True
+    if layouts != {None}:
+        return getattr(items[0], "shape", None) != ()  # the items of one dimension are numbers
+    try:
+        return len({_sources.describe(item).dtype for item in items}) == 1
+    except InvalidError:
+        return False
 
 
 def _layout_of(item: Any) -> object:
