@@ -87,6 +87,10 @@ PyObject *array_numpy(PyObject *self, PyObject *unused);
 extern PyTypeObject *bytes_type;
 extern PyType_Spec bytes_spec;
 
+/* ---- In callers.c ---- */
+
+bool is_called_by_torch_asarray(void);
+
 /* ---- In export.c ---- */
 
 /* An unversioned capsule of a host array. */

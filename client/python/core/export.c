@@ -148,10 +148,25 @@ static PyObject *core_dlpack(PyObject *module, PyObject *args)
 
 /* ---- The buffer protocol ---- */
 
+/*
+ * PyTorch asks for a writable buffer and then for any, and puts the refusal in its own words.
+ * So a warning gives the reason.
+ */
+static int refuse_torch_asarray(int flags)
+{
+    static const char reason[] = "torch.asarray() would ignore the type and shape of a gpupool array; use its torch()";
+
+    if (!(flags & PyBUF_WRITABLE) || PyErr_WarnEx(PyExc_RuntimeWarning, reason, 1) == 0)
+        PyErr_SetString(PyExc_BufferError, reason);
+    return -1;
+}
+
 static int check_request(struct array *array, const char *format, int flags)
 {
     PyObject *name = PyTuple_GetItem(array->dtype, 0);
 
+    if (!(flags & PyBUF_FORMAT) && is_called_by_torch_asarray())
+        return refuse_torch_asarray(flags);
     if (array->device != GPUPOOL_HOST)
         PyErr_Format(PyExc_BufferError, "%R is not in host memory", &array->base);
     else if (!format[0])

@@ -261,3 +261,15 @@ def test_mistakes_are_named(pool, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     with pytest.raises(gpupool.NoDeviceError, match="without CUDA"):
         gpupool.torch.mem_pool(pool)
+
+
+def test_asarray_is_refused_since_it_would_misread_the_bytes(pool):
+    values = torch.arange(4).reshape(2, 2)
+    consumer, buffer = pool.consumer("c"), pool.array(values)
+    pool.producer("c", cell_size=32).send(values)
+    for array in buffer, consumer.receive(), pool.publish("b", {"w": values})["w"]:
+        with pytest.warns(RuntimeWarning, match=r"use its torch\(\)"), pytest.raises(RuntimeError, match="buffer"):
+            torch.asarray(array)
+        assert torch.equal(torch.asarray(array.torch()), values)
+    assert torch.equal(torch.frombuffer(buffer, dtype=torch.int64), values.flatten())
+    assert bytes(buffer) == b"".join([buffer]) == values.numpy().tobytes()
