@@ -111,6 +111,21 @@ def test_a_cell_that_is_written_in_part_is_requeued(daemon, number):
     assert receiver(daemon).end() == (data, "")
 
 
+@pytest.mark.parametrize("number", [signal.SIGPIPE, signal.SIGTERM])
+def test_a_cell_that_lies_unread_in_the_pipe_is_requeued(host, number):
+    fill_queue(host, 2, b"aabbcc")
+    receive = receiver(host, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    assert os.read(receive.stdout.fileno(), 2) == b"aa"
+    wait_until(lambda: unread(receive.stdout) > 0)
+    if number == signal.SIGPIPE:
+        receive.close_output()
+    else:
+        receive.send_signal(number)
+    assert receive.wait(PATIENCE_S) == -number
+    receive.end(-number)
+    assert receiver(host).end() == (b"bbcc", "")
+
+
 def test_a_closed_pipe_ends_the_wait_for_a_cell(host):
     receive = receiver(host)
     await_consumers(host, 1)

@@ -15,7 +15,7 @@
 struct receiving {
     const char *field; /* NULL for the cell's own array */
     uint64_t count;
-    bool to_terminal;
+    bool to_terminal, to_pipe;
 
     gpupool_consumer *consumer;
     char *buffer;   /* of DOWNLOAD_SIZE, from the first array on a GPU on */
@@ -103,6 +103,9 @@ static int receive_cells(struct receiving *receiving, struct error *err)
         if (rc != 0)
             return rc == GPUPOOL_E_CLOSED ? 0 : rc;
         rc = write_cell(receiving, &cell, err);
+        /* What lies in a pipe is lost with its reader, so a queue's cell is done only once it has been read. */
+        if (rc == 0 && cell.deliveries > 0 && receiving->to_pipe)
+            rc = output_await_reader(err);
         if (rc == 0)
             rc = library_result(gpupool_release(receiving->consumer, &cell), err);
         else
@@ -120,8 +123,10 @@ static enum meter_style choose_style(const struct invocation *ctl, const struct 
 
 static int run_receive(struct invocation *ctl, struct error *err)
 {
-    struct receiving receiving = {
-        .field = option_value(ctl, "field"), .count = UINT64_MAX, .to_terminal = isatty(STDOUT_FILENO)};
+    struct receiving receiving = {.field = option_value(ctl, "field"),
+                                  .count = UINT64_MAX,
+                                  .to_terminal = isatty(STDOUT_FILENO),
+                                  .to_pipe = output_is_pipe()};
     gpupool_channel_options options;
 
     int rc = joining_read_options(ctl, &options, err);

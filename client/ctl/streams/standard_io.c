@@ -4,12 +4,14 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "client/ctl/command.h"
 #include "client/ctl/streams/signals.h"
 
 #define LARGEST_PIPE MIB /* what Linux allows a user by default */
+#define LONGEST_PAUSE_NS (10 * NS_PER_MS)
 
 int input_check(struct error *err)
 {
@@ -67,14 +69,44 @@ int output_write(const void *bytes, size_t size, struct error *err)
     return rc;
 }
 
-int output_check_reader(struct error *err)
+static bool reader_leaves_within(uint64_t ns)
 {
     struct pollfd output = {STDOUT_FILENO, 0, 0};
+    struct timespec limit = timespec_from_ns(ns);
 
-    if (poll(&output, 1, 0) <= 0 || !(output.revents & (POLLERR | POLLHUP)))
-        return 0;
+    return ppoll(&output, 1, &limit, NULL) > 0 && (output.revents & (POLLERR | POLLHUP));
+}
+
+static int fail_as_broken_pipe(struct error *err)
+{
     raise(SIGPIPE);
     errno = EPIPE;
+    return await_retry(STDOUT_FILENO, err);
+}
+
+int output_check_reader(struct error *err)
+{
+    return reader_leaves_within(0) ? fail_as_broken_pipe(err) : 0;
+}
+
+bool output_is_pipe(void)
+{
+    return fcntl(STDOUT_FILENO, F_GETPIPE_SZ) > 0;
+}
+
+/* No event says that a pipe is empty, so this looks again after a quarter of the time that it has waited. */
+int output_await_reader(struct error *err)
+{
+    uint64_t start = now_ns();
+    bool has_left = false;
+
+    for (int unread; ioctl(STDOUT_FILENO, FIONREAD, &unread) == 0;) {
+        if (unread == 0)
+            return 0;
+        if (has_left)
+            return fail_as_broken_pipe(err);
+        has_left = reader_leaves_within(min_u64((now_ns() - start) / 4, LONGEST_PAUSE_NS));
+    }
     return await_retry(STDOUT_FILENO, err);
 }
 

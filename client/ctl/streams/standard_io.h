@@ -16,5 +16,10 @@ int output_write(const void *bytes, size_t size, struct error *err);
 /* If the reader has gone, does what a write would: raises SIGPIPE, and fails. */
 int output_check_reader(struct error *err);
 
+bool output_is_pipe(void);
+
+/* For a pipe: waits until all in it has been read. Fails as above if the reader goes first. */
+int output_await_reader(struct error *err);
+
 /* If fd is a pipe, makes room in it for a frame, as far as the system allows. */
 void pipe_enlarge(int fd, size_t frame_size);
