@@ -448,8 +448,8 @@ reason. If a producer is killed or leaves the stream open, wait for the next one
 Raw bytes are never written to a terminal. If standard error is a terminal, it
 shows the rate.
 
-A queue's cell is done once it has been written whole, and is requeued otherwise.
-A cell that lies unread in the pipe counts as written.
+A queue's cell is done once it has been written whole and, from a pipe, read
+whole. Otherwise it is requeued.
 
 *--latest*
 	Skip to the newest frame, and never hold a producer back.

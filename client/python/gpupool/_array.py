@@ -21,8 +21,7 @@ class Array(_core.Array, _handles.Holder):
     """A row-major array in gpupool's memory. The memory lasts until the array is closed and every view of it is gone.
 
     It speaks DLPack, the buffer protocol on the host, and __cuda_array_interface__ on a GPU. Prefer DLPack, which alone
-    has bfloat16 and the 8-bit floats. Do not use torch.asarray(), which reads any buffer as float32. A shape has up to
-    16 dimensions.
+    has bfloat16 and the 8-bit floats. torch.asarray() is refused. A shape has up to 16 dimensions.
 
     An array that was itself given to numpy.asarray(), memoryview() or a user of __cuda_array_interface__ keeps its
     memory until the object is gone, even if it is closed. A new buffer is ready for any stream, and a DLPack consumer's

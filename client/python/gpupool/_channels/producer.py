@@ -133,8 +133,9 @@ class Producer(_core.Producer, _handles.Holder):
         - A mapping or a dataclass has a field for each key.
         - A tuple or list gives its items back, as in `image, label = cell`. They are fields named "0", "1" and so on,
           or as in a named tuple.
-        - Only numbers are also one array, as from numpy.asarray(). In place of fields, so are equally long lists of
-          them, and host arrays of one type and shape, unless they have names or a tuple's would be converted.
+        - A tuple or list of only numbers is one array, as from numpy.asarray(), and still gives its items back. So is
+          one of equally long lists of numbers, or of host arrays of one type and shape. Up to 255 numbers keep their
+          own types as items, and so do the lists in a tuple, which is then no array.
         - A received cell keeps its array, its fields and, unless you give another, its meta of up to 120 bytes.
           `{**cell, "boxes": boxes}` adds a field, and has no meta.
 

@@ -11,7 +11,8 @@ product = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
 graph = onnx.helper.make_graph([product], "g", *ends, [onnx.numpy_helper.from_array(matrix, "w")])
 onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=[onnx.helper.make_opsetid("", 17)]), "model.onnx")
 
-(first, weights), (second, _kept) = (shared_session("model.onnx", "onnx") for _ in range(2))
+first, second = (shared_session("model.onnx", "onnx") for _ in range(2))
+weights = first.weights
 expected = onnxruntime.InferenceSession("model.onnx").run(None, {"x": row})
 assert numpy.array_equal(first.run(None, {"x": row}), expected)
 
