@@ -17,7 +17,7 @@ const struct config_tenant *config_find_tenant(const struct config *config, tena
     return NULL;
 }
 
-static int add(struct config *config, const char *name, unsigned line, struct error *err)
+static int add(struct config *config, const char *name, unsigned line, struct config_tenant **out, struct error *err)
 {
     if (config->n_tenants == MAX_TENANTS)
         return error_set(err, GPUPOOL_E_INVALID, "the file has more than %d tenants", MAX_TENANTS);
@@ -30,6 +30,7 @@ static int add(struct config *config, const char *name, unsigned line, struct er
     *tenant = (struct config_tenant){
         .id = tenant_id_of_name(name), .socket_mode = 0600, .socket_group = (gid_t)-1, .line = line};
     snprintf(tenant->name, sizeof(tenant->name), "%s", name);
+    *out = tenant;
     return 0;
 }
 
@@ -40,12 +41,9 @@ int config_mention_tenant(struct config *config, const char *name, unsigned line
         return error_set(err, GPUPOOL_E_INVALID,
                          "\"%.100s\" cannot be a tenant's name; use up to %d of a-z, 0-9, - and _, with a letter first",
                          name, GPUPOOL_MAX_TENANT_NAME);
-    tenant_id id = tenant_id_of_name(name);
-    int rc = config_find_tenant(config, id) ? 0 : add(config, name, line, err);
-    if (rc != 0)
-        return rc;
-
-    *out = (struct config_tenant *)config_find_tenant(config, id);
+    *out = (struct config_tenant *)config_find_tenant(config, tenant_id_of_name(name));
+    if (!*out)
+        return add(config, name, line, out, err);
     if (strcmp((*out)->name, name) != 0)
         return error_set(err, GPUPOOL_E_INVALID, "the names %s and %s happen to give the same id; change one of them",
                          (*out)->name, name);
