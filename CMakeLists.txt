@@ -1,10 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(gpupool VERSION 0.1.0 DESCRIPTION "GPU memory pooled and shared between processes" LANGUAGES C)
+include(cmake/Version.cmake)
+project(gpupool VERSION ${release} DESCRIPTION "GPU memory pooled and shared between processes" LANGUAGES C)
 
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
-
-option(GPUPOOL_TESTS "Build the tests, benchmarks and examples" ON)
 
 # For the files that only gpupoolctl looks for.
 set(GPUPOOL_PRIVATE_DIR ${CMAKE_INSTALL_LIBDIR}/gpupool)
@@ -16,7 +15,8 @@ endif()
 set(parts common proto daemon client/lib client/preload client/launcher client/ctl client/python)
 if(NOT SKBUILD)
     list(APPEND parts client/exporter packaging)
-    if(GPUPOOL_TESTS)
+    include(cmake/Testing.cmake)
+    if(BUILD_TESTING)
         enable_testing()
         # The tests of jobs preload this one into their own programs.
         set(tested_preload gpupool-preload)

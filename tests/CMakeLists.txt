@@ -1,5 +1,4 @@
 # docs/contributing/testing.md describes the kinds of test.
-pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET GLOBAL cmocka)
 
 # A program takes from this archive only what it uses, so a benchmark needs neither cmocka nor the harness's main().
 file(GLOB sources CONFIGURE_DEPENDS support/*.c)

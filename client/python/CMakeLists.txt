@@ -3,7 +3,6 @@ file(GLOB sources CONFIGURE_DEPENDS core/*.c)
 # Only pip builds the extension. Elsewhere it is just entered in compile_commands.json, for clang-tidy and editors.
 if(NOT SKBUILD)
     add_library(python-core OBJECT EXCLUDE_FROM_ALL ${sources})
-    target_compile_definitions(python-core PRIVATE PACKAGE_VERSION="${PROJECT_VERSION}")
     return()
 endif()
 
@@ -13,26 +12,20 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 # The loader knows a library by its SONAME, so a C plug-in and the extension both use the copy that was loaded first.
 add_library(_core MODULE ${sources})
 set_target_properties(_core PROPERTIES PREFIX "" SUFFIX .abi3.so INSTALL_RPATH $ORIGIN/lib)
-target_compile_definitions(_core PRIVATE PACKAGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE Python::SABIModule gpupool-client Threads::Threads)
 
 # A wheel holds no symbolic links, so the library's file is named after its SONAME.
 get_target_property(soversion gpupool-client SOVERSION)
-set_target_properties(gpupool-client PROPERTIES VERSION ${soversion} INSTALL_RPATH $ORIGIN)
+set_target_properties(gpupool-client PROPERTIES VERSION ${soversion})
 
-# An RPATH, unlike a RUNPATH, also serves the libraries of the libraries.
-set_target_properties(gpupoold gpupoolctl PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
-foreach(target _core gpupool-client gpupoold gpupoolctl)
-    target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
-endforeach()
+# An RPATH, unlike a RUNPATH, comes before LD_LIBRARY_PATH, which may name another release of the library.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 
 if(TARGET gpupool-preload)
-    set_target_properties(gpupool-preload PROPERTIES INSTALL_RPATH $ORIGIN)
-    target_link_options(gpupool-preload PRIVATE LINKER:--disable-new-dtags)
     install(TARGETS gpupool-preload LIBRARY DESTINATION lib)
 endif()
 
 install(TARGETS _core DESTINATION .)
 install(TARGETS gpupool-client LIBRARY DESTINATION lib NAMELINK_SKIP)
 install(CODE "set(programs $<TARGET_FILE:gpupoold> $<TARGET_FILE:gpupoolctl>)")
-install(SCRIPT carry_libraries.cmake)
+install(SCRIPT carry_licences.cmake)

@@ -32,6 +32,7 @@
 #ifndef GPUPOOL_CONTEXT_H
 #define GPUPOOL_CONTEXT_H
 
+#include <gpupool/version.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -172,7 +173,7 @@ GPUPOOL_API const char *gpupool_last_error(void);
 /* "GPUPOOL_E_INVALID" and so on. */
 GPUPOOL_API const char *gpupool_status_name(gpupool_status status);
 
-/* The library's release, such as "0.1.0". */
+/* The release of the library, in the form of GPUPOOL_VERSION. */
 GPUPOOL_API const char *gpupool_version(void);
 
 #ifdef __cplusplus

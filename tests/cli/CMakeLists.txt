@@ -4,12 +4,6 @@ add_dependencies(cli-holder gpupoold gpupoolctl gpupool-exporter)
 add_executable(cli-records records.c)
 target_link_libraries(cli-records PRIVATE gpupool-client)
 
-find_program(PYTEST NAMES pytest-3 pytest)
-if(NOT PYTEST)
-    message(STATUS "gpupool: no tests of gpupoolctl, since pytest is missing")
-    return()
-endif()
-
 set(pytest ${PYTEST} -q -rs -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR})
 set(environment GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} PYTHONDONTWRITEBYTECODE=1)
 # gpupoolctl's own code has a second thread only in top, in the rate of send and receive, and in reservations, which need a GPU.

@@ -67,11 +67,6 @@ if(GPUPOOL_CUDART AND GPUPOOL_CUDART_SHARED AND EXISTS ${GPUPOOL_CUDA_INCLUDE_DI
     set_target_properties(preload-runtime-shared PROPERTIES SKIP_BUILD_RPATH OFF)
 endif()
 
-find_program(PYTEST NAMES pytest-3 pytest)
-if(NOT PYTEST)
-    message(STATUS "gpupool: no tests of the preloaded library, since pytest is missing")
-    return()
-endif()
 gpupool_add_test(preload/interposition "${PYTEST};-q;-rs;-p;no:cacheprovider;${CMAKE_CURRENT_SOURCE_DIR}" preload
     GPUPOOL_BUILD_DIR=${PROJECT_BINARY_DIR} GPUPOOL_CUDA_INCLUDE_DIR=${GPUPOOL_CUDA_INCLUDE_DIR}
     GPUPOOL_TESTED_PRELOAD=$<TARGET_FILE:${tested_preload}> PYTHONDONTWRITEBYTECODE=1)

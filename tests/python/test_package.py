@@ -45,6 +45,19 @@ def test_it_needs_only_the_c_library_of_the_system(file):
     assert any(name.startswith("libprotobuf-c") for name in libraries.keys() - outside) == ("preload" not in file)
 
 
+def test_each_library_that_it_carries_has_its_licence_and_a_name_of_its_own():
+    licences = PROGRAMS.parent / "lib/licenses"
+    carried = [path.name for path in licences.parent.glob("*.so*") if not path.name.startswith("libgpupool")]
+    assert carried
+    for name in carried:
+        renamed = re.match(r"(.+)-[0-9a-f]{8}\.", name)
+        assert renamed, name
+        terms = (licences / f"{renamed[1]}.txt").read_text()
+        assert "copyright" in terms.lower()
+        for cited in re.findall(r"/usr/share/common-licenses/([-.\w]*\w)", terms):
+            assert (licences / "common" / cited).exists()
+
+
 def test_its_command_runs_a_job_and_leaves_no_trace_of_python(daemon):
     command = [Path(sysconfig.get_path("scripts")) / "gpupoolctl", "run"]
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("LC_", "LANG"))}

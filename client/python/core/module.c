@@ -29,7 +29,7 @@ static int fill_module(PyObject *module)
         add_type(module, &producer_type, &producer_spec, NULL) < 0 ||
         add_type(module, &consumer_type, &consumer_spec, NULL) < 0)
         return -1;
-    return PyModule_AddStringConstant(module, "version", PACKAGE_VERSION);
+    return PyModule_AddStringConstant(module, "version", GPUPOOL_VERSION);
 }
 
 PyMODINIT_FUNC PyInit__core(void); // NOLINT(readability-identifier-naming): Python chooses the name
@@ -37,9 +37,9 @@ PyMODINIT_FUNC PyInit__core(void); // NOLINT(readability-identifier-naming): Pyt
 PyMODINIT_FUNC PyInit__core(void)
 {
     /* A library that lacks one of our calls does not get this far: the loader has refused it. */
-    if (strverscmp(gpupool_version(), PACKAGE_VERSION) < 0)
+    if (strverscmp(gpupool_version(), GPUPOOL_VERSION) < 0)
         return PyErr_Format(PyExc_ImportError, "libgpupool-client %s is older than the package's %s", gpupool_version(),
-                            PACKAGE_VERSION);
+                            GPUPOOL_VERSION);
 
     PyObject *module = PyModule_Create(&definition);
     if (module && fill_module(module) < 0)

@@ -20,7 +20,7 @@ int main(void)
         return 1;
     }
     memset(memory, 1, 4096);
-    printf("%s", gpupool_status_name(gpupool_free(pool, memory)));
+    printf("%s %s %s", GPUPOOL_VERSION, gpupool_version(), gpupool_status_name(gpupool_free(pool, memory)));
     printf(" %s\n", gpupool_status_name(gpupool_free(pool, memory)));
     gpupool_disconnect(pool);
     return 0;

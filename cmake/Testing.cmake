@@ -1,0 +1,25 @@
+# Decides whether the tests are built. By default they are if the machine has what they need.
+pkg_check_modules(CMOCKA QUIET IMPORTED_TARGET GLOBAL cmocka)
+find_program(GPUPOOL_CXX c++)
+find_program(PYTEST NAMES pytest-3 pytest)
+
+set(missing "")
+if(NOT CMOCKA_FOUND)
+    list(APPEND missing cmocka)
+endif()
+if(NOT GPUPOOL_CXX)
+    list(APPEND missing "a C++ compiler")
+endif()
+if(NOT PYTEST)
+    list(APPEND missing pytest)
+endif()
+string(COMPARE EQUAL "${missing}" "" can_test)
+list(JOIN missing ", " missing)
+
+option(BUILD_TESTING "Build the tests, benchmarks and examples" ${can_test})
+if(BUILD_TESTING AND NOT can_test)
+    message(FATAL_ERROR "BUILD_TESTING is on, but the tests need what is missing here: ${missing}. "
+        "Run `packaging/install-deps test`, or pass -DBUILD_TESTING=OFF.")
+elseif(NOT BUILD_TESTING)
+    message(STATUS "gpupool: no tests. For them, run `packaging/install-deps test` and pass -DBUILD_TESTING=ON")
+endif()
