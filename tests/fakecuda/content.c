@@ -83,6 +83,32 @@ __attribute__((no_sanitize("thread"))) static void set_state(struct content *con
     atomic_store_explicit(&content->chunks[offset / CHUNK], (uint16_t)state, memory_order_release);
 }
 
+#ifdef __SANITIZE_THREAD__
+void __tsan_ignore_thread_begin(void), __tsan_ignore_thread_end(void);
+void __tsan_read_range(void *start, long size), __tsan_write_range(void *start, long size);
+
+/*
+ * TSan spends far longer on a large copy than the copy does. So it is told only of the sides that the program can
+ * reach. The other bytes are touched under the driver lock alone.
+ */
+static void move(void *to, bool watch_to, const void *from, bool watch_from, size_t size)
+{
+    if (watch_from)
+        __tsan_read_range((void *)from, (long)size);
+    if (watch_to)
+        __tsan_write_range(to, (long)size);
+    __tsan_ignore_thread_begin();
+    memmove(to, from, size);
+    __tsan_ignore_thread_end();
+}
+#else
+static void move(void *to, bool watch_to, const void *from, bool watch_from, size_t size)
+{
+    (void)watch_to, (void)watch_from;
+    memmove(to, from, size);
+}
+#endif
+
 void content_open_to_cpu(struct content *content, uint64_t size)
 {
     content->is_open_to_cpu = true;
@@ -104,7 +130,7 @@ static void store_chunk(struct content *content, uint64_t offset)
     unsigned state = state_at(content, offset);
     unsigned char *chunk = content->bytes + offset - offset % CHUNK;
     if (state == JUNK)
-        memcpy(chunk, junk, CHUNK);
+        move(chunk, false, junk, false, CHUNK);
     else if (state != STORED)
         memset(chunk, (unsigned char)state, CHUNK);
     set_state(content, offset, STORED);
@@ -129,15 +155,20 @@ void content_fill(struct content *content, uint64_t offset, unsigned char value,
     }
 }
 
-void content_write(struct content *content, uint64_t offset, const unsigned char *from, uint64_t size)
+static void store(struct content *content, uint64_t offset, const unsigned char *from, bool watch_from, uint64_t size)
 {
     for (uint64_t end = offset + size, piece; offset < end; offset += piece, from += piece) {
         piece = piece_at(offset, end);
         if (piece < CHUNK)
             store_chunk(content, offset);
-        memmove(content->bytes + offset, from, piece);
+        move(content->bytes + offset, content->is_open_to_cpu, from, watch_from, piece);
         set_state(content, offset, STORED);
     }
+}
+
+void content_write(struct content *content, uint64_t offset, const unsigned char *from, uint64_t size)
+{
+    store(content, offset, from, true, size);
 }
 
 static const unsigned char *bytes_at(const struct content *content, uint64_t offset, unsigned state)
@@ -153,7 +184,7 @@ void content_read(const struct content *content, uint64_t offset, unsigned char 
         if (state & FILLED)
             memset(to, (unsigned char)state, piece);
         else
-            memcpy(to, bytes_at(content, offset, state), piece);
+            move(to, true, bytes_at(content, offset, state), content->is_open_to_cpu, piece);
     }
 }
 
@@ -165,6 +196,6 @@ void content_copy(struct content *to, uint64_t to_offset, const struct content *
         if (state & FILLED)
             content_fill(to, to_offset, (unsigned char)state, piece);
         else
-            content_write(to, to_offset, bytes_at(from, offset, state), piece);
+            store(to, to_offset, bytes_at(from, offset, state), from->is_open_to_cpu, piece);
     }
 }
