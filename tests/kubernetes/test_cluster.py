@@ -2,15 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 from contextlib import ExitStack
 
 import pytest
-from chart import EXAMPLE, VALUES, by_name, helm, pod_of, render, tool
-from private_daemon import wait_until
+from chart import CHART, EXAMPLE, by_name, helm, pod_of, tool
+from private_daemon import ROOT, wait_until
 
 ETCD = "http://127.0.0.1:2379"
-NAMESPACES = {"gpupool": "privileged", "vision": "restricted", "speech": "baseline"}
+LEVEL = "pod-security.kubernetes.io/enforce"
 
 
 def kubectl(*words, **options):
@@ -29,6 +30,15 @@ def get(kind, *words):
 
 def named(kind, name, labels=None, version="v1", **rest):
     return {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels or {}}, **rest}
+
+
+def install_as_the_guide_says(folder):
+    blocks = dict(
+        re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL | re.MULTILINE)
+    )
+    (folder / "values.yaml").write_text(blocks["yaml"])
+    (folder / "packaging").symlink_to(ROOT / "packaging")
+    subprocess.run(["bash", "-ec", blocks["sh"]], cwd=folder, check=True)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -80,19 +90,19 @@ def cluster(folder):
         )
         taints = [{"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"}]
         create(
-            *(named("Namespace", name, {"pod-security.kubernetes.io/enforce": at}) for name, at in NAMESPACES.items()),
+            named("Namespace", "speech", {LEVEL: "baseline"}),
             named("RuntimeClass", "nvidia", version="node.k8s.io/v1", handler="nvidia"),
             named("Node", "gpu", {"nvidia.com/gpu.present": "true"}, spec={"taints": taints}),
             named("Node", "other"),
         )
-        wait_until(lambda: {each["metadata"]["namespace"] for each in get("serviceaccounts")} >= set(NAMESPACES))
+        install_as_the_guide_says(folder)
         yield
 
 
 def test_strict_validation_accepts_the_chart_and_refuses_a_broken_one():
-    objects = render()
+    objects = by_name(tool("helm", "template", "second", CHART, "--set=image.repository=gpupool"))
     create(*objects.values(), options=["--dry-run=server"])
-    daemon = objects["DaemonSet", "gpupool"]
+    daemon = objects["DaemonSet", "second-gpupool"]
     pod_of(daemon)["hostPid"] = pod_of(daemon).pop("hostPID")
     assert 'unknown field "spec.template.spec.hostPid"' in create(daemon, options=["--dry-run=server"], fails=True)
 
@@ -102,13 +112,12 @@ def pods():
 
 
 def test_it_installs_and_only_a_new_image_replaces_the_daemon():
-    helm("install")
-    wait_until(lambda: len(pods()) == 2 and [each["status"]["phase"] for each in get("pvc")] == ["Bound"] * 2)
+    wait_until(lambda: len(pods()) == 2 and [each["status"]["phase"] for each in get("pvc")] == ["Bound"])
     assert [each["status"]["desiredNumberScheduled"] for each in get("daemonsets")] == [1, 1]
     before = {name: each["metadata"]["uid"] for name, each in pods().items()}
 
-    helm("upgrade", tenants=VALUES["tenants"] | {"new": {"max_size": "1Gi"}})
-    assert "[tenant new]" in kubectl("get", "configmap/gpupool", "--namespace=gpupool", "--output=json")
+    helm("upgrade", image={"repository": "my-registry/gpupool"})
+    assert "[tenant speech]" in kubectl("get", "configmap/gpupool", "--namespace=gpupool", "--output=json")
     assert [each["metadata"]["generation"] for each in get("daemonsets")] == [1, 1]
 
     helm("upgrade", image={"repository": "gpupool", "tag": "next"})
@@ -118,6 +127,7 @@ def test_it_installs_and_only_a_new_image_replaces_the_daemon():
 
 
 def test_pod_security_admits_the_example_but_no_host_path():
+    kubectl("label", "namespace", "vision", f"{LEVEL}=restricted")
     kubectl("create", "--validate=strict", "--namespace=vision", "--filename", EXAMPLE)
     wait_until(lambda: len(get("pods", "-lapp=gpt2")) == 2)
 

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -24,9 +25,9 @@ PATIENCE_S = 300
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         command = [sys.executable, ROOT / "examples/python/serve_gpt2.py", "--model", folder, "--port", "0"]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen([*command, *options], stdout=subprocess.PIPE)
 
     def events(self, count):
         return [json.loads(self.process.stdout.readline()) for _ in range(count)]
@@ -130,3 +131,13 @@ def test_three_workers_share_one_copy_through_a_crash_and_new_weights(folder, se
     workers = [event["worker"] for event in rolled]
     server.assert_each_answers(port, workers, new_logits)
     assert_one_copy(workers)
+
+    # As when a pod of examples/kubernetes is replaced: every process ends, and a new one finds the weights.
+    server.process.terminate()
+    assert server.process.wait(PATIENCE_S) == 0
+    server.process = Server(folder, "--workers", "1", "--address", "127.0.0.1").process
+    attached, listening = server.events(2)
+    assert (attached["version"], attached["loaded"]) == (2, False)
+    with socket.create_connection(("127.0.0.1", listening["port"]), PATIENCE_S) as probe:
+        probe.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert b" 200 " in probe.makefile("rb").read()
