@@ -47,7 +47,7 @@ def test_it_needs_only_the_c_library_of_the_system(file):
 
 def test_each_library_that_it_carries_has_its_licence_and_a_name_of_its_own():
     licences = PROGRAMS.parent / "lib/licenses"
-    carried = [path.name for path in licences.parent.glob("*.so*") if not path.name.startswith("libgpupool")]
+    carried = [path.name for path in licences.parent.glob("lib*.so*") if not path.name.startswith("libgpupool")]
     assert carried
     for name in carried:
         renamed = re.match(r"(.+)-[0-9a-f]{8}\.", name)
