@@ -30,6 +30,12 @@ if(GPUPOOL_SANITIZE)
     list(APPEND c_flags -fsanitize=${GPUPOOL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
     add_link_options(-fsanitize=${GPUPOOL_SANITIZE})
 endif()
+# GCC's runtime for undefined behaviour is a library of its own, which slows the start and exit of every process. A trap
+# needs none, and AddressSanitizer reports its place if ASAN_OPTIONS has handle_sigill=1.
+if(GPUPOOL_SANITIZE STREQUAL "address,undefined" AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+    list(APPEND c_flags -fsanitize-undefined-trap-on-error)
+    add_link_options(-fsanitize-undefined-trap-on-error)
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_flags}>")
 add_compile_definitions(_GNU_SOURCE)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
