@@ -5,6 +5,7 @@
 #include "client/ctl/metrics.h"
 #include "client/ctl/tenants.h"
 #include "client/ctl/turns.h"
+#include "proto/tenant_name.h"
 
 static json_t *device_json(const Wire__DeviceStats *stats)
 {
@@ -111,7 +112,8 @@ static void print_users(const Wire__Stats *stats)
     for (size_t i = 0; i < stats->n_users; i++) {
         for (size_t d = 0; d < stats->users[i]->n_usage; d++) {
             const Wire__Usage *usage = stats->users[i]->usage[d];
-            if (usage->bytes == 0)
+            /* A named tenant's quota is shown even while unused, as proof that the config has taken effect. */
+            if (usage->bytes == 0 && !(usage->quota && tenant_may_be_named(stats->users[i]->uid)))
                 continue;
             table_cell(&table, "%s", user_text(stats->users[i]->uid).chars);
             table_cell(&table, "%s", usage->device);

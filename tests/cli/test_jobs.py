@@ -210,6 +210,7 @@ def test_a_named_tenant_has_jobs_of_its_own_under_its_quota(start, request):
         for path in (daemon.socket, daemon.folder / "vision/gpupool.sock", daemon.folder / "speech/gpupool.sock")
     )
     daemon.env |= vision
+    assert ["vision", "cuda:0", "0", "B", "300", "MiB"] in map(str.split, daemon.text("stats").splitlines())
     job, pids = start_family(daemon, request)
     other = Runner(daemon, ALLOCATOR)
     assert (other.allocate(150 * MIB), other.allocate(50 * MIB)) == (OUT_OF_MEMORY, SUCCESS)
@@ -219,6 +220,7 @@ def test_a_named_tenant_has_jobs_of_its_own_under_its_quota(start, request):
     assert daemon.json("clients")["jobs"] == []
     daemon.error("evict", "--user", "vision")
     daemon.error("evict", "--job", "family")
+    assert "no such tenant" in daemon.error("evict", "--user", "visoin", status=2)
 
     daemon.env |= own
     assert 'user="vision"' in daemon.text("stats", "--prometheus")

@@ -68,7 +68,7 @@ def daemon():
         ("evict --job a --pid 1", "one of --pid, --job and --user"),
         ("evict --pid 0", "not a pid"),
         ("evict --pid -1", "not a pid"),
-        ("evict --user no-such-user", "no user"),
+        ("evict --user No.Such.User", "no user"),
     ],
 )
 def test_wrong_usage_is_named_even_without_a_daemon(daemon, words, cause):
