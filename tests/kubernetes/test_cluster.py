@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import subprocess
 from contextlib import ExitStack
 
 import pytest
 from chart import CHART, EXAMPLE, by_name, helm, pod_of, tool
+from pages import example
 from private_daemon import ROOT, wait_until
 
 ETCD = "http://127.0.0.1:2379"
@@ -33,12 +33,9 @@ def named(kind, name, labels=None, version="v1", **rest):
 
 
 def install_as_the_guide_says(folder):
-    blocks = dict(
-        re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL | re.MULTILINE)
-    )
-    (folder / "values.yaml").write_text(blocks["yaml"])
+    (folder / "values.yaml").write_text(example("docs/kubernetes.md", "tenants:"))
     (folder / "packaging").symlink_to(ROOT / "packaging")
-    subprocess.run(["bash", "-ec", blocks["sh"]], cwd=folder, check=True)
+    subprocess.run(["bash", "-ec", example("docs/kubernetes.md", "helm install")], cwd=folder, check=True)
 
 
 @pytest.fixture(scope="module", autouse=True)
