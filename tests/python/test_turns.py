@@ -16,6 +16,7 @@ from multiprocessing.reduction import ForkingPickler
 import gpupool
 import numpy as np
 import pytest
+from gpupool._residence import tasks
 from gpupool._residence.wakes import Wake
 from support import PATIENCE_S, TURN_SIZE, run_python, stand_in, start_python, wait_until
 
@@ -469,6 +470,47 @@ def test_only_code_inside_a_block_passes_those_who_wait_for_it(small_gpu):
         assert await waiter
 
     asyncio.run(main())
+
+
+def test_a_task_may_be_collected_in_a_thread_that_is_starting(small_gpu, monkeypatch):
+    pool = small_gpu()
+    a, c = sleeping(pool, "ac")
+    _never_sleep = publish(pool, "b"), publish(pool, "d")
+    start = threading.Thread.start
+
+    async def main():
+        abandoned = use(a)
+        abandoned.send(None)
+
+        # Thread.start() waits for the new thread, and the collector can run there.
+        def start_after_a_collection(thread):
+            collector = threading.Thread(target=context.run, args=[abandoned.close], daemon=True)
+            start(collector)
+            collector.join(PATIENCE_S)
+            assert not collector.is_alive()
+            start(thread)
+
+        context = contextvars.copy_context()
+        monkeypatch.setattr(threading.Thread, "start", start_after_a_collection)
+        with pytest.raises(gpupool.TimedOutError):
+            await use(c, 0.01)
+
+    asyncio.run(main())
+
+
+def test_a_thread_that_cannot_start_fails_one_task_and_leaves_no_line(small_gpu, monkeypatch):
+    (a,) = sleeping(pool := small_gpu(), "a")
+    others = publish(pool, "b"), publish(pool, "d")
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="new thread"):
+        patch.setattr(threading.Thread, "start", refuse)
+        asyncio.run(use(a))
+    assert not tasks._lines
+    others[0].sleep()
+    assert asyncio.run(use(a))
 
 
 # ---- Graph captures ----

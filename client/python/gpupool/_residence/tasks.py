@@ -52,8 +52,13 @@ class _Line:
         self.request = request
         self.waiters: dict[_Waiter, None] = {}
         self.is_empty = bytearray(1)  # the library reads it, and ends the thread's wait
+        self.needs_thread = True
 
     def serve(self) -> None:
+        with _lock:
+            if not self.needs_thread:
+                return
+            self.needs_thread = False
         while (owner := self._next_owner()) is not None:
             self._take_turn(Wake(owner))
 
@@ -61,8 +66,12 @@ class _Line:
         with _lock:
             if self.waiters:
                 return next(iter(self.waiters)).wake.owner
-            del _lines[self.request]
+            self.close()
             return None
+
+    def close(self) -> None:
+        if _lines.get(self.request) is self:
+            _lines.pop(self.request, None)
 
     def _take_turn(self, turn: Wake) -> None:
         bundles = tuple(self.request.bundles)
@@ -104,13 +113,12 @@ _lines: dict[_Request, _Line] = {}
 
 def _join(request: _Request, waiter: _Waiter) -> None:
     with _lock:
-        line = _lines.get(request)
-        if line is None:
-            line = _Line(request)
-            threading.Thread(target=line.serve, name="gpupool-wake", daemon=True).start()
-            _lines[request] = line
+        line = _lines.setdefault(request, _Line(request))
         line.waiters[waiter] = None
         line.is_empty[0] = False
+    # Not under the lock: start() waits for the new thread, in which the garbage collector may close a task.
+    if line.needs_thread:
+        threading.Thread(target=line.serve, name="gpupool-wake", daemon=True).start()
 
 
 def _leave(requests: tuple[_Request, ...], waiter: _Waiter) -> None:
@@ -119,6 +127,8 @@ def _leave(requests: tuple[_Request, ...], waiter: _Waiter) -> None:
         for line in filter(None, map(_lines.get, requests)):
             line.waiters.pop(waiter, None)
             line.is_empty[0] = not line.waiters
+            if line.needs_thread and not line.waiters:  # its thread may have failed to start
+                line.close()
 
 
 async def begin(
