@@ -35,11 +35,9 @@ static struct path joined(const char *path, const char *suffix)
 
 static int cannot_write(const char *path, struct error *err)
 {
-    bool is_sandbox = errno == EROFS;
-
     error_errno(err, "cannot write to %s", path);
-    return error_append(err, is_sandbox ? "; put the socket under /run/gpupool, or give the unit ReadWritePaths="
-                                        : "; choose a socket in a folder that the daemon's user can write to");
+    return error_append(err, "; choose a folder that the daemon's user can write to. The system unit also needs "
+                             "ReadWritePaths= for any but /run/gpupool");
 }
 
 int tenant_socket_check_place(const char *path, struct error *err)
