@@ -8,6 +8,7 @@ from private_daemon import PATIENCE_S, ROOT
 
 CHART = ROOT / "packaging/helm/gpupool"
 EXAMPLE = ROOT / "examples/kubernetes/serve-gpt2.yaml"
+LIMITED_POD = ROOT / "examples/kubernetes/limited-pod.yaml"
 VALUES = {
     "image": {"repository": "localhost/gpupool", "tag": "latest"},
     "tenants": {"vision": {"namespaces": ["vision"], "max_size": "64Mi"}, "speech": {"namespaces": ["speech"]}},

@@ -1,4 +1,4 @@
-"""Runs the containers of a pod with Podman, as the kubelet would. It knows only the fields that the chart uses."""
+"""Runs the containers of a pod with Podman, as the kubelet would. It knows only the fields that our pods use."""
 
 import itertools
 import os
@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 from chart import config_of
-from images import DRIVER, put
+from images import ARCH, DRIVER, GLIBC_PARTS, put
 from private_daemon import BUILD, wait_until
 
 POD_IP = "127.0.0.1"
@@ -21,6 +21,10 @@ def gpupool(root):
         put(root, f"usr/bin/{program.name}", program)
         for library in re.findall(r"\s(/\S+) \(", subprocess.check_output(["ldd", program], text=True)):
             put(root, library[1:], library)
+    for name in ("gpupool-launcher", "libgpupool-preload.so", "ld.so.preload"):
+        put(root, f"usr/lib/{name}", BUILD / "lib" / name)
+    for part in (*GLIBC_PARTS, "libnss_files.so.2"):
+        put(root, f"lib/{ARCH}-linux-gnu/{part}", f"/lib/{ARCH}-linux-gnu/{part}")
     return ["ENV PATH=/usr/bin"]
 
 
@@ -50,6 +54,11 @@ class Node:
     def source(self, volume):
         if "configMap" in volume:
             return self.config
+        if "emptyDir" in volume:
+            path = self.models.with_name(volume["name"])
+            path.mkdir(exist_ok=True)
+            path.chmod(0o777)
+            return path
         if claim := volume.get("persistentVolumeClaim", {}).get("claimName"):
             if claim == "models":
                 return self.models
@@ -75,7 +84,8 @@ class Node:
         yield from (f"--cap-{verb}={each}" for verb, names in security["capabilities"].items() for each in names)
         for mount in container["volumeMounts"]:
             mode = "ro" if mount.get("readOnly") else "rw"
-            yield f"--volume={self.source(volumes[mount['name']])}:{mount['mountPath']}:{mode}"
+            source = self.source(volumes[mount["name"]]) / mount.get("subPath", "")
+            yield f"--volume={source}:{mount['mountPath']}:{mode}"
         if pod.get("hostPID"):
             yield "--pid=host"
         if security.get("readOnlyRootFilesystem"):

@@ -2,7 +2,7 @@
 
 import pytest
 import yaml
-from chart import CHART, config_of, helm, pod_of, render, tool
+from chart import CHART, LIMITED_POD, config_of, helm, pod_of, render, tool
 from private_daemon import BUILD
 
 HOSTILE = "a\"b'\\: #{{ .Chart }}\n---\nhostNetwork: true\n[daemon]\n$(x) \x1b"
@@ -11,6 +11,7 @@ HOSTILE = "a\"b'\\: #{{ .Chart }}\n---\nhostNetwork: true\n[daemon]\n$(x) \x1b"
 def test_the_chart_has_the_releases_number():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
     assert chart["version"] == chart["appVersion"] == tool(BUILD / "bin/gpupoold", "--version").split()[1]
+    assert f"/gpupool:{chart['appVersion']}\n" in LIMITED_POD.read_text()
     tool("helm", "lint", "--strict", CHART, "--set=image.repository=gpupool")
 
 
@@ -38,14 +39,33 @@ def test_the_daemon_accepts_every_setting(tmp_path):
     tool(BUILD / "bin/gpupoold", "--check", "--config", tmp_path / "config", "--socket", tmp_path / "socket")
 
 
+def test_values_are_taken_as_kubernetes_users_write_them(tmp_path):
+    sizes = ["24Gi", "500Mi", "1.5G", "2048Ki", "100.0%", "Unlimited", "25769803776", 25769803776]
+    tenants = {f"team-{n}": {"max_size": size, "max_sessions": "100"} for n, size in enumerate(sizes)}
+    daemon = {"idle_timeout": "2m", "switch_after": 0.5}
+    config = config_of(render(image={"repository": "registry:5000/gpupool"}, tenants=tenants, daemon=daemon))
+    for n, size in enumerate(sizes):
+        assert f"[tenant team-{n}]\nmax_sessions = 100\nmax_size = {size}\n" in config
+    assert "idle_timeout = 2m\nswitch_after = 0.5\n" in config
+    (tmp_path / "config").write_text(config)
+    tool(BUILD / "bin/gpupoold", "--check", "--config", tmp_path / "config", "--socket", tmp_path / "socket")
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"image": {}}, "image.repository"),
         ({"tenant": {}}, "tenant"),
-        ({"tenants": {"a]\n[daemon": {}}}, "propertyName"),
+        ({"image": {"repository": "registry:5000/gpupool:1"}}, "give that as image.tag"),
+        ({"tenants": {"a]\n[daemon": {}}}, "cannot be a tenant's name"),
+        ({"tenants": {"Team_a": {}}}, '"Team_a" cannot be a tenant\'s name, since it also names a volume claim'),
         ({"tenants": {"a": {"max_size": "1G\n[daemon]"}}}, "max_size"),
-        ({"tenants": {"a": {"max_size": 24}}}, "max_size"),
+        ({"tenants": {"a": {"max_size": 24}}}, 'max_size of tenant a: "24" is less than 2Mi'),
+        ({"tenants": {"a": {"devices": {"gpus": {"max_size": 0.5}}}}}, 'tenant a on gpus: "0.5" is less than 2Mi'),
+        ({"devices": {"host": {"keep_free": "512Ki"}}}, "is less than 2Mi"),
+        ({"tenantDefaults": {"max_size": "120%"}}, "is more than 100%"),
+        ({"tenantDefaults": {"max_sessions": 1.5}}, "is not a count"),
+        ({"daemon": {"idle_timeout": "1m30s"}}, "is not a time"),
         ({"tenants": {"a": {"socket": "/x"}}}, "socket"),
         ({"tenants": {"a": {"namespaces": [HOSTILE]}}}, "namespaces"),
         ({"daemon": {"gpus": "all\n"}}, "gpus"),

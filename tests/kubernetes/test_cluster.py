@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
-from chart import CHART, EXAMPLE, by_name, helm, pod_of, tool
+from chart import CHART, EXAMPLE, LIMITED_POD, by_name, helm, pod_of, tool
 from pages import example
 from private_daemon import ROOT, wait_until
 
@@ -123,9 +123,10 @@ def test_it_installs_and_only_a_new_image_replaces_the_daemon():
     assert pods()["store"]["metadata"]["uid"] == before["store"]
 
 
-def test_pod_security_admits_the_example_but_no_host_path():
+def test_pod_security_admits_the_examples_but_no_host_path():
     kubectl("label", "namespace", "vision", f"{LEVEL}=restricted")
     kubectl("create", "--validate=strict", "--namespace=vision", "--filename", EXAMPLE)
+    kubectl("create", "--validate=strict", "--namespace=vision", "--dry-run=server", "--filename", LIMITED_POD)
     wait_until(lambda: len(get("pods", "-lapp=gpt2")) == 2)
 
     pod = pod_of(by_name(EXAMPLE.read_text())["Deployment", "gpt2"])

@@ -5,8 +5,10 @@ import json
 import subprocess
 import urllib.request
 
+import images
 import pytest
-from chart import EXAMPLE, VALUES, by_name, pod_of, render, tool
+from chart import EXAMPLE, LIMITED_POD, VALUES, by_name, pod_of, render, tool
+from job_runner import OUT_OF_MEMORY, SUCCESS
 from node import POD_IP, Node
 from podman import Podman
 from private_daemon import MIB, PATIENCE_S, wait_until
@@ -83,6 +85,18 @@ def test_a_claim_makes_a_pod_its_tenant(node):
     node.ctl("vision", "load", "/models/weights", "--name=model", "--device=cuda:0")
     assert "may not open" in node.ctl("speech", "cat", "~vision/model", "data", status=1).stderr
     assert "tenant vision" in node.ctl("vision", "load", "/models/large", "--name=large", status=1).stderr
+
+
+def test_the_limited_pod_keeps_its_own_program_within_the_quota(node):
+    pod = by_name(LIMITED_POD.read_text())["Pod", "train"]["spec"]
+    (copier,), (container,) = pod["initContainers"], pod["containers"]
+    node.run(pod, copier, "--rm")
+    options = ["--rm", "--interactive", "--name=train", "--hostname=train", *node.flags(pod, container)]
+    program = node.podman.attach("run", *options, node.podman.image(images.service))
+    assert [program.allocate(40 * MIB) for _ in range(2)] == [SUCCESS, OUT_OF_MEMORY]
+    listing = node.podman("exec", "train", "/opt/gpupool-tools/gpupoolctl", "clients", "--json").stdout
+    assert [(job["user"], job["label"]) for job in json.loads(listing)["jobs"]] == [("vision", "train")]
+    program.finish()
 
 
 def test_the_exporter_sees_every_tenant_and_reaches_nothing(node):

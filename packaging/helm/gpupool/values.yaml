@@ -8,6 +8,7 @@ image:
 imagePullSecrets: []
 
 # The next four become gpupool.conf, and take its keys. See gpupool.conf(5). Changing them restarts nothing.
+# Write a size like 500Mi, 24Gi or 25%. Unlike elsewhere in Kubernetes, 24G is the same as 24Gi.
 
 # [daemon], such as idle_timeout: 2min
 daemon: {}
@@ -21,6 +22,7 @@ devices:
 # The quota of a tenant that has none of its own. It takes the keys of a tenant, except namespaces.
 tenantDefaults: {}
 
+# A name has up to 32 of a-z, 0-9 and -, since it also names a volume claim.
 # tenants:
 #   vision:
 #     namespaces: [vision]    # each must exist, and gets the volume claim gpupool-vision
@@ -37,6 +39,7 @@ uid: 64310
 
 # A runtime that gives a container the GPUs which NVIDIA_VISIBLE_DEVICES names. "" is the node's default.
 runtimeClassName: nvidia
+# NVIDIA's GPU Operator sets this label. Helm adds your own labels to it, so set it to null if your nodes lack it.
 nodeSelector:
   nvidia.com/gpu.present: "true"
 affinity: {}

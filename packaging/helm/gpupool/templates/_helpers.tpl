@@ -11,6 +11,9 @@ app.kubernetes.io/component: {{ last . }}
 
 {{- define "gpupool.image" -}}
 {{- $repository := required "set image.repository to an image built from packaging/Containerfile" .Values.image.repository -}}
+{{- if regexMatch `:[\w.-]+$` $repository }}
+{{- fail (printf "image.repository %q ends in a tag; give that as image.tag" $repository) }}
+{{- end -}}
 image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion) | toJson }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
@@ -54,32 +57,3 @@ volumes:
   - name: sockets
     hostPath: {path: {{ toJson .Values.hostPath }}, type: DirectoryOrCreate}
 {{- end }}
-
-{{- /* Takes (list HEADING SETTINGS). Helm reads every number as a float, and would print a large one with an exponent. */}}
-{{- define "gpupool.section" }}
-
-[{{ first . }}]
-{{- range $key, $value := omit (last .) "devices" "namespaces" }}
-{{ $key }} = {{ kindIs "float64" $value | ternary (int64 $value) $value }}
-{{- end }}
-{{- range $device, $settings := (last .).devices }}
-{{- include "gpupool.section" (list (printf "%s on %s" (first $) $device) $settings) }}
-{{- end }}
-{{- end }}
-
-{{- define "gpupool.conf" -}}
-{{- $observer := add1 .Values.uid -}}
-# Made from the chart's values.
-{{- include "gpupool.section" (list "daemon" .Values.daemon) }}
-{{- if .Values.metrics.enabled }}
-observer = {{ $observer }}
-{{- include "gpupool.section" (list (printf "user %d" $observer) (dict "max_size" 0)) }}
-{{- end }}
-{{- range $device, $settings := .Values.devices }}
-{{- include "gpupool.section" (list (printf "device %s" $device) $settings) }}
-{{- end }}
-{{- include "gpupool.section" (list "users" .Values.tenantDefaults) }}
-{{- range $name, $settings := .Values.tenants }}
-{{- include "gpupool.section" (list (printf "tenant %s" $name) $settings) }}
-{{- end }}
-{{ end }}
