@@ -42,6 +42,7 @@ def from_pretrained(
     device: object = None,
     pool: Context | None = None,
     private: Patterns = (),
+    trust: _shared.Trust = False,
     timeout: float | None = None,
     ttl: float | None = None,
     spillable: bool | None = None,
@@ -49,8 +50,9 @@ def from_pretrained(
 ) -> Any:
     """What model_class.from_pretrained() returns, on one copy of the weights for all workers with the same arguments.
 
-    `device` is the host by default, or the one that `device_map` names. `pool`, `private` and `timeout` are as for
-    gpupool.torch.shared(), `ttl` and `spillable` as for any bundle, and all else goes to Transformers.
+    `device` is the host by default, or the one that `device_map` names. `pool`, `private`, `trust` and `timeout` are
+    as for gpupool.torch.shared(), `ttl` and `spillable` as for any bundle, and all else goes to Transformers. `trust`
+    is needed only where a named tenant's containers run as different uids.
 
     With `spillable`, the model is asleep if the GPU has no room for it now. Use it inside gpupool.torch.resident().
 
@@ -88,7 +90,7 @@ def from_pretrained(
     if spillable is not None:
         options["spillable"] = spillable
     options["metadata"] = {_SOURCE: json.dumps(source)}
-    model, metadata = _shared.shared_with_metadata(name, load, pool, private, False, timeout, options)
+    model, metadata = _shared.shared_with_metadata(name, load, pool, private, trust, timeout, options)
     _respell(model, json.loads(metadata[_SOURCE]), source)
     return model
 

@@ -1,6 +1,7 @@
 """gpupool.transformers.from_pretrained(): who shares with whom, and when it loads again."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -61,6 +62,17 @@ def test_the_same_setting_in_other_words_is_shared(folder, monkeypatch):
     for options in {"torch_dtype": "float16"}, {"dtype": "float16", "device_map": "auto", "local_files_only": True}:
         model = from_pretrained(AutoModelForCausalLM, "./a model/", **options)
         assert not bundle_of(model).created and model.name_or_path == model.config.name_or_path == "./a model/"
+
+
+def test_another_uid_of_the_tenant_shares_with_the_trust_that_the_error_names(folder, tmp_path, monkeypatch):
+    (tmp_path / "conf").write_text("[tenant vision]\n")
+    with gpupool.local_daemon(config=tmp_path / "conf") as daemon:
+        pool = gpupool.connect(f"{os.path.dirname(daemon.socket)}/vision/gpupool.sock")
+        assert loads(AutoModelForCausalLM, folder, pool=pool)
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        with pytest.raises(gpupool.DeniedError, match="trust='vision'"):
+            loads(AutoModelForCausalLM, folder, pool=pool)
+        assert not loads(AutoModelForCausalLM, folder, pool=pool, trust="vision")
 
 
 def test_changed_files_or_libraries_replace_the_bundle(pool, folder, monkeypatch):
