@@ -138,7 +138,8 @@ int refuse_for_quota(const struct refusal *refusal, struct error *err)
 {
     begin(refusal, err);
     describe_quota(refusal, err);
-    error_append(err, "; free some, or raise this user's quota in the daemon's config");
+    bool could_fit = refusal->size <= tenant_quota(refusal->tenant, refusal->device);
+    error_append(err, "; %s, or raise the quota in the daemon's config", could_fit ? "free some" : "ask for less");
     return error_with_status(err, GPUPOOL_E_QUOTA);
 }
 

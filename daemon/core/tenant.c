@@ -113,7 +113,7 @@ int tenant_check_quota(const struct tenant *tenant, enum resource resource, uint
     if (amount > excess(resources[resource].limit, tenant->used[resource]))
         return error_set(err, GPUPOOL_E_QUOTA,
                          "%s uses %" PRIu64 " of its quota of %" PRIu64 " %s and needs %" PRIu64
-                         " more; %s, or raise this user's quota in the daemon's config",
+                         " more; %s, or raise the quota in the daemon's config",
                          tenant_text(tenant->core, tenant->id).chars, tenant->used[resource], resources[resource].limit,
                          resources[resource].name, amount, resources[resource].remedy);
     return 0;

@@ -118,7 +118,8 @@ static int make_link(const char *path, struct error *err)
         return 0;
     if (errno != EEXIST)
         return cannot_write(path, err);
-    return error_set(err, GPUPOOL_E_EXISTS, "%s exists already; remove it, or choose another socket", path);
+    return error_set(err, GPUPOOL_E_EXISTS, "%s exists already; choose another socket, or remove it if nothing uses it",
+                     path);
 }
 
 /* Closing is not enough: a driver process that is being started has a copy of the descriptor for a moment. */

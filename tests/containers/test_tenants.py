@@ -45,12 +45,21 @@ def test_containers_of_one_tenant_share_a_bundle_whatever_their_uids(podman):
     reader.do("gpupoolctl rm model")
 
 
+def test_a_container_without_the_right_mount_is_told_what_it_lacks(podman, daemon):
+    send = ("example-ticket", "send", "host", "hello")
+    assert "a container needs a tenant" in podman.run("", images.current, *send, status=1).stderr
+    options = ["--user=4321", f"--volume={daemon.folder}/vision:/run/gpupool:ro"]
+    assert "gpupool.sock.d/mount" in podman.run("", images.current, *send, options=options, status=1).stderr
+
+
 def test_a_limit_holds_for_the_pools_memory_across_containers(podman):
     take = ("cli-holder", "taker", "0", "alloc", str(40 * MIB))
     first = podman.start("small", images.current, *take)
     assert first.line() == "ready"
-    assert "64 MiB" in podman.run("small", images.current, *take, status=1).stderr
+    refusal = podman.run("small", images.current, *take, status=1).stderr
+    assert "64 MiB" in refusal and "free some" in refusal
     first.finish()
+    assert "ask for less" in podman.run("small", images.current, *take[:-1], str(80 * MIB), status=1).stderr
     assert podman.run("small", images.current, *take).stdout == "ready\n"
 
 

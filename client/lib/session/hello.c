@@ -72,11 +72,13 @@ static int connect_failure(const char *path, struct error *err)
     if (errno == EACCES || errno == EPERM)
         return error_set(err, GPUPOOL_E_DENIED,
                          "this user may not connect to %s: %m; add it to the socket's group (usually gpupool) and log "
-                         "in again",
+                         "in again, or give a container its tenant's folder gpupool.sock.d/mount",
                          path);
     if (errno == ENOENT || errno == ECONNREFUSED || errno == ENOTDIR || errno == EPROTOTYPE)
         return error_set(err, GPUPOOL_E_NO_DAEMON,
-                         "no daemon listens at %s: %m; run `systemctl start gpupoold`, or set GPUPOOL_SOCKET", path);
+                         "no daemon listens at %s: %m; run `systemctl start gpupoold`, or set GPUPOOL_SOCKET; a "
+                         "container needs a tenant that the daemon serves, with its socket mounted",
+                         path);
     return error_errno(err, "cannot connect to %s", path);
 }
 
