@@ -282,3 +282,10 @@ def test_a_wrong_type_is_named(pool, said):
     with pytest.raises(TypeError, match=said):
         MISTAKES[said](pool)
     assert pool.bundles() == []
+
+
+def test_a_local_daemon_has_made_its_tenants_sockets_when_it_is_returned(tmp_path):
+    (tmp_path / "conf").write_text("".join(f"[tenant t{n}]\n" for n in range(200)))
+    with gpupool.local_daemon(config=tmp_path / "conf") as daemon:
+        folder = os.path.dirname(daemon.socket)
+        assert all(os.path.exists(f"{folder}/t{n}/gpupool.sock") for n in reversed(range(200)))

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -66,19 +65,17 @@ class LocalDaemon:
             assert self._supervisor.stdout is not None
             with self._supervisor.stdout as announcement:
                 self.pid = int(announcement.readline() or 0)
-            self._wait_until_listening()
+            self._wait_until_ready()
         except BaseException:
             self.close()
             raise
 
-    def _wait_until_listening(self) -> None:
+    def _wait_until_ready(self) -> None:
+        """That its socket takes a connection is not enough, since the named tenants get theirs later."""
         while self._supervisor.poll() is None:
-            with socket.socket(socket.AF_UNIX) as probe:
-                try:
-                    probe.connect(self.socket)
-                    return
-                except OSError:
-                    time.sleep(0.002)
+            if " is ready on " in self.log():
+                return
+            time.sleep(0.002)
         raise NoDaemonError(f"the local daemon did not start: {self.log().strip()}")
 
     def log(self) -> str:
