@@ -153,7 +153,7 @@ static int run(struct invocation *ctl, struct error *err)
     if (ctl->socket && !*ctl->socket)
         return usage_error(err, "--socket needs a path");
     ctl->socket = socket_path_or_default(ctl->socket);
-    tenants_use_socket(ctl->socket);
+    tenants_ask_through(ctl);
 
     int rc = command->run(ctl, err);
     gpupool_disconnect(ctl->pool);

@@ -1,6 +1,7 @@
 #include "client/ctl/tenants.h"
 
 #include <grp.h>
+#include <pthread.h>
 #include <pwd.h>
 
 #include "client/ctl/output.h"
@@ -14,7 +15,8 @@ struct known_name {
 };
 
 static struct map known_users;
-static const char *daemon_socket;
+static pthread_mutex_t known_lock = PTHREAD_MUTEX_INITIALIZER; /* also around getpwuid() */
+static _Thread_local const struct invocation *asker;
 
 int tenants_list(struct invocation *ctl, struct call *call, struct error *err)
 {
@@ -23,9 +25,9 @@ int tenants_list(struct invocation *ctl, struct call *call, struct error *err)
     return rc != 0 ? rc : tenants_fetch(ctl->pool, 0, call, err);
 }
 
-void tenants_use_socket(const char *socket)
+void tenants_ask_through(const struct invocation *ctl)
 {
-    daemon_socket = socket;
+    asker = ctl;
 }
 
 static struct text name_or_number(const char *name, unsigned id)
@@ -37,35 +39,62 @@ static struct text name_or_number(const char *name, unsigned id)
     return text;
 }
 
-/* It has a connection of its own, as the command's may have ended by the time that it prints. */
-static int look_up_user(uid_t uid, struct text *out)
+static bool recall_name(uid_t uid, struct text *out)
 {
-    char tenant[GPUPOOL_MAX_TENANT_NAME + 1] = "";
-    struct invocation asker = {.socket = daemon_socket};
-    struct error ignored;
-    int rc = 0;
+    pthread_mutex_lock(&known_lock);
+    const struct known_name *known = map_get(&known_users, uid, struct known_name, link);
+    if (known)
+        *out = known->name;
+    pthread_mutex_unlock(&known_lock);
+    return known != NULL;
+}
 
-    if (tenant_may_be_named(uid) && daemon_socket && (rc = ctl_connect(&asker, &ignored)) == 0) {
-        rc = tenant_find_name(asker.pool, uid, tenant, &ignored);
-        gpupool_disconnect(asker.pool);
-    }
-    const struct passwd *user = *tenant ? NULL : getpwuid(uid);
-    *out = name_or_number(user ? user->pw_name : tenant, uid);
+static void remember_name(uid_t uid, struct text name)
+{
+    struct known_name *known = must(malloc(sizeof(*known)));
+
+    known->name = name;
+    pthread_mutex_lock(&known_lock);
+    map_insert(&known_users, &known->link, uid);
+    pthread_mutex_unlock(&known_lock);
+}
+
+static struct text login_text(uid_t uid)
+{
+    pthread_mutex_lock(&known_lock);
+    const struct passwd *user = getpwuid(uid);
+    struct text login = name_or_number(user ? user->pw_name : NULL, uid);
+    pthread_mutex_unlock(&known_lock);
+    return login;
+}
+
+static int ask_for_name(gpupool *pool, uid_t uid, struct text *out)
+{
+    char tenant[GPUPOOL_MAX_TENANT_NAME + 1];
+    struct error ignored;
+    tenant_id namesake = 0;
+
+    int rc = tenant_find_name(pool, uid, tenant, &ignored);
+    *out = *tenant ? name_or_number(tenant, uid) : login_text(uid);
+    if (rc == 0 && !*tenant)
+        rc = tenant_find_id(pool, out->chars, &namesake, &ignored);
+    if (namesake != 0)
+        *out = name_or_number(NULL, uid);
     return rc;
 }
 
 struct text user_text(uid_t uid)
 {
-    struct known_name *known = map_get(&known_users, uid, struct known_name, link);
     struct text name;
 
-    if (known)
-        return known->name;
-    if (look_up_user(uid, &name) == 0) {
-        known = must(malloc(sizeof(*known)));
-        known->name = name;
-        map_insert(&known_users, &known->link, uid);
-    }
+    if (recall_name(uid, &name))
+        return name;
+    if (!asker || !asker->pool)
+        return login_text(uid);
+    if (ask_for_name(asker->pool, uid, &name) == 0)
+        remember_name(uid, name);
+    else
+        asker = NULL; /* each row of a listing would wait for the daemon anew */
     return name;
 }
 
@@ -74,15 +103,4 @@ struct text group_text(gid_t gid)
     const struct group *group = getgrgid(gid);
 
     return !group && tenant_may_be_named(gid) ? user_text(gid) : name_or_number(group ? group->gr_name : NULL, gid);
-}
-
-struct text owner_text(gpupool *pool, uid_t uid)
-{
-    struct text name = user_text(uid);
-    struct error ignored;
-    tenant_id tenant;
-
-    if (tenant_find_id(pool, name.chars, &tenant, &ignored) != 0 || (tenant != 0 && tenant != uid))
-        return name_or_number(NULL, uid);
-    return name;
 }

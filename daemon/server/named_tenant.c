@@ -188,18 +188,24 @@ int named_tenants_serve(struct server *server, struct error *err)
         const struct config_tenant *wanted = config_find_tenant(config, named->tenant->id);
         char path[TENANT_SOCKET_SIZE];
 
+        named->trouble = (struct error){0};
         if (!wanted)
             see_off(named);
         else if (choose_path(server, wanted, path, err) != 0 || strcmp(path, named->socket.path) != 0)
             give_up_place(named);
     }
+    /* After a restart no path is locked yet. If two want one, it stays with the tenant whose containers have it. */
+    map_for_each(struct named_tenant, named, &server->named_tenants, link)
+        if (named->socket.fd >= 0)
+            serve(named, config_find_tenant(config, named->tenant->id));
     for (size_t i = 0; i < config->n_tenants; i++) {
         struct named_tenant *named;
 
         int rc = get(server, config->tenants[i].name, &named, err);
         if (rc != 0)
             return rc;
-        serve(named, &config->tenants[i]);
+        if (!named->listener && !*named->trouble.text)
+            serve(named, &config->tenants[i]);
     }
     return 0;
 }

@@ -1,12 +1,14 @@
 """top, in a real terminal."""
 
+import re
 import shlex
 import shutil
 import signal
+import subprocess
 
 import pytest
 from model_files import tensor, write
-from private_daemon import CTL, MIB
+from private_daemon import CTL, MIB, wait_until
 from terminal import open_terminal
 
 pytestmark = pytest.mark.skipif(not shutil.which("tmux"), reason="tmux is missing")
@@ -36,6 +38,24 @@ def test_it_follows_the_pool_and_fits_the_window(daemon, terminal, tmp_path):
     terminal.tmux("resize-window", "-x", "50", "-y", "12")
     terminal.await_text("... and 5 more")
     assert terminal.screen().startswith("gpupool: 1 client, 8 bundles")
+
+
+def test_it_names_a_tenant_without_a_second_session(start):
+    daemon = start("host", "[tenant vision]\nmax_sessions = 1")
+    socket = str(daemon.folder / "vision/gpupool.sock")
+    daemon.hold("alloc", MIB, GPUPOOL_SOCKET=socket)
+    # gpupoolctl may have 8 sessions beyond the quota. This leaves one of them.
+    command = [CTL, "receive", "idle", "--socket", socket]
+    others = [subprocess.Popen(command, env=daemon.env, stdout=subprocess.DEVNULL) for _ in range(7)]
+    try:
+        wait_until(lambda: daemon.json("stats")["clients"] == 8)
+        with open_terminal(daemon, shlex.join([str(CTL), "top", "--socket", socket])) as terminal:
+            terminal.await_text("holder")
+            assert re.search(r"vision.*holder|holder.*vision", terminal.screen())
+    finally:
+        for other in others:
+            other.kill()
+            other.wait()
 
 
 def test_it_waits_for_a_daemon_that_is_gone(daemon, terminal):

@@ -265,6 +265,31 @@ TEST_ON(ON_HOST, tenants_can_swap_their_sockets)
     assert_string_equal(name, "b");
 }
 
+TEST_ON(ON_HOST, a_restart_gives_no_tenant_the_socket_of_another)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.config = VISION, .managed = true});
+    char config[2 * PATH_SIZE];
+
+    sample_publish(connect_as("vision"), "model", KIB, 1, NULL);
+    snprintf(config, sizeof(config), SPEECH "socket = %s\n" VISION, file_of("vision", "").chars);
+    reload(daemon, config);
+    daemon_restart(daemon, SIGKILL);
+    gpupool *vision = connect_as("vision");
+    assert_named_sample(vision, "model", 1);
+    assert_int_equal(daemon_logged(daemon, "tenant speech has no socket"), 2);
+    bundles_remove_all(vision);
+}
+
+TEST_ON(ON_HOST | NEEDS_ROOT, a_user_and_a_tenant_of_one_name_have_figures_of_their_own)
+{
+    daemon_start(&(struct daemon_options){.config = "[users]\nmax_size = 8M\n[tenant root]\n"});
+    struct program_result metrics = ctl("stats", "--prometheus");
+
+    assert_contains(metrics.output, "gpupool_user_quota_bytes{user=\"root\",device=\"host\"} 8388608\n");
+    assert_contains(metrics.output, "gpupool_user_sessions{user=\"root\"} 0\n");
+    assert_contains(metrics.output, "gpupool_user_sessions{user=\"0\"} 1\n");
+}
+
 TEST_ON(ON_HOST, a_socket_that_cannot_be_made_harms_nothing_and_is_tried_again)
 {
     struct daemon *daemon = daemon_start(&(struct daemon_options){.config = VISION SPEECH, .managed = true});
@@ -336,5 +361,29 @@ TEST_ON(ON_HOST | NEEDS_ROOT, the_observer_lists_everything_and_may_use_nothing)
     assert_int_equal(program_run(&observer, "gpupoolctl", "rm", "~vision/model", NULL).status, 1);
     assert_named_sample(vision, "model", 1);
     gpupool_producer_close(producer);
+    bundles_remove_all(vision);
+}
+
+ROLE(former_observer)
+{
+    gpupool *pool = test_connect(NULL);
+
+    assert_int_equal(bundle_listed(pool, NULL).count, 1);
+    child_signal(parent);
+    child_await(parent);
+    assert_int_equal(bundle_listed(pool, NULL).count, 0);
+}
+
+TEST_ON(ON_HOST | NEEDS_ROOT, a_reload_ends_the_view_of_an_observer_who_is_connected)
+{
+    struct daemon *daemon = daemon_start(&(struct daemon_options){.config = "[daemon]\nobserver = 61001\n" VISION});
+    gpupool *vision = connect_as("vision");
+
+    sample_publish(vision, "model", KIB, 1, NULL);
+    struct child *observer = child_start("former_observer", &(struct process_options){.uid = UID_ALICE});
+    child_await(observer);
+    reload(daemon, VISION);
+    child_signal(observer);
+    child_finish(observer);
     bundles_remove_all(vision);
 }

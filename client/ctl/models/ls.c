@@ -68,7 +68,7 @@ static void print_name(gpupool *pool, const char *name, uint32_t owner)
     if (owner == rpc_session(pool).uid)
         print_line(stdout, "%s", name);
     else
-        print_line(stdout, "~%s/%s", owner_text(pool, owner).chars, name);
+        print_line(stdout, "~%s/%s", user_text(owner).chars, name);
 }
 
 static void print_channel_names(gpupool *pool, const struct found *found)

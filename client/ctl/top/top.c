@@ -5,6 +5,7 @@
 
 #include "client/ctl/commands.h"
 #include "client/ctl/output.h"
+#include "client/ctl/tenants.h"
 #include "client/ctl/top/frame.h"
 #include "client/ctl/top/terminal.h"
 #include "common/thread.h"
@@ -35,11 +36,29 @@ struct top {
     uint64_t since; /* when that last changed */
 };
 
+/* Drawing must never wait for the daemon, so the thread that fetches also looks up the names of those it finds. */
+static void learn_names(const struct snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->clients->n_clients; i++)
+        user_text(snapshot->clients->clients[i]->uid);
+    for (size_t i = 0; i < snapshot->clients->n_jobs; i++)
+        user_text(snapshot->clients->jobs[i]->uid);
+    for (size_t i = 0; i < snapshot->clients->n_senders; i++)
+        user_text(snapshot->clients->senders[i]->uid);
+    for (size_t i = 0; i < snapshot->bundles->count; i++)
+        user_text(snapshot->bundles->bundles[i]->owner);
+    for (size_t i = 0; i < snapshot->n_channels; i++)
+        user_text(snapshot->channels[i].uid);
+}
+
 static void *run_fetch(void *arg)
 {
     struct fetch *fetch = arg;
 
-    if (snapshot_take(&fetch->ctl, true, &fetch->snapshot, &fetch->err) != 0) {
+    tenants_ask_through(&fetch->ctl);
+    if (snapshot_take(&fetch->ctl, true, &fetch->snapshot, &fetch->err) == 0) {
+        learn_names(&fetch->snapshot);
+    } else {
         gpupool_disconnect(fetch->ctl.pool);
         fetch->ctl.pool = NULL;
     }
@@ -112,6 +131,8 @@ static int run_live(struct invocation *ctl, struct top *top, struct error *err)
     fetch = (struct fetch){.ctl = *ctl, .done = eventfd(0, EFD_CLOEXEC)};
     if (fetch.done < 0)
         return error_errno(err, "cannot make an eventfd");
+    learn_names(&top->shown);
+    tenants_ask_through(NULL);
     top->fetch = &fetch;
     top->since = now_ns();
     int rc = terminal_open(&top->terminal, err);
