@@ -9,7 +9,8 @@ bool tenant_name_is_valid(const char *name)
 {
     size_t length = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-_");
 
-    return name[0] >= 'a' && name[0] <= 'z' && name[length] == '\0' && length <= GPUPOOL_MAX_TENANT_NAME;
+    return name[0] >= 'a' && name[0] <= 'z' && name[length] == '\0' && length <= GPUPOOL_MAX_TENANT_NAME &&
+           !strchr("-_", name[length - 1]);
 }
 
 tenant_id tenant_id_of_name(const char *name)

@@ -9,7 +9,10 @@
 
 typedef uint32_t tenant_id;
 
-/* Up to GPUPOOL_MAX_TENANT_NAME of a-z, 0-9, '-' and '_', with a letter first. */
+/*
+ * Up to GPUPOOL_MAX_TENANT_NAME of a-z, 0-9, '-' and '_', with a letter first and a letter or digit last. Podman drops
+ * a whole CDI file if one device's name ends otherwise.
+ */
 bool tenant_name_is_valid(const char *name);
 
 /* At least 2^31, where Linux systems give out no uids, and never (uid_t)-1. */

@@ -39,7 +39,8 @@ int config_mention_tenant(struct config *config, const char *name, unsigned line
 {
     if (!tenant_name_is_valid(name))
         return error_set(err, GPUPOOL_E_INVALID,
-                         "\"%.100s\" cannot be a tenant's name; use up to %d of a-z, 0-9, - and _, with a letter first",
+                         "\"%.100s\" cannot be a tenant's name; use up to %d of a-z, 0-9, - and _, with a letter first "
+                         "and a letter or digit last",
                          name, GPUPOOL_MAX_TENANT_NAME);
     *out = (struct config_tenant *)config_find_tenant(config, tenant_id_of_name(name));
     if (!*out)

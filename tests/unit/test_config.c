@@ -127,6 +127,7 @@ static void a_mistake_is_named_with_its_line(void **state)
         {"[tenant]\n", ":1:", "unknown section"},
         {"[tenant Vision]\n", ":1:", "cannot be a tenant's name"},
         {"[tenant ../etc]\n", ":1:", "cannot be a tenant's name"},
+        {"[tenant vision-]\n", ":1:", "a letter or digit last"},
         {"[tenant 1000]\n", ":1:", "cannot be a tenant's name"},
         {"[tenant abcdefghijklmnopqrstuvwxyz0123456]\n", ":1:", "up to 32"},
         {"[tenant vision]\n[tenant visoin on gpus]\nmax_size = 1G\n", ":2:", "no section [tenant visoin]"},
