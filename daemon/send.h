@@ -2,10 +2,16 @@
 #pragma once
 
 #include <errno.h>
+#include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
 
 #include "common/base.h"
+#include "daemon/log.h"
+
+enum {
+    SEND_PATIENCE_MS = 500
+};
 
 /* Borrows `fd`, which may be -1. Gives 0 or an errno. */
 static inline int send_with_fd(int socket, const void *bytes, size_t size, int fd)
@@ -32,4 +38,16 @@ static inline bool send_failure_is_temporary(int error)
 {
     return error == EAGAIN || error == ENOMEM || error == ENOBUFS || error == ENOSPC || error == ETOOMANYREFS ||
            error == EMFILE;
+}
+
+/* After EAGAIN. It has no time limit, because a daemon that gave up would lose what it has yet to send. */
+static inline void send_await_room(int socket)
+{
+    struct pollfd wanted = {.fd = socket, .events = POLLOUT};
+
+    if (poll(&wanted, 1, SEND_PATIENCE_MS) != 0)
+        return;
+    log_warning(
+        "the descriptor store is not reading, so the daemon waits; killing it now may lose bundles and channels");
+    poll(&wanted, 1, -1);
 }

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -75,9 +74,7 @@ static int attempt(struct outbox *outbox, const struct step *step)
 
 static void wait_for_room(const struct outbox *outbox)
 {
-    int socket = outbox->store ? store_connection_socket(outbox->store) : outbox->socket;
-
-    poll(&(struct pollfd){.fd = socket, .events = POLLOUT}, 1, -1);
+    send_await_room(outbox->store ? store_connection_socket(outbox->store) : outbox->socket);
 }
 
 static int explain(const struct step *step, int error, struct error *err)

@@ -330,7 +330,7 @@ static void fill_before_leaving(struct store_connection *store)
     if (store->socket < 0)
         begin_fill(store);
     while (continue_fill(store) == EAGAIN)
-        poll(&(struct pollfd){.fd = store->socket, .events = POLLOUT}, 1, -1);
+        send_await_room(store->socket);
     if (store->socket < 0 || store->unsent)
         log_error("no store at %s takes the bundles and channels, so they end with this daemon", store->path);
 }

@@ -208,6 +208,168 @@ TEST_ON(ON_HOST, what_was_answered_survives_a_kill_of_either_at_any_moment)
     finish(daemon, test_connect(NULL));
 }
 
+enum {
+    CHURNED_NAMES = 8
+};
+
+/* A draft ends with the daemon, so any step may have to be taken again. A value of 0 removes the bundle. */
+static bool try_to_set(gpupool *pool, const char *name, unsigned char value)
+{
+    gpupool_bundle *draft = NULL;
+    gpupool_status status;
+
+    if (value == 0)
+        return (status = gpupool_bundle_remove(pool, name)) == GPUPOOL_OK || status == GPUPOOL_E_NOT_FOUND;
+    status = sample_create(pool, name, KIB, BUNDLE_OPTIONS(.flags = GPUPOOL_BUNDLE_REPLACE), &draft);
+    if (status == GPUPOOL_OK) {
+        memset(block_by_tag(draft, "data").data, value, KIB);
+        status = gpupool_bundle_commit(draft, NULL);
+    }
+    gpupool_bundle_close(draft);
+    return status == GPUPOOL_OK;
+}
+
+static bool try_to_check(gpupool *pool, const char *name, unsigned char value)
+{
+    gpupool_bundle *bundle = NULL;
+    gpupool_status status = gpupool_bundle_open(pool, name, NULL, &bundle);
+
+    if (status == GPUPOOL_E_NO_DAEMON)
+        return false;
+    assert_status(status, value ? GPUPOOL_OK : GPUPOOL_E_NOT_FOUND);
+    if (value)
+        assert_sample(bundle, value);
+    gpupool_bundle_close(bundle);
+    return true;
+}
+
+/* Replaces, removes and checks bundles until the parent speaks. */
+ROLE(churns)
+{
+    unsigned char values[CHURNED_NAMES] = {0};
+    struct path socket;
+    unsigned seed;
+
+    RECEIVE(parent, socket);
+    RECEIVE(parent, seed);
+    gpupool *pool = test_connect(&(gpupool_options){.socket_path = socket.chars});
+    child_signal(parent);
+    while (!child_has_spoken(parent)) {
+        unsigned changed = (unsigned)rand_r(&seed) % CHURNED_NAMES, checked = (unsigned)rand_r(&seed) % CHURNED_NAMES;
+
+        values[changed] = rand_r(&seed) % 4 ? (unsigned char)rand_r(&seed) : 0;
+        WAIT_UNTIL(try_to_set(pool, numbered(changed).chars, values[changed]));
+        WAIT_UNTIL(try_to_check(pool, numbered(checked).chars, values[checked]));
+    }
+    for (unsigned i = 0; i < CHURNED_NAMES; i++)
+        WAIT_UNTIL(try_to_check(pool, numbered(i).chars, values[i]));
+    child_await(parent);
+    gpupool_disconnect(pool);
+}
+
+static void choose_a_moment(unsigned *seed, unsigned within_ms)
+{
+    usleep((unsigned)rand_r(seed) % (within_ms * 1000));
+}
+
+static void replace_store(void)
+{
+    end_store(SIGKILL);
+    start_store(NULL);
+}
+
+/* Each of these begins and ends with the contents in both programs, and leaves them in one all the while. */
+static void disturb(struct daemon *daemon, unsigned round, unsigned *seed)
+{
+    choose_a_moment(seed, 20);
+    switch (round % 4) {
+    case 0: /* the daemon dies, and the next one too as it starts */
+        daemon_kill(daemon);
+        daemon_spawn(daemon);
+        choose_a_moment(seed, 60);
+        daemon_restart(daemon, SIGKILL);
+        break;
+    case 1: /* the store dies, and the next one too as it is filled */
+        replace_store();
+        choose_a_moment(seed, 60);
+        replace_store();
+        break;
+    case 2: /* the daemon dies while the store lags */
+        process_pause(store);
+        choose_a_moment(seed, 60);
+        daemon_kill(daemon);
+        process_resume(store);
+        daemon_launch(daemon);
+        break;
+    default: /* a store that lags dies, and the daemon is stopped before or while it fills the next */
+        process_pause(store);
+        choose_a_moment(seed, 60);
+        replace_store();
+        choose_a_moment(seed, 60);
+        daemon_restart(daemon, SIGTERM);
+    }
+    WAIT_UNTIL(store_has_logged("a daemon has joined"));
+}
+
+TEST_ON(ON_HOST, nothing_is_lost_or_left_over_when_the_two_die_in_turn)
+{
+    const unsigned n_steady = 150; /* more descriptors than one socket queues */
+    unsigned seed = 1;
+
+    start_store(NULL);
+    struct daemon *daemon =
+        daemon_start(&(struct daemon_options){.store = store_path.chars, .config = "[tenant vision]"});
+    gpupool *pool = test_connect(NULL);
+    const struct path sockets[] = {daemon->socket, scratch_path("vision/gpupool.sock")};
+    struct child *churners[ARRAY_SIZE(sockets)];
+
+    for (unsigned i = 0; i < n_steady; i++)
+        sample_publish(pool, numbered(CHURNED_NAMES + i).chars, KIB, (unsigned char)i, NULL);
+    for (unsigned i = 0; i < ARRAY_SIZE(sockets); i++) {
+        churners[i] = child_start("churns", NULL);
+        SEND(churners[i], sockets[i]);
+        SEND(churners[i], i);
+        child_await(churners[i]);
+    }
+    for (unsigned round = 0; round < test_rounds(8); round++)
+        disturb(daemon, round, &seed);
+    for (unsigned i = 0; i < ARRAY_SIZE(sockets); i++) {
+        child_signal(churners[i]);
+        child_finish(churners[i]);
+    }
+    for (unsigned i = 0; i < n_steady; i++)
+        assert_named_sample(pool, numbered(CHURNED_NAMES + i).chars, (unsigned char)i);
+    assert_int_equal(daemon_logged(daemon, "did not survive"), 0);
+
+    bundles_remove_all(pool);
+    gpupool_disconnect(pool);
+    daemon_finish(daemon);
+    /* What stays is the record, the sessions' marks, the daemon's two sockets and the store's own. */
+    WAIT_UNTIL(process_files(store, "memfd:") <= 2 && process_files(store, "pidfd") == 0 &&
+               process_files(store, "socket:") == 3);
+    end_store(SIGTERM);
+}
+
+TEST_ON(ON_HOST, a_daemon_that_is_stopping_says_that_it_waits_for_the_store)
+{
+    struct daemon *daemon = start_both(NULL);
+    gpupool *pool = test_connect(NULL);
+
+    for (unsigned i = 0; i < 200; i++)
+        sample_publish(pool, numbered(i).chars, KIB, (unsigned char)i, NULL);
+    process_pause(daemon->pid);
+    replace_store();
+    process_pause(store);
+    MUST(kill(daemon->pid, SIGTERM) == 0);
+    process_resume(daemon->pid);
+    WAIT_UNTIL(daemon_logged(daemon, "the descriptor store is not reading") == 1);
+    process_resume(store);
+    assert_int_equal(daemon_wait(daemon), 0);
+    daemon_launch(daemon);
+    assert_int_equal(bundle_listed(pool, NULL).count, 200);
+    finish(daemon, pool);
+}
+
 TEST_ON(LASTING, a_lost_store_is_reported_and_the_next_is_filled)
 {
     /* On the host, more descriptors than one socket queues. */
