@@ -1,18 +1,18 @@
 #include "daemon/service.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
+#include "daemon/config_watch.h"
 #include "daemon/core/files.h"
 #include "daemon/core/recovery.h"
 #include "daemon/log.h"
+#include "daemon/passed_fds.h"
 #include "daemon/server/server.h"
 #include "daemon/socket.h"
 #include "daemon/store/connection.h"
@@ -24,9 +24,7 @@ struct service {
     int signal_fd;
     struct event *signals;
     struct event *watchdog;
-    struct event *config_watch;
-    struct stat config_file; /* at the last look */
-    bool config_is_changing;
+    struct config_watch config_watch;
     struct store_connection *store;
     struct listening_socket socket;
     struct server *server;
@@ -37,8 +35,9 @@ static struct outbox *outbox_of(const struct service *service)
     return ledger_outbox(service->server->core->ledger);
 }
 
-static void reload(struct service *service)
+static void reload(void *arg)
 {
+    struct service *service = arg;
     struct config *config = NULL;
     struct error err;
 
@@ -54,38 +53,6 @@ static void reload(struct service *service)
         log_info("reloaded the config");
     }
     outbox_tell(outbox_of(service), "READY=1");
-}
-
-static bool config_file_has_changed(struct service *service)
-{
-    const struct stat old = service->config_file, *now = &service->config_file;
-
-    /* A file that is away for a moment, as it is being replaced, has not changed yet. */
-    if (stat(service->flags->file ? service->flags->file : CONFIG_DEFAULT_FILE, &service->config_file) < 0)
-        return false;
-    return now->st_ino != old.st_ino || now->st_size != old.st_size || now->st_ctim.tv_sec != old.st_ctim.tv_sec ||
-           now->st_ctim.tv_nsec != old.st_ctim.tv_nsec;
-}
-
-static void on_config_watch(evutil_socket_t fd, short what, void *arg)
-{
-    struct service *service = arg;
-    bool was_changing = service->config_is_changing;
-
-    (void)fd, (void)what;
-    /* A file that is written in place is read only once it has come to rest. */
-    service->config_is_changing = config_file_has_changed(service);
-    if (was_changing && !service->config_is_changing)
-        reload(service);
-}
-
-/* It polls, since Kubernetes replaces a link above the file, which a watch on the file would not report. */
-static int watch_config(struct service *service, struct error *err)
-{
-    const struct timeval period = {.tv_usec = 250000};
-
-    service->config_watch = event_new(service->loop, -1, EV_PERSIST, on_config_watch, service);
-    return service->config_watch && event_add(service->config_watch, &period) == 0 ? 0 : error_no_heap(err);
 }
 
 static void on_signal(evutil_socket_t fd, short what, void *arg)
@@ -155,43 +122,13 @@ static int start_loop(struct service *service, struct error *err)
     return service->watchdog && event_add(service->watchdog, &half) == 0 ? 0 : error_no_heap(err);
 }
 
-static int receive_fds(struct passed_fds *passed, struct error *err)
-{
-    int count = sd_listen_fds_with_names(1, &passed->names);
-
-    if (count < 0) {
-        errno = -count;
-        return error_errno(err, "cannot take the descriptors that systemd passed");
-    }
-    passed->n = count;
-    passed->fds = calloc((size_t)count + 1, sizeof(*passed->fds));
-    for (int i = 0; passed->fds && i < count; i++)
-        passed->fds[i] = SD_LISTEN_FDS_START + i;
-    return passed->fds ? 0 : error_no_heap(err);
-}
-
-/* A stored descriptor that nobody knows could pin GPU memory for good. Without an outbox it is left. */
-static void free_passed(struct passed_fds *passed, struct outbox *outbox)
-{
-    for (int i = 0; i < passed->n; i++) {
-        if (passed->fds && passed->fds[i] >= 0) {
-            if (outbox && !ledger_is_own_name(passed->names[i]))
-                outbox_tell(outbox, "FDSTOREREMOVE=1\nFDNAME=%s", passed->names[i]);
-            close(passed->fds[i]);
-        }
-        free(passed->names[i]);
-    }
-    free((void *)passed->names);
-    free(passed->fds);
-}
-
 static int open_socket_and_ledger(struct service *service, struct passed_fds *passed, struct ledger **ledger,
                                   struct error *err)
 {
     int rc;
 
     if (!service->flags->store) {
-        rc = receive_fds(passed, err);
+        rc = passed_fds_receive(passed, err);
         if (rc == 0)
             rc = socket_open(&service->socket, passed, service->config, err);
         return rc != 0 ? rc : ledger_open(passed, ledger, err);
@@ -217,7 +154,7 @@ static int start_server(struct service *service, struct error *err)
     int rc = open_socket_and_ledger(service, &passed, &ledger, err);
     if (rc == 0)
         rc = server_new(service->loop, service->config, ledger, &service->server, err);
-    free_passed(&passed, rc == 0 ? outbox_of(service) : NULL);
+    passed_fds_free(&passed, rc == 0 ? outbox_of(service) : NULL);
     /* Only now, as the loop has run while there was no server to act on a signal. */
     if (rc == 0 && event_add(service->signals, NULL) != 0)
         rc = error_no_heap(err);
@@ -251,7 +188,7 @@ int service_run(const struct config_flags *flags, struct error *err)
     signal(SIGPIPE, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* a parent that ignores it would hide the end of a driver process */
     files_raise_limit();
-    config_file_has_changed(&service);
+    config_watch_init(&service.config_watch, flags->file ? flags->file : CONFIG_DEFAULT_FILE);
     int rc = config_load(flags, &service.config, err);
     if (rc == 0)
         rc = start_loop(&service, err);
@@ -260,7 +197,7 @@ int service_run(const struct config_flags *flags, struct error *err)
     if (rc == 0)
         rc = start_server(&service, err);
     if (rc == 0 && flags->watch_file)
-        rc = watch_config(&service, err);
+        rc = config_watch_start(&service.config_watch, service.loop, reload, &service, err);
     if (rc == 0) {
         announce(&service);
         rc = report_ready(&service, err);
@@ -271,7 +208,7 @@ int service_run(const struct config_flags *flags, struct error *err)
         outbox_tell(outbox_of(&service), "STOPPING=1");
     }
 
-    timer_free(service.config_watch);
+    config_watch_stop(&service.config_watch);
     server_free(service.server);
     store_connection_free(service.store);
     socket_close(&service.socket);

@@ -72,7 +72,7 @@ static bool is_on_record(struct outbox *outbox, uint64_t position_before)
 }
 
 /*
- * A receive waits for this, so it must not wait for systemd. The record can go ahead of the outbox: it names only a
+ * A receive waits for this, so it must not wait for the store. The record can go ahead of the outbox: it names only a
  * consumer and a producer, and neither is shown to the other before its own record is safe.
  */
 static int write_record_at_once(struct attachment *attachment, struct error *err)

@@ -358,7 +358,7 @@ static void wait_or_refuse(struct claim *claim, struct line *line, const struct 
 }
 
 /*
- * systemd has a descriptor of each bundle too, and closes it a moment after the daemon has. So when the driver still
+ * The store has a descriptor of each bundle too, and closes it a moment after the daemon has. So when the driver still
  * refuses a claim that has had its victims, it asks again for a while before it takes more, unless another claim has
  * got that room. Returns true meanwhile.
  */

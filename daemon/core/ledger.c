@@ -37,7 +37,7 @@ struct slot {
 
 struct entry {
     struct map_link link;
-    int fd;            /* passed by systemd and not yet taken, or -1 */
+    int fd;            /* passed by the store and not yet taken, or -1 */
     uint64_t position; /* in the outbox */
 };
 

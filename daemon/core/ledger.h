@@ -1,12 +1,12 @@
 /*
  * The ledger is what outlives the daemon: descriptors in a store, each under a 64-bit key, and one more, a memfd of
  * slots that say what they are. A slot is replaced by one write within one page, which a kill cannot tear. The store is
- * systemd's, or the program in daemon/store, which takes the same messages. Comments say systemd for either.
+ * systemd's, or the program in daemon/store, which takes the same messages.
  *
  * Store a descriptor before the slot that names it, and erase the slot before dropping the descriptor. The next run
  * then finds at worst a descriptor that no slot claims, and drops it.
  *
- * No change waits for systemd. Each goes through the outbox, in order, and counts for the next run once it has left it.
+ * No change waits for the store. Each goes through the outbox in order, and counts for the next run once it has left.
  *
  * Without a store (a daemon started by hand) every call succeeds and keeps nothing.
  */
@@ -25,7 +25,7 @@ typedef uint32_t ledger_slot; /* 0 is none */
 
 struct ledger;
 
-/* The descriptors that systemd passed, and their names. The ledger takes those that are its own, setting them to -1. */
+/* The descriptors from the store, and their names. The ledger takes those that are its own, setting them to -1. */
 struct passed_fds {
     int *fds;
     char **names;
@@ -40,7 +40,7 @@ bool ledger_is_own_name(const char *name);
 int ledger_open(struct passed_fds *passed, struct ledger **out, struct error *err);
 void ledger_free(struct ledger *ledger); /* accepts NULL */
 
-/* From now on nothing changes, so that the next run finds what this one had. Waits for systemd. */
+/* From now on nothing changes, so that the next run finds what this one had. Waits for the store. */
 void ledger_freeze(struct ledger *ledger);
 
 /* The ledger owns it. The daemon's other messages to systemd go through it too. */

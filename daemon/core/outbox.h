@@ -1,6 +1,6 @@
 /*
- * The outbox tells systemd things without waiting for it. systemd's socket queues only a few messages, so what does
- * not fit waits here, and goes from the event loop when there is room. A message that has gone is safe from a kill.
+ * The outbox sends messages to the descriptor store without waiting for it. The store's socket queues only a few, so
+ * the rest wait here, and go from the event loop when there is room. A message that has gone is safe from a kill.
  *
  * Writes to the restart record take their place in the same line, since a slot must not name a descriptor that has not
  * gone yet. What a kill leaves is therefore always what an earlier kill could have left, but for

@@ -2,7 +2,7 @@
  * A client is one connection: a socket for requests and replies and, once it has said hello, a session and a socket for
  * events. It is read in short turns, and not at all while it has replies that it has not taken.
  *
- * It is *stalled*, and not read either, while it has left the closer or systemd too much to do.
+ * It is *stalled*, and not read either, while it has left the closer or the store too much to do.
  */
 #pragma once
 
@@ -25,7 +25,7 @@ struct client {
 
     struct outlet replies, events;
     struct intake intake;
-    struct list withheld; /* replies that wait for systemd */
+    struct list withheld; /* replies that wait for the store */
     unsigned n_withheld;
     const Wire__Request *handling; /* while its handler runs */
     struct list opens;             /* of other clients, which wait for the end of its stall */

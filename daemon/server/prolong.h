@@ -7,7 +7,7 @@ int prolong_handle(struct request *request, struct error *err);
 
 /*
  * Records the named stays, for a daemon that is stopping. Most stays last microseconds, so recording each as it begins
- * would slow every queue down, and keep systemd busy with their descriptors.
+ * would slow every queue down, and keep the store busy with their descriptors.
  */
 void prolong_save_all(struct server *server);
 

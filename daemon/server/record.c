@@ -21,7 +21,7 @@ int record_write(struct core *core, ledger_slot *slot, const Wire__Record *recor
     return ledger_write(core->ledger, slot, packed, wire__record__pack(record, packed), err);
 }
 
-/* Only once it holds something, so that a look at the statistics does not trouble systemd. */
+/* Only once it holds something, so that a look at the statistics does not trouble the store. */
 static int record_session(struct session *session, struct error *err)
 {
     struct core *core = session->core;

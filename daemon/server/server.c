@@ -141,7 +141,7 @@ int server_new(struct event_base *loop, const struct config *config, struct ledg
 int server_listen(struct server *server, int fd, struct error *err)
 {
     server->core->serving_since = now_ns();
-    /* From now on there are clients, who must not wait for systemd. */
+    /* From now on there are clients, who must not wait for the store. */
     int rc = outbox_run_on(ledger_outbox(server->core->ledger), server->core->loop, err);
 
     if (rc == 0)

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sysexits.h>
 
+#include "tests/support/bundles.h"
 #include "tests/support/job.h"
 
 enum {
@@ -169,7 +170,11 @@ ROLE(survivor)
     gpupool_bundle *bundle = NULL, *reopened = NULL;
     gpupool_block block;
     gpupool_cell cell;
+    struct path socket;
 
+    RECEIVE(parent, socket);
+    gpupool *tenant = test_connect(&(gpupool_options){.socket_path = socket.chars});
+    sample_publish(tenant, "kept", KIB, 4, NULL);
     assert_ok(gpupool_bundle_create(pool, "kept", test_device, &spec, 1, NULL, &bundle));
     assert_ok(gpupool_bundle_find(bundle, "weights", &block));
     device_fill(test_device, block.data, 2, KIB);
@@ -190,6 +195,10 @@ ROLE(survivor)
     assert_filled(memory, 1, KIB);
     assert_filled(block.data, 2, KIB);
     assert_ok(gpupool_bundle_remove(pool, "kept"));
+    WAIT_UNTIL(gpupool_mem_info(tenant, test_device, NULL, NULL) == GPUPOOL_OK);
+    assert_named_sample(tenant, "kept", 4);
+    assert_ok(gpupool_bundle_remove(tenant, "kept"));
+    gpupool_disconnect(tenant);
     if (leases != pool)
         gpupool_disconnect(leases);
     gpupool_disconnect(pool);
@@ -201,8 +210,11 @@ static bool try_restart(struct sweep *sweep, struct process_options injected)
     struct daemon_options options = daemon_options(injected);
 
     options.sharing = test_variant == ON_IPC ? "auto" : NULL; /* or the bundle would not survive */
+    options.config = "[tenant vision]";
     struct daemon *daemon = daemon_start(&options);
     struct child *survivor = child_start("survivor", NULL);
+    struct path tenant_socket = scratch_path("vision/gpupool.sock");
+    SEND(survivor, tenant_socket);
     child_await(survivor);
     process_pause(survivor->pid);
     daemon_kill(daemon);
