@@ -1,9 +1,11 @@
 #include "client/preload/membership.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <gpupool/binding.h>
 #include <limits.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "client/lib/session/background.h"
@@ -35,9 +37,26 @@ static void in_child(void)
 }
 
 /*
+ * The processes of a container agree on their job through its host name. Another tenant's container may have that name
+ * too, and a command could then name neither job. So the id also comes from the folder of the tenant's socket.
+ */
+static uint64_t id_of_container(const char *host_name)
+{
+    int fd = open(CONTAINER_SOCKET_FOLDER, O_PATH | O_CLOEXEC);
+    char text[HOST_NAME_MAX + 32];
+    struct stat folder = {0};
+
+    if (fd >= 0) {
+        fstat(fd, &folder);
+        close(fd);
+    }
+    snprintf(text, sizeof(text), "%ju/%s", (uintmax_t)folder.st_ino, host_name);
+    return text_hash(text) | 1;
+}
+
+/*
  * A process that has the library from a container's tools is in a job even without the variable, so that no process can
- * lose it by accident. That job has only the tenant's limit. Its processes agree on it through the host name, which is
- * the container's or the pod's.
+ * lose it by accident. That job has only the tenant's limit.
  */
 static bool join_container(void)
 {
@@ -47,7 +66,7 @@ static bool join_container(void)
         return false;
     gethostname(self.label, sizeof(self.label));
     self.setting.terms =
-        (struct job_terms){.id = text_hash(self.label) | 1, .max_size = NO_SIZE_LIMIT, .started_ns = now_ns()};
+        (struct job_terms){.id = id_of_container(self.label), .max_size = NO_SIZE_LIMIT, .started_ns = now_ns()};
     snprintf(self.setting.socket, sizeof(self.setting.socket), "%s", socket_path_or_default(NULL));
     self.is_container = true;
     return true;

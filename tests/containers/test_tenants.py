@@ -83,6 +83,16 @@ def test_a_limit_holds_for_unchanged_programs_across_containers(podman, daemon):
     wait_until(lambda: second.allocate(40 * MIB) == SUCCESS)
 
 
+def test_two_tenants_containers_of_one_host_name_can_be_told_apart(podman, daemon):
+    for tenant in ("vision", "speech"):
+        program = podman.start(f"{tenant}.limited", images.service, options=["--hostname=server-0"])
+        assert program.allocate(MIB) == SUCCESS
+    jobs = [job for job in daemon.json("clients")["jobs"] if job["label"] == "server-0"]
+    assert len(jobs) == 2
+    for job in jobs:
+        assert daemon.json("limit", job["id"], "8MiB")["user"] == job["user"]
+
+
 def test_only_the_limited_device_counts_the_images_programs(podman):
     assert podman.run("small", images.service, stdin=f"{100 * MIB}\n").stdout == f"{SUCCESS}\n"
 
