@@ -99,9 +99,11 @@ connects there is that tenant, whatever their uid, and never an administrator.
 It has its own names, memory, quotas and jobs, and sees of others only what
 their modes allow, and each device's totals.
 
-A name has up to 32 of a-z, 0-9, - and \_, with a letter first. There may be 1024
-tenants. In ~_NAME_/, *--group* and *--user*, a tenant goes before a user or a
-group of the same name. Naming a tenant as the group of a bundle or a channel
+A name has up to 32 of a-z, 0-9, - and \_, with a letter first and a letter or
+digit last. There may be 1024 tenants.
+
+In ~_NAME_/, *--group* and *--user*, a tenant goes before a user or a
+group of the same name, and listings give that user by number. Naming a tenant as the group of a bundle or a channel
 gives the group's rights to that tenant alone.
 
 The section takes the keys of *[user]*, and *[users]* gives their defaults.
