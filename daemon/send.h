@@ -1,4 +1,4 @@
-/* One packet with at most one descriptor, as systemd and the store program take them. */
+/* One packet with a few descriptors, as systemd, the store program and a driver process take them. */
 #pragma once
 
 #include <errno.h>
@@ -10,27 +10,36 @@
 #include "daemon/log.h"
 
 enum {
-    SEND_PATIENCE_MS = 500
+    SEND_MAX_FDS = 2,
+    SEND_PATIENCE_MS = 500,
 };
 
-/* Borrows `fd`, which may be -1. Gives 0 or an errno. */
+/* Borrows the descriptors, of which there may be SEND_MAX_FDS. Gives 0 or an errno. */
+static inline int send_with_fds(int socket, const void *bytes, size_t size, const int *fds, size_t n_fds)
+{
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(SEND_MAX_FDS * sizeof(int))] = {0};
+    struct iovec part = {(void *)bytes, size};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+
+    if (n_fds > 0) {
+        struct cmsghdr *rights = (struct cmsghdr *)control;
+
+        *rights = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(n_fds * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(control + CMSG_LEN(0), fds, n_fds * sizeof(int));
+        message.msg_control = control;
+        message.msg_controllen = CMSG_SPACE(n_fds * sizeof(int));
+    }
+    while (sendmsg(socket, &message, MSG_NOSIGNAL) < 0)
+        if (errno != EINTR)
+            return errno;
+    return 0;
+}
+
+/* The same with one descriptor, or none if that is -1. */
 static inline int send_with_fd(int socket, const void *bytes, size_t size, int fd)
 {
-    union {
-        struct cmsghdr header;
-        char space[CMSG_SPACE(sizeof(int))];
-    } control = {.space = {0}};
-    struct msghdr message = {.msg_iov = &(struct iovec){(void *)bytes, size}, .msg_iovlen = 1};
-
-    if (fd >= 0) {
-        control.header.cmsg_len = CMSG_LEN(sizeof(int));
-        control.header.cmsg_level = SOL_SOCKET;
-        control.header.cmsg_type = SCM_RIGHTS;
-        memcpy(CMSG_DATA(&control.header), &fd, sizeof(int));
-        message.msg_control = &control;
-        message.msg_controllen = sizeof(control);
-    }
-    return sendmsg(socket, &message, MSG_NOSIGNAL) < 0 ? errno : 0;
+    return send_with_fds(socket, bytes, size, &fd, fd >= 0);
 }
 
 /* Any other failure means that nobody listens. */

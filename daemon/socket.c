@@ -14,9 +14,6 @@
 #include "daemon/core/closer.h"
 #include "proto/protocol.h"
 
-/* No id of a node, a session or a tenant is this. */
-#define LEDGER_KEY (UINT64_MAX << 32)
-
 static int already_served(const char *path, struct error *err)
 {
     return error_set(err, GPUPOOL_E_EXISTS, "another daemon already serves %s; stop it, or choose another --socket",
@@ -139,7 +136,7 @@ int socket_open_stored(struct listening_socket *socket, struct ledger *ledger, c
     struct sockaddr_un address;
     int rc;
 
-    socket->fd = ledger_take_fd(ledger, LEDGER_KEY);
+    socket->fd = ledger_take_fd(ledger, ledger_socket_key(0));
     if (socket->fd >= 0 && still_listens(socket->fd, config->socket, &address)) {
         socket->is_stored = true;
         if (!(socket->path = strdup(config->socket)))
@@ -149,10 +146,10 @@ int socket_open_stored(struct listening_socket *socket, struct ledger *ledger, c
     }
     closer_close(geteuid(), socket->fd);
     socket->fd = -1;
-    ledger_drop_fd(ledger, LEDGER_KEY);
+    ledger_drop_fd(ledger, ledger_socket_key(0));
     rc = bind_own(socket, config, err);
     if (rc == 0)
-        rc = ledger_store_fd(ledger, LEDGER_KEY, socket->fd, err);
+        rc = ledger_store_fd(ledger, ledger_socket_key(0), socket->fd, err);
     socket->is_stored = rc == 0;
     return rc;
 }

@@ -213,7 +213,7 @@ static Wire__BundleHolder session_as_holder(struct session *session, const struc
 
     message.uid = session->peer.tenant;
     message.state = WIRE__HOLDER_STATE__HOLDER_ASLEEP;
-    if (asker->sees_all || asker->tenant == session->peer.tenant) {
+    if (peer_may_list(asker, session->core, session->peer.tenant)) {
         message.pid = (uint32_t)session->peer.pid;
         message.label = session->label;
         message.command = session->command;
@@ -260,11 +260,9 @@ static bool is_listed(const struct bundle *bundle, const struct title *only, con
 {
     if (only && bundle->title != only)
         return false;
-    if (asker->sees_all)
+    if (peer_may_list(asker, bundle->tenant->core, bundle->title->owner))
         return true;
-    if (bundle->version == 0)
-        return asker->tenant == bundle->title->owner;
-    return access_allows(&bundle->settings.access, asker, ACCESS_READ);
+    return bundle->version != 0 && access_allows(&bundle->settings.access, asker, ACCESS_READ);
 }
 
 static int listing_reserve(struct listing *listing, struct registry *registry, const struct title *only,

@@ -134,8 +134,9 @@ static Wire__ChannelInfo *describe(struct channel *channel)
 
 static bool is_listed(const struct channel *channel, const struct channel *only, const struct peer *peer)
 {
-    return (!only || channel == only) && (peer->sees_all || access_allows(&channel->access, peer, ACCESS_READ) ||
-                                          access_allows(&channel->access, peer, ACCESS_WRITE));
+    return (!only || channel == only) &&
+           (peer_may_list(peer, channel->core, channel->access.owner) ||
+            access_allows(&channel->access, peer, ACCESS_READ) || access_allows(&channel->access, peer, ACCESS_WRITE));
 }
 
 static int find_named(struct channels *channels, const Wire__ChannelName *name, const struct peer *peer,

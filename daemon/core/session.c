@@ -186,6 +186,11 @@ bool peer_in_group(const struct peer *peer, gid_t group)
     return peer->gid == group;
 }
 
+bool peer_may_list(const struct peer *peer, const struct core *core, tenant_id owner)
+{
+    return peer->tenant == owner || peer->admin || config_is_observer(core->config, peer->tenant);
+}
+
 struct session_name session_name(const struct session *session)
 {
     struct session_name name;

@@ -22,7 +22,6 @@ struct peer {
     bool groups_unknown; /* the kernel does not tell its supplementary groups */
     bool is_unknown;     /* the kernel has yet to tell who it is; see peer_identify_sender() */
     bool admin;          /* root or the daemon's own user, and not in a container */
-    bool sees_all;       /* an administrator, or the config's observer, who may list what others have but not use it */
 };
 
 enum session_state {
@@ -111,6 +110,9 @@ struct usage {
 struct usage session_usage(const struct session *session, const struct device *device);
 
 bool peer_in_group(const struct peer *peer, gid_t group);
+
+/* Whether it may list all that a tenant has: it is that tenant, an administrator or the config's observer. */
+bool peer_may_list(const struct peer *peer, const struct core *core, tenant_id owner);
 
 /* "python (pid 4711, uid 1000)". */
 struct session_name {

@@ -3,28 +3,17 @@
 #include <errno.h>
 #include <sys/socket.h>
 
+#include "daemon/send.h"
+
+_Static_assert((int)DRIVER_MAX_FDS <= (int)SEND_MAX_FDS, "a message's descriptors fit in one packet");
+
 bool driver_message_send(int socket, const void *message, size_t size, const int fds[DRIVER_MAX_FDS])
 {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(DRIVER_MAX_FDS * sizeof(int))] = {0};
-    struct iovec part = {(void *)message, size};
-    struct msghdr header = {.msg_iov = &part, .msg_iovlen = 1};
     size_t n_fds = 0;
-    ssize_t sent;
 
     while (fds && n_fds < DRIVER_MAX_FDS && fds[n_fds] >= 0)
         n_fds++;
-    if (n_fds > 0) {
-        struct cmsghdr *rights = (struct cmsghdr *)control;
-
-        *rights = (struct cmsghdr){
-            .cmsg_len = CMSG_LEN(n_fds * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-        memcpy(control + CMSG_LEN(0), fds, n_fds * sizeof(int));
-        header.msg_control = control;
-        header.msg_controllen = CMSG_SPACE(n_fds * sizeof(int));
-    }
-    while ((sent = sendmsg(socket, &header, MSG_NOSIGNAL)) < 0 && errno == EINTR)
-        continue;
-    return sent >= 0;
+    return send_with_fds(socket, message, size, fds, n_fds) == 0;
 }
 
 bool driver_message_receive(int socket, void *message, size_t size, int fds[DRIVER_MAX_FDS])

@@ -160,7 +160,6 @@ int hello_handle(struct client *client, struct request *request, struct error *e
     rc = devices ? client_set_event_socket(client, &request->fds[request->n_fds - 1], err) : error_no_heap(err);
 
     client->peer.admin = peer_is_admin(&client->peer);
-    peer_decide_view(&client->peer, core->config);
     struct session *session = find_resumable(client, hello->resume);
     bool resumed = session != NULL;
     if (rc == 0 && !resumed)

@@ -81,7 +81,7 @@ bool jobs_describe(const struct session *viewer, Wire__Clients *out)
     out->jobs = (Wire__JobInfo **)calloc(core->sessions.count, sizeof(Wire__JobInfo *));
     bool whole = jobs && out->jobs;
     map_for_each(struct tenant, tenant, &core->tenants, link)
-        if (whole && (viewer->peer.sees_all || viewer->tenant == tenant))
+        if (whole && peer_may_list(&viewer->peer, core, tenant->id))
             map_for_each(struct job, job, &tenant->jobs, link)
                 jobs[count++] = job;
     if (whole)

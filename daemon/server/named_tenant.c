@@ -22,12 +22,6 @@ struct named_tenant {
     struct error trouble; /* why it has no listener, though the config has it */
 };
 
-/* No id of a node or a session reaches this high. */
-static uint64_t ledger_key(tenant_id id)
-{
-    return UINT64_MAX << 32 | id;
-}
-
 static int get(struct server *server, const char *name, struct named_tenant **out, struct error *err)
 {
     struct tenant *tenant;
@@ -62,7 +56,7 @@ static int save(struct named_tenant *named, struct error *err)
     record.named_tenant = &saved;
 
     /* Without its socket in the store, the next run makes a new one, and clients only have to try again. */
-    if (ledger_store_fd(core->ledger, ledger_key(named->tenant->id), named->socket.fd, err) != 0)
+    if (ledger_store_fd(core->ledger, ledger_socket_key(named->tenant->id), named->socket.fd, err) != 0)
         log_warning("the socket of tenant %s will be closed during a restart: %s", saved.name, err->text);
     else
         named->is_stored = ledger_capacity(core->ledger) > 0;
@@ -79,7 +73,7 @@ bool named_tenant_restore(struct server *server, const Wire__TenantRecord *recor
     named->slot = slot;
     snprintf(named->socket.path, sizeof(named->socket.path), "%s", record->socket);
     named->socket.inode = record->inode;
-    named->socket.fd = ledger_take_fd(server->core->ledger, ledger_key(named->tenant->id));
+    named->socket.fd = ledger_take_fd(server->core->ledger, ledger_socket_key(named->tenant->id));
     named->is_stored = named->socket.fd >= 0;
     return true;
 }
@@ -98,7 +92,7 @@ static void stop_listening(struct named_tenant *named)
 static void drop_socket(struct named_tenant *named)
 {
     tenant_socket_unlink(&named->socket);
-    ledger_drop_fd(named->server->core->ledger, ledger_key(named->tenant->id));
+    ledger_drop_fd(named->server->core->ledger, ledger_socket_key(named->tenant->id));
     named->is_stored = false;
     stop_listening(named);
 }

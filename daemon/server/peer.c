@@ -228,11 +228,6 @@ bool peer_is_admin(const struct peer *peer)
            strcmp(theirs.root_path, ours.root_path) == 0;
 }
 
-void peer_decide_view(struct peer *peer, const struct config *config)
-{
-    peer->sees_all = peer->admin || config_is_observer(config, peer->tenant);
-}
-
 static bool is_systemd_cgroup(const char *line)
 {
     return strncmp(line, "0::", strlen("0::")) == 0 || strstr(line, ":name=systemd:");

@@ -21,9 +21,6 @@ int peer_assign_tenant(struct peer *peer, const struct core *core, const struct 
 /* Root or the daemon's own user, with the daemon's pid namespace, uids and root file system. */
 bool peer_is_admin(const struct peer *peer);
 
-/* Sets peer->sees_all, once peer->admin is set and again after each reload. */
-void peer_decide_view(struct peer *peer, const struct config *config);
-
 /*
  * Gives a descriptor for program_watch(). That is *pidfd, which it then sets to -1, if the kernel says that it is the
  * peer's; it fails if it is another's. If pidfd is NULL, or the kernel does not say, it opens one by the peer's pid.

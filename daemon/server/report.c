@@ -12,7 +12,7 @@
 
 static bool may_see(const struct session *viewer, const struct tenant *tenant)
 {
-    return viewer->peer.sees_all || viewer->tenant == tenant;
+    return peer_may_list(&viewer->peer, viewer->core, tenant->id);
 }
 
 /* ---- Statistics ---- */

@@ -11,7 +11,6 @@
 #include "daemon/server/lease.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/named_tenant.h"
-#include "daemon/server/peer.h"
 #include "daemon/server/pledge.h"
 #include "daemon/server/prolong.h"
 #include "daemon/server/record.h"
@@ -153,14 +152,9 @@ int server_reconfigure(struct server *server, const struct config *config, struc
 {
     int rc = core_reconfigure(server->core, config, err);
 
-    if (rc != 0)
-        return rc;
-    list_for_each(struct client, client, &server->clients, link)
-        if (client->session)
-            peer_decide_view(&client->session->peer, config);
-    if (named_tenants_serve(server, err) != 0)
+    if (rc == 0 && named_tenants_serve(server, err) != 0)
         log_error("some tenants have no socket until the next reload: %s", err->text);
-    return 0;
+    return rc;
 }
 
 static void stop(struct server *server)

@@ -63,26 +63,26 @@ static void print_tables(const struct found *found)
 }
 
 /* As another command of this user would take it. */
-static void print_name(gpupool *pool, const char *name, uint32_t owner)
+static void print_name(const char *name, uint32_t owner, uint32_t own_uid)
 {
-    if (owner == rpc_session(pool).uid)
+    if (owner == own_uid)
         print_line(stdout, "%s", name);
     else
         print_line(stdout, "~%s/%s", user_text(owner).chars, name);
 }
 
-static void print_channel_names(gpupool *pool, const struct found *found)
+static void print_channel_names(const struct found *found, uint32_t own_uid)
 {
     for (size_t i = 0; i < found->n_channels; i++)
-        print_name(pool, found->channels[i].name, found->channels[i].uid);
+        print_name(found->channels[i].name, found->channels[i].uid, own_uid);
 }
 
-static void print_names(gpupool *pool, const gpupool_bundle_listing *listing)
+static void print_names(const gpupool_bundle_listing *listing, uint32_t own_uid)
 {
     for (size_t i = 0; i < listing->count; i++) {
         const gpupool_bundle_info *info = listing->bundles[i];
         if (bundle_is_published(info))
-            print_name(pool, info->name, info->owner);
+            print_name(info->name, info->owner, own_uid);
     }
 }
 
@@ -97,11 +97,11 @@ static void print(const struct invocation *ctl, const struct found *found)
     if (option_given(ctl, "json"))
         print_json(found);
     else if (option_given(ctl, "channel-names"))
-        print_channel_names(ctl->pool, found);
+        print_channel_names(found, rpc_session(ctl->pool).uid);
     else if (!option_given(ctl, "names"))
         print_tables(found);
     else if (ctl->n_args == 0)
-        print_names(ctl->pool, found->bundles);
+        print_names(found->bundles, rpc_session(ctl->pool).uid);
     else if (found->opened)
         print_tags(found->opened);
 }
