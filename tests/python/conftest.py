@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import os
+import signal
 
 import gpupool
 import pytest
@@ -19,6 +20,12 @@ def fake_folder(tmp_path_factory):
         return None
     os.environ |= {"LD_LIBRARY_PATH": str(BUILD / "fakecuda"), "FAKECUDA_DIR": str(folder)}
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_not_ignored():
+    """A script that starts the tests with `&` makes them ignore SIGINT, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
