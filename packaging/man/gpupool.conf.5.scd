@@ -7,8 +7,9 @@ gpupool.conf - the settings of gpupoold
 # DESCRIPTION
 
 _/etc/gpupool/gpupool.conf_ is UTF-8 text with *[sections]* and _key_ *=* _value_
-lines. A comment starts with *#* or *;*. Letter case (but for names and paths), spaces, quotes around a value, CRLF and a byte order mark make no difference. A mistake is reported with
-its line. A setting may have 190 bytes, and a line 4096.
+lines. A comment starts with *#* or *;*. Letter case (but for names and paths),
+spaces, quotes around a value, CRLF and a byte order mark make no difference. A
+mistake is reported with its line. A setting may have 190 bytes, and a line 4096.
 
 A _SIZE_ is written like 8589934592, 512M, 1.5GiB or 2 gb, all powers of 1024, or as a
 share of the device, like 80%. A _TIME_ is written like 500ms, 30s, 5min or 2h;
@@ -51,7 +52,7 @@ naming the device.
 	A user, by uid or login name, who may list the clients, jobs, bundles and
 	channels of every tenant, even from a container. That gives no right to open
 	or change them. It is meant for *gpupool-exporter*(8). By default nobody. A
-	change applies to new connections.
+	change applies at the reload, also to those who are connected.
 
 *socket* = _PATH_, *socket_mode* = _MODE_, *socket_group* = _GROUP_
 	The socket of a daemon that is started by hand. By default
