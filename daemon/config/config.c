@@ -14,18 +14,19 @@ static int blame_flag(struct error *err, const char *flag)
     return GPUPOOL_E_INVALID;
 }
 
-/* Checks the socket, but leaves choosing it to choose_socket(). */
-static int apply_flags(struct config *config, const struct config_flags *flags, struct error *err)
+static int check_socket_path(const char *path, struct error *err)
 {
     struct sockaddr_un address;
 
-    if (flags->socket && !*flags->socket)
-        return error_set(err, GPUPOOL_E_INVALID, "--socket: the path is empty");
-    if (flags->socket && socket_address(flags->socket, &address, err) != 0)
+    return *path ? socket_address(path, &address, err) : error_set(err, GPUPOOL_E_INVALID, "the path is empty");
+}
+
+/* Checks the socket, but leaves choosing it to choose_socket(). */
+static int apply_flags(struct config *config, const struct config_flags *flags, struct error *err)
+{
+    if (flags->socket && check_socket_path(flags->socket, err) != 0)
         return blame_flag(err, "--socket");
-    if (flags->store && !*flags->store)
-        return error_set(err, GPUPOOL_E_INVALID, "--store: the path is empty");
-    if (flags->store && socket_address(flags->store, &address, err) != 0)
+    if (flags->store && check_socket_path(flags->store, err) != 0)
         return blame_flag(err, "--store");
     if (flags->idle_timeout && parse_time_ms(flags->idle_timeout, &config->idle_timeout_ms, err) != 0)
         return blame_flag(err, "--idle-timeout");

@@ -33,8 +33,7 @@ struct passed_fds {
     struct store_connection *store; /* if they came from the store program. It must outlive the ledger. */
 };
 
-/* The key of a named tenant's listening socket, or with 0 of the daemon's own. No node or session has an id this high.
- */
+/* The key of a named tenant's listening socket, or with 0 of the daemon's own. No node or session has such an id. */
 static inline uint64_t ledger_socket_key(uint32_t tenant)
 {
     return UINT64_MAX << 32 | tenant;

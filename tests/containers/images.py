@@ -23,6 +23,10 @@ def put(root, place, source):
     shutil.copy(source, root / place)
 
 
+def libraries_of(program):
+    return re.findall(r"\s(/\S+) \(", subprocess.check_output(["ldd", program], text=True))
+
+
 def add_shell(root):
     put(root, "bin/busybox", "/bin/busybox")
     for name in ("sh", "cat", "chmod", "env", "ls", "mv", "rm", "touch", "true"):
@@ -40,7 +44,7 @@ def current(root):
     put(root, f"{DRIVER}/libcuda.so.1", BUILD / "fakecuda/libcuda.so.1")
     for program in ("cli-allocator", "cli-holder", "example-ticket"):
         put(root, f"bin/{program}", BUILD / "bin" / program)
-        for library in re.findall(r"\s(/\S+) \(", subprocess.check_output(["ldd", BUILD / "bin" / program], text=True)):
+        for library in libraries_of(BUILD / "bin" / program):
             path = Path(library)
             put(root, f"{DRIVER}/{path.name}" if path.is_relative_to(BUILD) else library[1:], path)
             if path.name == "libc.so.6":

@@ -1,6 +1,6 @@
 /*
  * A strict stand-in for libcuda.so.1, and the controls that tests have over it. This header needs no cuda.h.
- * Most tests reach the controls through tests/support/device.h.
+ * Most tests reach the controls through tests/support/fake.h.
  *
  * Put the library's folder on LD_LIBRARY_PATH, and name an existing folder in FAKECUDA_DIR. Processes that name the
  * same folder share one machine with two GPUs. A process reads FAKECUDA_DIR once, at its first call, so the folder must

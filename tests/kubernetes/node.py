@@ -2,13 +2,11 @@
 
 import itertools
 import os
-import re
 import shutil
-import subprocess
 from pathlib import Path
 
 from chart import config_of
-from images import ARCH, DRIVER, GLIBC_PARTS, put
+from images import ARCH, DRIVER, GLIBC_PARTS, libraries_of, put
 from private_daemon import BUILD, wait_until
 
 POD_IP = "127.0.0.1"
@@ -19,7 +17,7 @@ def gpupool(root):
     programs = [BUILD / "bin" / name for name in ("gpupoold", "gpupoolctl", "gpupool-exporter")]
     for program in (*programs, Path(shutil.which("chown"))):
         put(root, f"usr/bin/{program.name}", program)
-        for library in re.findall(r"\s(/\S+) \(", subprocess.check_output(["ldd", program], text=True)):
+        for library in libraries_of(program):
             put(root, library[1:], library)
     for name in ("gpupool-launcher", "libgpupool-preload.so", "ld.so.preload"):
         put(root, f"usr/lib/{name}", BUILD / "lib" / name)

@@ -542,12 +542,10 @@ bool device_is_rdma_capable(const void *address)
     return capable;
 }
 
-#define CONTROL(name) ((__typeof__(&(name)))device_driver_symbol(#name))
-
 static bool kernel_can_reach(int device, const void *address, bool write)
 {
     struct visit visit = enter(device);
-    bool can = CONTROL(fakecuda_kernel_can_reach)((uintptr_t)address, 1, write);
+    bool can = FAKE_CONTROL(fakecuda_kernel_can_reach)((uintptr_t)address, 1, write);
     leave(visit);
     return can;
 }
@@ -560,49 +558,4 @@ bool device_kernel_can_read(int device, const void *address)
 bool device_kernel_can_write(int device, const void *address)
 {
     return kernel_can_reach(device, address, true);
-}
-
-void fake_set(enum fakecuda_setting setting, uint64_t value)
-{
-    CONTROL(fakecuda_set)(setting, value);
-}
-
-void fake_inject(struct fakecuda_fault fault)
-{
-    CONTROL(fakecuda_inject)(&fault);
-}
-
-uint64_t fake_clear_faults(void)
-{
-    return CONTROL(fakecuda_clear_faults)();
-}
-
-uint64_t fake_calls(pid_t pid, const char *call)
-{
-    return CONTROL(fakecuda_calls)(pid, call);
-}
-
-struct fakecuda_copied fake_bytes_copied(pid_t pid)
-{
-    return CONTROL(fakecuda_bytes_copied)(pid);
-}
-
-uint64_t fake_bytes_in_use(int gpu)
-{
-    return CONTROL(fakecuda_bytes_in_use)(gpu);
-}
-
-unsigned fake_contexts(int gpu)
-{
-    return CONTROL(fakecuda_contexts)(gpu);
-}
-
-void fake_late_fill(void *to, unsigned char value, size_t size)
-{
-    CONTROL(fakecuda_late_fill)((uintptr_t)to, value, size);
-}
-
-void fake_land_late_fills(void)
-{
-    CONTROL(fakecuda_land_late_fills)();
 }

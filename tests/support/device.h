@@ -13,7 +13,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "tests/fakecuda/fakecuda.h"
+#include "tests/support/fake.h"
 
 #define DEVICE_HOST (-1)
 /* As a `device`: the calling thread's current context, where an ordinal means that GPU's primary context. */
@@ -76,16 +76,5 @@ bool device_is_rdma_capable(const void *address);
 /* Fake only: whether a kernel on `device` could use the byte without a fault. Asking harms no context and no byte. */
 bool device_kernel_can_read(int device, const void *address);
 bool device_kernel_can_write(int device, const void *address);
-
-/* The fake's controls, described in fakecuda.h. They do not run cuInit. Call them only if device_is_fake(). */
-void fake_set(enum fakecuda_setting setting, uint64_t value);
-void fake_inject(struct fakecuda_fault fault);
-uint64_t fake_clear_faults(void);
-uint64_t fake_calls(pid_t pid, const char *call);
-struct fakecuda_copied fake_bytes_copied(pid_t pid);
-uint64_t fake_bytes_in_use(int gpu);
-unsigned fake_contexts(int gpu);
-void fake_late_fill(void *to, unsigned char value, size_t size);
-void fake_land_late_fills(void);
 
 #endif
